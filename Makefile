@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+INSTALLED_DEV := .venv/.installed-dev
+
+.PHONY: demo test lint benchmark
+
+demo: $(INSTALLED)
+	$(BIN)/python tools/train_net.py --config configs/coco_r18.yaml $(if $(value DATA),--data "$$DATA")
+
+test: $(INSTALLED_DEV)
+	$(BIN)/python -m pytest -n 2
+
+lint: $(INSTALLED_DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(INSTALLED_DEV)
+	$(BIN)/python benchmarks/coco_r18.py --data "$${DATA:-datasets/coco}"
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml setup.py | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+$(INSTALLED_DEV): pyproject.toml setup.py | $(BIN)/pip
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ $(INSTALLED)

@@ -1,0 +1,66 @@
+"""Visionrig's public API. Each name is imported on first use, so that importing this package does not import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "BACKBONES": "registry",
+    "DATASETS": "registry",
+    "EVALUATORS": "registry",
+    "HOOKS": "registry",
+    "LR_SCHEDULERS": "registry",
+    "MODELS": "registry",
+    "OPTIMIZERS": "registry",
+    "STEPS": "registry",
+    "TRANSFORMS": "registry",
+    "Hook": "engine.hook",
+    "ImageBatch": "structures",
+    "Prefetcher": "data.prefetcher",
+    "Runner": "engine.runner",
+    "UserError": "errors",
+    "build_hooks": "hooks.build",
+    "build_model": "modeling.build",
+    "get_cfg": "config.node",
+    "make_data_loader": "data.build",
+    "make_lr_scheduler": "solver.build",
+    "make_optimizer": "solver.build",
+    "train": "training",
+    "train_step": "engine.step",
+}
+__all__ = list(_EXPORTS)
+
+if TYPE_CHECKING:
+    from framework.config.node import get_cfg as get_cfg
+    from framework.data.build import make_data_loader as make_data_loader
+    from framework.data.prefetcher import Prefetcher as Prefetcher
+    from framework.engine.hook import Hook as Hook
+    from framework.engine.runner import Runner as Runner
+    from framework.engine.step import train_step as train_step
+    from framework.errors import UserError as UserError
+    from framework.hooks.build import build_hooks as build_hooks
+    from framework.modeling.build import build_model as build_model
+    from framework.registry import BACKBONES as BACKBONES
+    from framework.registry import DATASETS as DATASETS
+    from framework.registry import EVALUATORS as EVALUATORS
+    from framework.registry import HOOKS as HOOKS
+    from framework.registry import LR_SCHEDULERS as LR_SCHEDULERS
+    from framework.registry import MODELS as MODELS
+    from framework.registry import OPTIMIZERS as OPTIMIZERS
+    from framework.registry import STEPS as STEPS
+    from framework.registry import TRANSFORMS as TRANSFORMS
+    from framework.solver.build import make_lr_scheduler as make_lr_scheduler
+    from framework.solver.build import make_optimizer as make_optimizer
+    from framework.structures import ImageBatch as ImageBatch
+    from framework.training import train as train
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Training state on disk, and whether a run may continue from it."""

@@ -1,0 +1,36 @@
+"""The `visionrig` command. A command's module imports the library only once it runs, so that help comes at once."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from framework import __version__
+from framework.cli import download, list_components, train
+from framework.distributed.environment import placement
+from framework.errors import print_failure
+
+_COMMANDS = {"train": train, "list": list_components, "download": download}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 for a mistake of the user's, 1 for any other failure."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="visionrig", description="Train image models from a config.")
+    parser.add_argument("--version", action="version", version=f"visionrig {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    name = argv[0] if argv and argv[0] in _COMMANDS else parser.parse_args(argv).command
+    # Flags may come between the KEY VALUE pairs, which argparse allows only in a parser with no subcommands.
+    args = commands.choices[name].parse_intermixed_args(argv[1:])
+    try:
+        return _COMMANDS[name].run(args)
+    except (Exception, KeyboardInterrupt) as error:
+        status = print_failure(error)
+    if placement().world_size > 1:
+        # An orderly exit could wait for ever on a process group whose other members are mid-collective.
+        os._exit(status)
+    return status

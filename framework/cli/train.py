@@ -1,0 +1,67 @@
+"""Train a model, continue its run, or evaluate it."""
+
+import argparse
+import functools
+from pathlib import Path
+
+from framework.config.aliases import ALIASES, alias_overrides
+from framework.config.node import Config, get_cfg
+from framework.config.sources import find_config
+from framework.distributed.environment import placement
+from framework.distributed.launch import launch
+from framework.errors import UserError
+from framework.process import ask_for_huge_pages
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe's name: coco_r18")
+    parser.add_argument("--data", metavar="PATH", help="the dataset's folder (default: under $VISIONRIG_DATASETS)")
+    parser.add_argument("--num-procs", type=int, default=1, metavar="N", help="processes to start, one a GPU")
+    parser.add_argument("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS, or the run's final weights")
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to set: SOLVER.BASE_LR 1e-4")
+    aliases = parser.add_argument_group("flags of the scripts that the recipes replace")
+    for alias in ALIASES:
+        aliases.add_argument(alias.flag, dest=alias.flag, metavar=alias.metavar, help=f"sets {alias.key}")
+
+
+def run(args: argparse.Namespace) -> int:
+    overrides = _overrides(args)
+    cfg = get_cfg()
+    cfg.merge_from_file(args.config)
+    cfg.merge_from_list(overrides)
+    cfg.freeze()
+    if args.num_procs < 1:
+        raise UserError(f"--num-procs must be at least 1, not {args.num_procs}.")
+    if args.num_procs > 1 and placement().world_size > 1:
+        raise UserError("A launcher such as torchrun has started the processes already. Leave out --num-procs.")
+
+    ask_for_huge_pages()
+    work = functools.partial(_run_here, cfg, args.eval_only, overrides, find_config(args.config))
+    if args.num_procs > 1:
+        return launch(work, args.num_procs)
+    work()
+    return 0
+
+
+def _overrides(args: argparse.Namespace) -> list[str]:
+    """The flags as KEY VALUE pairs, and then the pairs that were typed."""
+    if args.data == "":
+        raise UserError("--data is empty. Is a shell variable unset?")
+    flags = alias_overrides(vars(args)) | ({} if args.data is None else {"DATASETS.ROOT": args.data})
+    words = [word for key, value in flags.items() for word in (key, value)]
+    for word in args.overrides:
+        is_key = len(words) % 2 == 0
+        words += word.split("=", 1) if is_key else [word]
+    return words
+
+
+def _run_here(cfg: Config, eval_only: bool, overrides: list[str], config_file: Path) -> None:
+    from framework.sample_run import needs_sample, train_on_sample
+    from framework.training import evaluate, train
+
+    if eval_only:
+        evaluate(cfg)
+    elif needs_sample(cfg):
+        train_on_sample(cfg, overrides, config_file.stem)
+    else:
+        train(cfg)

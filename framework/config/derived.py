@@ -1,0 +1,33 @@
+"""Values that follow from several keys, or from the number of processes."""
+
+import os
+from pathlib import Path
+
+from framework.config.node import Config
+
+
+def global_batch_size(cfg: Config, world_size: int) -> int:
+    return cfg.SOLVER.IMS_PER_BATCH * (1 if cfg.SOLVER.SCALE_WITH_WORLD_SIZE == "none" else world_size)
+
+
+def base_lr(cfg: Config, world_size: int) -> float:
+    return cfg.SOLVER.BASE_LR * (world_size if cfg.SOLVER.SCALE_WITH_WORLD_SIZE == "batch_and_lr" else 1)
+
+
+def scaled(cfg: Config, world_size: int) -> Config:
+    """A frozen copy that means the same run on any number of processes."""
+    copy = cfg.thawed()
+    copy.SOLVER.IMS_PER_BATCH = global_batch_size(cfg, world_size)
+    copy.SOLVER.BASE_LR = base_lr(cfg, world_size)
+    copy.SOLVER.SCALE_WITH_WORLD_SIZE = "none"
+    copy.freeze()
+    return copy
+
+
+def run_length(cfg: Config, iters_per_epoch: int) -> int:
+    """In steps."""
+    return cfg.SOLVER.MAX_ITER or cfg.SOLVER.MAX_EPOCHS * iters_per_epoch
+
+
+def output_dir(cfg: Config) -> Path:
+    return Path(os.path.expanduser(cfg.OUTPUT_DIR or "output/default"))

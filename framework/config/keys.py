@@ -1,0 +1,104 @@
+"""Every config key, with its type and default. docs/config.md describes them."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+# The format of config files. A file without VERSION is read as version 1.
+CONFIG_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Key:
+    """`free` marks a key that has no effect on what is learnt, or is the length: it may change on resume."""
+
+    kind: Any
+    default: Any
+    minimum: float | None = None
+    free: bool = False
+
+
+@dataclass(frozen=True)
+class Args:
+    """A mapping that takes any key. A constructor's signature checks it later."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A list of components, each a name or a mapping with `keys`."""
+
+    keys: dict[str, Any]
+
+
+def _choice(name: str = "") -> dict[str, Any]:
+    return {"NAME": Key(str, name), "ARGS": Args()}
+
+
+KEYS: dict[str, Any] = {
+    "VERSION": Key(int, CONFIG_VERSION, minimum=1, free=True),
+    "PLUGINS": Key(list[str], [], free=True),
+    "SEED": Key(int, 0, minimum=0),
+    "OUTPUT_DIR": Key(str, "", free=True),
+    "LOG_INTERVAL": Key(int, 20, minimum=1, free=True),
+    "MODEL": {
+        **_choice("classifier"),
+        "BACKBONE": {**_choice("resnet18"), "WEIGHTS": Key(str, "")},
+        "WEIGHTS": Key(str, ""),
+        "NUM_CLASSES": Key(int, 0, minimum=0),
+        "DEVICE": Key(str, "auto", free=True),
+        "CHANNELS_LAST": Key(bool | None, None),
+        "PIXEL_MEAN": Key(list[float], [123.675, 116.28, 103.53]),
+        "PIXEL_STD": Key(list[float], [58.395, 57.12, 57.375], minimum=1e-6),
+    },
+    "DATASETS": {
+        "ROOT": Key(str, "", free=True),
+        "TRAIN": Choices(_choice()),
+        "TEST": Choices(_choice()),
+    },
+    "INPUT": {
+        "SIZE": Key(list[int], [224, 224], minimum=1),
+        "TRAIN_TRANSFORMS": Choices(_choice()),
+        "TEST_TRANSFORMS": Choices(_choice()),
+    },
+    "DATALOADER": {"NUM_WORKERS": Key(int | None, None, minimum=0, free=True)},
+    "SOLVER": {
+        "IMS_PER_BATCH": Key(int, 32, minimum=1),
+        "SCALE_WITH_WORLD_SIZE": Key(Literal["none", "batch", "batch_and_lr"], "none"),
+        "MAX_EPOCHS": Key(int, 10, minimum=1, free=True),
+        "MAX_ITER": Key(int, 0, minimum=0, free=True),
+        "STEP": _choice("train_step"),
+        "OPTIMIZER": _choice("sgd"),
+        "BASE_LR": Key(float, 0.001, minimum=0),
+        "BACKBONE_MULTIPLIER": Key(float, 1.0, minimum=0),
+        "WEIGHT_DECAY": Key(float | None, None, minimum=0),
+        "WEIGHT_DECAY_NORM": Key(float | None, None, minimum=0),
+        "WEIGHT_DECAY_BIAS": Key(float | None, None, minimum=0),
+        "LR_SCHEDULER": _choice("constant"),
+        "WARMUP_ITERS": Key(int, 0, minimum=0),
+        "WARMUP_FACTOR": Key(float, 0.001, minimum=0),
+        "CLIP_GRADIENTS": {
+            "ENABLED": Key(bool, False),
+            "CLIP_TYPE": Key(Literal["full_model", "norm", "value"], "full_model"),
+            "CLIP_VALUE": Key(float, 1.0, minimum=1e-12),
+            "NORM_TYPE": Key(float, 2.0, minimum=1),
+        },
+        "PRECISION": Key(Literal["auto", "fp32", "bf16", "fp16"], "auto"),
+        "CHECKPOINT_PERIOD": Key(int, 0, minimum=0, free=True),
+    },
+    "CHECKPOINT": {"KEEP": Key(int, 3, minimum=1, free=True)},
+    "TEST": {
+        "EVALUATORS": Choices(_choice()),
+        "EVAL_PERIOD": Key(int, 0, minimum=0, free=True),
+        "BEST_METRIC": Key(str, ""),
+        "IMS_PER_BATCH": Key(int, 32, minimum=1, free=True),
+    },
+    "DISTRIBUTED": {"FIND_UNUSED_PARAMETERS": Key(bool, False, free=True)},
+    "HOOKS": Choices({**_choice(), "PRIORITY": Key(int | str | None, None)}),
+}
+
+
+def flat_keys(keys: dict[str, Any] = KEYS, prefix: str = "") -> dict[str, Key | Args | Choices]:
+    """The keys by their dotted names."""
+    flat: dict[str, Key | Args | Choices] = {}
+    for name, key in keys.items():
+        flat |= flat_keys(key, f"{prefix}{name}.") if isinstance(key, dict) else {prefix + name: key}
+    return flat

@@ -1,0 +1,237 @@
+"""The config tree: a yacs node whose every assignment is checked against the keys."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from framework.config.dump import dump_yaml
+from framework.config.keys import KEYS, Args, Choices, Key, flat_keys
+from framework.config.sources import find_config, locate_plugin, read_with_bases
+from framework.config.values import convert, guess, plain
+from framework.config.yaml_text import MAX_DEPTH, Text
+from framework.errors import UserError, suggest
+
+
+def get_cfg() -> "Config":
+    """A new config with every key at its default."""
+    return Config(KEYS)
+
+
+class Config(CfgNode):
+    """One section of the config. `keys` is its part of the key table, or None where any key is allowed."""
+
+    def __init__(self, keys: Mapping[str, Any] | None = None, prefix: str = "") -> None:
+        super().__init__()
+        self.__dict__.update(_keys=keys, _prefix=prefix, _origins={})
+        for name, key in (keys or {}).items():
+            if isinstance(key, dict | Args):
+                default: Any = Config(key if isinstance(key, dict) else None, f"{prefix}{name}.")
+            else:
+                default = [] if isinstance(key, Choices) else copy.copy(key.default)
+            dict.__setitem__(self, name, default)
+
+    def where(self, name: str) -> str:
+        """For messages: the key's full name, after the file and line that set it."""
+        origin = self._origins.get(name) or self._origins.get("NAME")
+        return f"{origin}: {self._prefix}{name}" if origin else self._prefix + name
+
+    def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
+        """Merges a YAML file or a shipped recipe, after its `_BASE_` files."""
+        path = find_config(os.fspath(cfg_filename))
+        for section in read_with_bases(path):
+            self._merge(section, str(path))
+        self["OUTPUT_DIR"] = self.OUTPUT_DIR or str(Path("output", path.stem))
+
+    def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
+        """Merges `[KEY, VALUE, ...]`, reading strings as a command line's."""
+        if len(cfg_list) % 2:
+            raise UserError(f"Overrides come as KEY VALUE pairs, but one of these lacks its other half: {cfg_list}")
+        pairs = zip(cfg_list[::2], cfg_list[1::2], strict=True)
+        for name, value in sorted(pairs, key=lambda pair: _names_first(pair[0])):
+            self._put(name, Text(value) if isinstance(value, str) else value, "")
+
+    def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
+        self._merge(cfg_other, "")
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain(self)
+
+    def dump(self, **kwargs: Any) -> str:
+        return dump_yaml(self.to_dict(), **kwargs)
+
+    def choices(self, name: str, items: Sequence[Any]) -> list["Config"]:
+        """`items`, each a name or a mapping, as the list of components `name` would hold them."""
+        return _choices(items, self._keys[name], self._prefix + name, "")
+
+    def thawed(self) -> "Config":
+        """A copy that can be changed."""
+        thawed = self.clone()
+        thawed.defrost()
+        return thawed
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._assign(name, value, "")
+
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self._check_writable(name)
+        return dict.pop(self, name, *default)
+
+    def update(self, *others: Any, **values: Any) -> None:
+        for name, value in dict(*others, **values).items():
+            self[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would refill a frozen copy through __setitem__.
+        return _restore, (dict(self), self.__dict__)
+
+    def _immutable(self, is_immutable: bool) -> None:
+        super()._immutable(is_immutable)
+        for value in self.values():
+            for item in value if isinstance(value, list) else ():
+                if isinstance(item, Config):
+                    item._immutable(is_immutable)
+
+    def _check_writable(self, name: str) -> None:
+        if self.is_frozen():
+            raise AttributeError(f"{self._prefix}{name} cannot be changed: the config is frozen.")
+
+    def _merge(self, values: Mapping[str, Any], origin: str) -> None:
+        origins = getattr(values, "origins", {})
+        seen: set[str] = set()
+        for name in _leaves(values):
+            if name in seen:
+                raise UserError(f"{origin}: {self._prefix}{name} is given twice, once with dots. Keep one.")
+            seen.add(name)
+        for name in sorted(values, key=_names_first):
+            # Inside ARGS the keys are the user's own, and a dot in one (a layer's name, say) is just a dot.
+            self._put(str(name), values[name], origins.get(name, origin), split=self._keys is not None)
+
+    def _put(self, dotted: str, value: Any, origin: str, split: bool = True) -> None:
+        """Merges one value. A mapping is merged key by key; anything else replaces what was there."""
+        self._check_writable(dotted)
+        name, _, rest = dotted.partition(".") if split else (dotted, "", "")
+        if rest and name not in self:
+            self._assign(name, {}, origin, f".{rest}")
+        current = self.get(name)
+        if rest and isinstance(current, Config):
+            current._put(rest, value, origin)
+        elif rest:
+            self._put_in_list(name, rest, value, origin)
+        elif isinstance(current, Config) and (self._keys is not None or isinstance(guess(value), Mapping)):
+            current._merge(current._as_mapping(value, origin), origin)
+            self._origins[name] = origin
+        else:
+            self._assign(name, value, origin)
+            if name == "NAME" and current != self.NAME and "ARGS" in self:
+                self["ARGS"] = {}
+            if name == "PLUGINS" and self._keys is not None:
+                # A base's components still need the base's plugins.
+                added = [locate_plugin(plugin, Path()) for plugin in self.PLUGINS]
+                dict.__setitem__(self, name, list(dict.fromkeys([*current, *added])))
+
+    def _put_in_list(self, name: str, rest: str, value: Any, origin: str) -> None:
+        """`HOOKS.0.ARGS.period`: a number picks one of a list's components."""
+        position, _, inner = rest.partition(".")
+        items = self[name] if isinstance(self[name], list) else []
+        choices = {str(number): item for number, item in enumerate(items) if isinstance(item, Config)}
+        if position not in choices:
+            listed = f"entries {', '.join(choices)}" if choices else "no keys of its own"
+            raise _error(origin, f"{self._prefix}{name}.{rest} is not a key: {self._prefix}{name} has {listed}.")
+        choice = choices[position]
+        choice._merge({inner: value} if inner else choice._as_mapping(value, origin), origin)
+
+    def _assign(self, name: str, value: Any, origin: str, rest: str = "") -> None:
+        self._check_writable(name)
+        full = self._prefix + name
+        if self._keys is not None and name not in self._keys:
+            raise _error(origin, f"{full}{rest} is not a key. {self._suggestion(name, rest)}")
+        if full.count(".") > MAX_DEPTH:
+            raise _error(origin, f"{full} is nested more than {MAX_DEPTH} deep, the limit for a config.")
+        key = None if self._keys is None else self._keys[name]
+        try:
+            if isinstance(key, Key):
+                value = _converted(value, key)
+            elif isinstance(key, Choices):
+                value = _choices(value, key, full, origin)
+            elif key is not None or isinstance(guess(value), Mapping):
+                value = _section(value, key if isinstance(key, dict) else None, full, origin)
+            else:
+                plain(value)  # refuses what could not be saved with the run
+                value = _guessed(value)
+        except ValueError as error:
+            raise _error(origin, f"{full}: {error}") from None
+        dict.__setitem__(self, name, value)
+        self._origins[name] = origin
+
+    def _as_mapping(self, value: Any, origin: str) -> Mapping[str, Any]:
+        meaning = guess(value)
+        if meaning is None or isinstance(meaning, Mapping):
+            return meaning or {}
+        if self._keys is not None and "NAME" in self._keys and isinstance(value, str) and ":" not in value:
+            return {"NAME": value}
+        example = f"{next(iter(self._keys or ['name']))}: ..."
+        raise _error(origin, f"{self._prefix[:-1]} holds keys, as in {{{example}}}, not the value {plain(value)!r}.")
+
+    def _suggestion(self, name: str, rest: str) -> str:
+        elsewhere = [key for key in flat_keys() if key.endswith(f".{(name + rest).upper()}")]
+        if elsewhere and name.upper() not in self:
+            return f"Did you mean {' or '.join(elsewhere)}?"
+        return suggest(name + rest, flat_keys(self._keys) if rest else self._keys, self._prefix)
+
+
+def _restore(items: dict[str, Any], attributes: dict[str, Any]) -> Config:
+    node = Config()
+    dict.update(node, items)
+    node.__dict__.update(attributes)
+    return node
+
+
+def _error(origin: str, problem: str) -> UserError:
+    return UserError(f"{origin}: {problem}" if origin else problem)
+
+
+def _names_first(key: object) -> bool:
+    """A new NAME drops the old ARGS, so it has to be set before the ARGS that come with it."""
+    return ".ARGS." in f".{key}."
+
+
+def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in values.items():
+        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [f"{prefix}{name}"]
+
+
+def _guessed(value: Any) -> Any:
+    value = guess(value)
+    return [_guessed(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _converted(value: Any, key: Key) -> Any:
+    if key.default in ("", []) and (guess(value) is None or value == ""):
+        return copy.copy(key.default)
+    value = convert(value, key.kind)
+    for number in value if isinstance(value, list) else [value]:
+        if key.minimum is not None and number is not None and number < key.minimum:
+            raise ValueError(f"must be at least {key.minimum:g}, not {number:g}.")
+    return value
+
+
+def _section(value: Any, keys: Mapping[str, Any] | None, name: str, origin: str) -> Config:
+    section = Config(keys, f"{name}.")
+    section._merge(section._as_mapping(value, origin), origin)
+    return section
+
+
+def _choices(value: Any, key: Choices, name: str, origin: str) -> list[Config]:
+    meaning = guess(value)
+    items = meaning if isinstance(meaning, list | tuple) else [] if meaning in (None, "") else [value]
+    return [_section(item, key.keys, f"{name}.{number}", origin) for number, item in enumerate(items)]

@@ -1,0 +1,85 @@
+"""Finding a config file, and the chain of `_BASE_` files under it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from framework.config.keys import CONFIG_VERSION
+from framework.config.values import convert
+from framework.config.yaml_text import Section, read_yaml
+from framework.errors import UserError, suggest
+
+MAX_BASES = 32
+
+
+def recipes() -> dict[str, Path]:
+    """The shipped recipes: inside the package once it is installed, beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
+    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(name: str, folder: Path = Path(), where: str = "") -> Path:
+    """`name` is a path, relative to `folder`, or a recipe's name."""
+    path = folder / os.path.expanduser(name)
+    if path.exists() and not path.is_dir():
+        return path
+    shipped = recipes()
+    if name in shipped:
+        return shipped[name]
+    raise UserError(
+        f"{where}{path} is neither a config file nor the name of a recipe. {suggest(Path(name).stem, shipped)}"
+    )
+
+
+def read_with_bases(path: Path) -> list[Section]:
+    """The settings of a file and its bases, the lowest base first."""
+    chain: list[Path] = []
+    sections: list[Section] = []
+    while True:
+        chain.append(path)
+        section = _read(path)
+        sections.insert(0, section)
+        base = _setting(section, "_BASE_", str)
+        section.pop("_BASE_", None)
+        if not base:
+            return sections
+        where = f"{section.origins['_BASE_']}: _BASE_: "
+        path = find_config(base, path.parent, where)
+        if any(path.resolve() == earlier.resolve() for earlier in chain):
+            raise UserError(f"{where}the bases form a cycle: {' -> '.join(map(str, [*chain, path]))}.")
+        if len(chain) > MAX_BASES:
+            raise UserError(f"{where}more than {MAX_BASES} bases, the limit.")
+
+
+def locate_plugin(plugin: str, folder: Path) -> str:
+    """An absolute path, unless `plugin` can only be a module's name."""
+    path = folder / os.path.expanduser(plugin)
+    if not path.exists() and path.with_name(f"{path.name}.py").is_file():
+        path = path.with_name(f"{path.name}.py")
+    is_module = not plugin.endswith(".py") and all(part.isidentifier() for part in plugin.split("."))
+    return plugin if is_module and not path.exists() else os.path.abspath(path)
+
+
+def _read(path: Path) -> Section:
+    section = read_yaml(path)
+    if section is None:
+        return Section()
+    if not isinstance(section, Section):
+        raise UserError(f"{path}: a config is a mapping of keys, such as `SEED: 1`, with a space after each colon.")
+    version = _setting(section, "VERSION", int)
+    if version and version > CONFIG_VERSION:
+        raise UserError(
+            f"{section.origins['VERSION']}: the file has config version {version}, and this Visionrig reads up to "
+            f"{CONFIG_VERSION}. It is for a newer Visionrig, or for another program."
+        )
+    if plugins := _setting(section, "PLUGINS", list[str]):
+        section["PLUGINS"] = [locate_plugin(plugin, path.parent) for plugin in plugins]
+    return section
+
+
+def _setting(section: Section, name: str, kind: Any) -> Any:
+    try:
+        return None if section.get(name) is None else convert(section[name], kind)
+    except ValueError as error:
+        raise UserError(f"{section.origins[name]}: {name}: {error}") from None

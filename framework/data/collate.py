@@ -1,0 +1,61 @@
+"""Joining samples into a batch, for each task."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from framework.errors import UserError
+from framework.structures import ImageBatch
+
+Sample = tuple[Tensor, Any]
+Namer = Callable[[int], str]  # from a sample's place in the batch to its name
+
+
+def collate_classification(samples: Sequence[Sample], name: Namer, num_classes: int) -> tuple[Tensor, Tensor]:
+    """(N, C, H, W) images and (N,) labels."""
+    shape, labels = samples[0][0].shape, []
+    for place, (image, target) in enumerate(samples):
+        if image.shape != shape:
+            raise UserError(
+                f"{name(0)} has the shape {tuple(shape)} and {name(place)} has {tuple(image.shape)}, but a "
+                "classifier's batch needs one. Add `resize` to INPUT.TRAIN_TRANSFORMS and INPUT.TEST_TRANSFORMS."
+            )
+        try:
+            labels.append(operator.index(target))
+        except TypeError:
+            labels.append(-1)
+        if not 0 <= labels[-1] < num_classes:
+            raise UserError(f"{name(place)} has the label {target!r}, not an integer from 0 to {num_classes - 1}.")
+    return _padded([image for image, _ in samples]), torch.tensor(labels, dtype=torch.int64)
+
+
+def collate_detection(samples: Sequence[Sample], name: Namer, num_classes: int) -> tuple[ImageBatch, list[Any]]:
+    """Padded images, and each image's dict as it is."""
+    images = [image for image, _ in samples]
+    sizes = [(image.shape[1], image.shape[2]) for image in images]
+    return ImageBatch(_padded(images), sizes), [target for _, target in samples]
+
+
+COLLATE = {"classification": collate_classification, "detection": collate_detection}
+
+
+def _padded(images: list[Tensor]) -> Tensor:
+    channels, height, width = (max(image.shape[axis] for image in images) for axis in range(3))
+    batch = torch.zeros(len(images), height, width, channels, dtype=images[0].dtype)
+    if get_worker_info() is not None:
+        # Left to the queue, this would fail on a thread that tells nobody, and the run would hang.
+        try:
+            batch.share_memory_()
+        except RuntimeError as error:
+            raise UserError(
+                f"The workers have too little shared memory for a batch of {batch.nbytes / 2**20:.0f} MiB ({error}). "
+                "Enlarge /dev/shm (in Docker: --shm-size 8g), or set DATALOADER.NUM_WORKERS 0."
+            ) from None
+    batch = batch.permute(0, 3, 1, 2)
+    for slot, image in zip(batch, images, strict=True):
+        slot[:, : image.shape[1], : image.shape[2]] = image.as_subclass(Tensor)
+    return batch

@@ -1,0 +1,56 @@
+"""A small dataset of coloured shapes in COCO's layout, for trying the framework with no download."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from framework.files import write_text
+
+SHAPES = ("disc", "square", "triangle", "cross")
+SPLITS = {"train2017": 768, "val2017": 128}
+
+
+def generate_sample(folder: Path) -> None:
+    """The same images every time. A split that is there already is left alone."""
+    for split, count in SPLITS.items():
+        file = folder / "annotations" / f"instances_{split}.json"
+        if not file.exists():
+            (folder / split).mkdir(parents=True, exist_ok=True)
+            write_text(file, json.dumps(_draw_split(folder / split, count, random.Random(split))))
+
+
+def _draw_split(folder: Path, count: int, rng: random.Random) -> dict[str, Any]:
+    images, annotations = [], []
+    for number in range(1, count + 1):
+        width, height, side = rng.randint(88, 104), rng.randint(88, 104), rng.randint(44, 68)
+        x, y = rng.randint(0, width - side), rng.randint(0, height - side)
+        shape = number % len(SHAPES)
+        image = Image.new("RGB", (width, height), _colour(rng, 0, 90))
+        _draw(ImageDraw.Draw(image), SHAPES[shape], x, y, side, _colour(rng, 140, 255))
+        name = f"{number:012d}.jpg"
+        image.save(folder / name, quality=90)
+        images.append({"id": number, "file_name": name, "width": width, "height": height})
+        box = {"bbox": [x, y, side, side], "area": side * side, "iscrowd": 0}
+        annotations.append({"id": number, "image_id": number, "category_id": shape + 1, **box})
+    categories = [{"id": number, "name": name} for number, name in enumerate(SHAPES, 1)]
+    return {"images": images, "annotations": annotations, "categories": categories}
+
+
+def _colour(rng: random.Random, low: int, high: int) -> tuple[int, ...]:
+    return tuple(rng.randint(low, high) for _ in range(3))
+
+
+def _draw(canvas: ImageDraw.ImageDraw, shape: str, x: int, y: int, side: int, colour: tuple[int, ...]) -> None:
+    right, bottom, third = x + side - 1, y + side - 1, side // 3
+    if shape == "disc":
+        canvas.ellipse((x, y, right, bottom), colour)
+    elif shape == "square":
+        canvas.rectangle((x, y, right, bottom), colour)
+    elif shape == "triangle":
+        canvas.polygon([(x, bottom), (right, bottom), (x + side // 2, y)], colour)
+    else:
+        canvas.rectangle((x + third, y, right - third, bottom), colour)
+        canvas.rectangle((x, y + third, right, bottom - third), colour)

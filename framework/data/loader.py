@@ -1,0 +1,81 @@
+"""The loaders for training and evaluation."""
+
+from collections.abc import Iterator
+from typing import Self
+
+from framework.data.datasets import Dataset
+from framework.data.pixels import PixelFormat
+from framework.data.sampler import BatchPlan, TrainingSampler
+from framework.data.workers import Workers
+from framework.distributed import group
+from framework.structures import Batch
+
+
+class TrainingLoader:
+    """An iterator over this process's batches for a whole run, with pixels as uint8.
+
+    Attributes:
+        dataset: the training sets, joined.
+        classes: their class names, by label.
+        iters_per_epoch: the steps in one pass over them.
+    """
+
+    def __init__(
+        self, dataset: Dataset, sampler: TrainingSampler, workers: Workers, pixel_format: PixelFormat, length: int
+    ) -> None:
+        self.dataset = dataset
+        self.classes = dataset.classes
+        self.iters_per_epoch = sampler.iters_per_epoch
+        self.pixel_format = pixel_format
+        self.num_workers = workers.count
+        self._sampler, self._workers, self._length = sampler, workers, length
+        self._step = 0
+        self._batches: Iterator[Batch] | None = None
+
+    def seek(self, step: int) -> None:
+        """Makes the batch of `step` the next one, without loading those before it."""
+        self._step, self._batches = step, None
+
+    def __iter__(self) -> Self:
+        if self._batches is None:
+            sampler, rank, world_size = self._sampler, group.rank(), group.world_size()
+            steps = range(self._step, self._length)
+            self._batches = self._workers.load(sampler.plan(step, rank, world_size) for step in steps)
+        return self
+
+    def __next__(self) -> Batch:
+        batches = iter(self)._batches
+        assert batches is not None
+        batch = next(batches)
+        self._step += 1
+        return batch
+
+    def close(self) -> None:
+        """Ends the workers. They start again if another batch is asked for."""
+        self._batches = None
+        self._workers.close()
+
+
+class EvaluationLoader:
+    """This process's share of a test set's batches. Each iteration is one pass.
+
+    Attributes:
+        rounds: the most batches that any process has.
+    """
+
+    def __init__(self, plans: list[BatchPlan], workers: Workers, pixel_format: PixelFormat) -> None:
+        self.pixel_format = pixel_format
+        self.num_workers = workers.count
+        self.rounds = -(-len(plans) // group.world_size())
+        self._plans = plans[group.rank() :: group.world_size()]
+        self._workers = workers
+
+    def start(self) -> None:
+        """Starts the workers, with nothing to do yet."""
+        self._workers.load(())
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._workers.load(self._plans)
+
+    def close(self) -> None:
+        self._workers.close()

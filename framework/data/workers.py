@@ -1,0 +1,85 @@
+"""The worker processes that make batches."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from framework.data.sampler import BatchPlan
+from framework.errors import UserError
+from framework.seeding import keeping_random_state
+from framework.structures import Batch
+
+
+class _Jobs(Dataset[Batch | UserError]):
+    def __init__(self, make: Callable[[BatchPlan], Batch]) -> None:
+        self._make = make
+
+    def __getitem__(self, plan: BatchPlan) -> Batch | UserError:
+        try:
+            return self._make(plan)
+        except UserError as error:
+            return error  # if raised, its message would come back wrapped in a traceback
+
+
+class _Plans:
+    """A sampler whose content can be replaced while the workers live on."""
+
+    plans: Iterable[BatchPlan] = ()
+
+    def __iter__(self) -> Iterator[BatchPlan]:
+        return iter(self.plans)
+
+
+def _as_it_is(batch: object) -> object:
+    return batch
+
+
+def _leave_interrupts_to_the_parent(worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+class Workers:
+    """`count` processes that last until `close`. With none, batches are made on the caller's thread."""
+
+    def __init__(self, make: Callable[[BatchPlan], Batch], count: int) -> None:
+        self.count = count
+        self._make = make
+        self._sampler = _Plans()
+        self._loader: DataLoader[Batch | UserError] | None = None
+
+    def load(self, plans: Iterable[BatchPlan]) -> Iterator[Batch]:
+        """The batches, in order. The workers start on them at once, and drop any earlier request."""
+        if self.count == 0:
+            return map(self._make_here, plans)
+        if self._loader is None:
+            self._loader = DataLoader(
+                _Jobs(self._make),
+                batch_size=None,
+                sampler=self._sampler,
+                collate_fn=_as_it_is,
+                num_workers=self.count,
+                persistent_workers=True,
+                worker_init_fn=_leave_interrupts_to_the_parent,
+                # Forked workers share the index, and have the plugins imported.
+                multiprocessing_context="fork" if sys.platform == "linux" else None,
+                generator=torch.Generator(),  # keeps the loader from drawing on the global one
+            )
+        self._sampler.plans = plans
+        return map(_raise_if_error, iter(self._loader))
+
+    def close(self) -> None:
+        """A DataLoader ends its workers once nothing refers to its iterator."""
+        self._loader = None
+
+    def _make_here(self, plan: BatchPlan) -> Batch:
+        with keeping_random_state():
+            return self._make(plan)
+
+
+def _raise_if_error(result: Batch | UserError) -> Batch:
+    if isinstance(result, UserError):
+        raise result
+    return result

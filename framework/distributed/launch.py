@@ -1,0 +1,99 @@
+"""`--num-procs`: running a function as the ranks of one machine.
+
+torchrun does this too, but it always exits 1 under a report of its own. Here the first failure is the only
+one printed, and decides the exit status.
+"""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from framework.distributed.environment import RENDEZVOUS, cores_per_process
+from framework.errors import print_failure
+
+_GRACE_SECONDS = 10
+
+
+def launch(function: Callable[[], object], num_procs: int) -> int:
+    """Returns the exit status. The first process to fail ends the others."""
+    context = multiprocessing.get_context("spawn")
+    first_status = context.Value("i", 0)
+    with tempfile.TemporaryDirectory(prefix="visionrig-") as folder:
+        processes = [
+            context.Process(target=_run_rank, args=(function, _variables(rank, num_procs, folder), first_status))
+            for rank in range(num_procs)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            failed = _wait_for_failure(processes)
+            if failed is None:
+                return 0
+            # Without the lock: a process that was killed may have been holding it.
+            status = first_status.get_obj()
+            if status.value == 0:
+                status.value, code = 1, processes[failed].exitcode or 0
+                ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                print(f"error: rank {failed} {ending}.", file=sys.stderr)
+            return status.value
+        finally:
+            _end(processes)
+
+
+def _variables(rank: int, num_procs: int, folder: str) -> dict[str, str]:
+    defaults = {"OMP_NUM_THREADS": str(cores_per_process(num_procs))}
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(num_procs),
+        "LOCAL_WORLD_SIZE": str(num_procs),
+        RENDEZVOUS: f"file://{Path(folder, 'store')}",
+    }
+
+
+def _wait_for_failure(processes: list[Any]) -> int | None:
+    while True:
+        codes = [process.exitcode for process in processes]
+        if any(codes):
+            return next(rank for rank, code in enumerate(codes) if code)
+        if None not in codes:
+            return None
+        # A dead rank's workers keep its sentinel open for a while, hence the time limit.
+        wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=0.5)
+
+
+def _end(processes: list[Any]) -> None:
+    alive = [process for process in processes if process.is_alive()]
+    for process in alive:
+        process.terminate()
+    for process in alive:
+        process.join(_GRACE_SECONDS / len(alive))
+        process.kill()
+        process.join()
+
+
+def _run_rank(function: Callable[[], object], variables: dict[str, str], first_status: Any) -> None:
+    os.environ.update(variables)
+    threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
+    try:
+        function()
+    except (Exception, KeyboardInterrupt) as error:
+        with first_status.get_lock():
+            if first_status.value == 0:
+                first_status.value = print_failure(error)
+        # An orderly exit could wait for ever on a process group whose other members are mid-collective.
+        os._exit(1)
+
+
+def _exit_with(launcher: BaseProcess) -> None:
+    launcher.join()
+    os._exit(1)

@@ -1,0 +1,65 @@
+"""Hooks: the code that runs around a step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from framework.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from framework.engine.runner import Runner
+
+PRIORITIES = {"HIGHEST": 0, "VERY_HIGH": 10, "HIGH": 30, "NORMAL": 50, "LOW": 70, "VERY_LOW": 90, "LOWEST": 100}
+
+
+def priority_value(priority: int | str) -> int:
+    if isinstance(priority, int):
+        return priority
+    if priority.upper() not in PRIORITIES:
+        raise UserError(f"{priority!r} is neither a number nor a priority's name. {suggest(priority, PRIORITIES)}")
+    return PRIORITIES[priority.upper()]
+
+
+class Hook:
+    """Override what you need. Every process calls every method.
+
+    A hook with `state_dict` and `load_state_dict` is saved with the run, and restored before `before_run`.
+
+    Attributes:
+        priority: where a config puts the hook if it gives no PRIORITY. Lower runs first.
+    """
+
+    priority: int | str = "NORMAL"
+
+    def before_run(self, runner: Runner) -> None:
+        """At every start, a resumed one too."""
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        """Before an epoch's first step, so not when a run resumes inside an epoch."""
+
+    def before_train_iter(self, runner: Runner) -> None:
+        """`runner.batch` is on the device, and may be replaced."""
+
+    def after_backward(self, runner: Runner) -> None:
+        """The gradients are averaged over the processes and unscaled, and not yet clipped."""
+
+    def after_train_iter(self, runner: Runner) -> None:
+        """The weights are updated. `runner.losses` is this process's, still on the device."""
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        """After an epoch's last step, or the run's."""
+
+    def before_eval(self, runner: Runner) -> None:
+        """Before the model is evaluated."""
+
+    def after_eval(self, runner: Runner) -> None:
+        """`runner.results` has the new results."""
+
+    def before_save(self, runner: Runner) -> None:
+        """Before a checkpoint or a weight file is written. An exception here prevents it."""
+
+    def after_run(self, runner: Runner) -> None:
+        """After a run that did not fail."""
+
+    def close(self) -> None:
+        """Last of all, whether or not the run failed."""

@@ -1,0 +1,161 @@
+"""The training loop. It takes a batch, calls the step function, and calls the hooks."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from framework import log
+from framework.config.derived import run_length
+from framework.config.node import Config
+from framework.data.prefetcher import InlinePrefetcher, Prefetcher
+from framework.distributed import group
+from framework.distributed.wrapping import unwrap_model, wrap_model
+from framework.engine.hook import Hook, priority_value
+from framework.engine.updater import StepFunction, Updater
+from framework.errors import UserError
+from framework.seeding import reseed
+from framework.solver.build import make_clipping
+from framework.solver.precision import choose_precision
+from framework.structures import Batch
+
+
+class Runner:
+    """Trains `model` for the length that `cfg` gives.
+
+    Attributes:
+        iter: the steps done before this one.
+        steps_done: the same until the weights are updated, and then one more.
+        epoch: the epochs done before this one.
+        model: the model itself, never a wrapper around it.
+        batch: this step's (images, targets).
+        losses: this step's losses on this process, by name.
+        step_started, data_seconds: when this step asked for its batch, and how long it waited.
+        results: the latest evaluation's.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        train_step: StepFunction,
+        cfg: Config,
+        device: torch.device | str,
+        optimizer: Optimizer,
+        scheduler: Any,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        self.model = unwrap_model(model)
+        self.cfg = cfg
+        self.device = torch.device(device)
+        self.optimizer = optimizer
+        self.scheduler = scheduler
+        self.logger = logger or log.logger
+        self.rank, self.world_size = group.rank(), group.world_size()
+        self.precision = choose_precision(cfg.SOLVER.PRECISION, self.device)
+
+        self.iter = self.steps_done = self.epoch = self.max_iters = self.iters_per_epoch = 0
+        self.batch: Any = None
+        self.losses: dict[str, Tensor] = {}
+        self.step_started = self.data_seconds = 0.0
+        self.results: dict[str, float | None] = {}
+        self.scalars: dict[str, SupportsFloat] = {}
+        self.hooks: list[Hook] = []
+
+        self._wrapped = model
+        self._updater = Updater(train_step, optimizer, self.precision, make_clipping(cfg))
+        self.scaler = self._updater.scaler
+        self._priorities: list[int] = []
+        self._listeners: dict[str, list[Callable[[Runner], None]]] = {}
+        self._stop_requested = self._stopping = False
+
+    def register_hook(self, hook: Hook, priority: int | str = "NORMAL") -> None:
+        """Lower priorities run first, and equal ones in the order of registration."""
+        value = priority_value(priority)
+        place = sum(other <= value for other in self._priorities)
+        self.hooks.insert(place, hook)
+        self._priorities.insert(place, value)
+        self._listeners.clear()
+
+    def add_scalar(self, name: str, value: SupportsFloat) -> None:
+        """Logs a number at this step. A tensor stays on its device until the next line is written."""
+        self.scalars[name] = value.detach() if isinstance(value, Tensor) else value
+
+    def request_stop(self) -> None:
+        """Ends the run after this step, on every process, as if it were the last."""
+        self._stop_requested = True
+
+    @property
+    def finished(self) -> bool:
+        return self._stopping or self.steps_done >= self.max_iters
+
+    def is_due(self, period: int) -> bool:
+        """Whether the step just done ends a period, or the run. A period of 0 is an epoch."""
+        return self.steps_done % (period or self.iters_per_epoch) == 0 or self.finished
+
+    def run(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
+        self.iters_per_epoch, self.max_iters = iters_per_epoch, run_length(self.cfg, iters_per_epoch)
+        batches = iterator if isinstance(iterator, Prefetcher) else InlinePrefetcher(iterator, self.device)
+        with ExitStack() as cleanup:
+            for owner in (batches, *self.hooks):
+                cleanup.callback(getattr(owner, "close", lambda: None))
+            self.model.train()
+            self.call("at_restore")
+            self.iter, self.epoch = self.steps_done, self.steps_done // iters_per_epoch
+            self.notify("before_run")
+            self._wrapped = wrap_model(self._wrapped, self.device, self.cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
+            batches.seek(self.steps_done)
+            if hasattr(self.scheduler, "seek"):
+                self.scheduler.seek(self.steps_done, self.max_iters)
+            while not self.finished:
+                self._train_step(batches)
+            self.call("after_run")
+
+    def _train_step(self, batches: Prefetcher) -> None:
+        self.epoch, place = divmod(self.iter, self.iters_per_epoch)
+        reseed(self.cfg.SEED, "step", self.iter, self.rank, device=self.device)
+        if place == 0:
+            self.call("before_train_epoch")
+        self.batch = None  # frees the last batch before the next is converted
+        self.batch = batch = self._next(batches)
+        self.call("before_train_iter")
+        images, targets = self.batch
+        self.batch = Batch(images, targets, batch.size, batch.weight)
+        self.losses = self._updater.backward(self._wrapped, self.batch)
+        self.call("after_backward")
+        self._updater.update(self.model)
+        self.steps_done += 1
+        self.notify("after_train_iter")
+        self.iter = self.steps_done
+        if self.scheduler is not None:
+            self.scheduler.step()
+        if self.is_due(0):
+            self.notify("after_train_epoch")
+        # The default hooks' stages. They come after every other event, whatever the priorities are.
+        for stage in ("at_evaluate", "at_log", "at_save"):
+            self.call(stage)
+
+    def _next(self, batches: Prefetcher) -> Batch:
+        self.step_started = time.perf_counter()
+        # A second try begins a new pass over an iterable that holds one epoch.
+        batch = next(batches, None) or next(batches, None)
+        if batch is None:
+            raise UserError(f"The iterator ended after {self.iter} of the run's {self.max_iters} steps.")
+        self.data_seconds = time.perf_counter() - self.step_started
+        return batch
+
+    def call(self, event: str) -> None:
+        """Calls the method `event` of every hook that has one."""
+        if event not in self._listeners:
+            self._listeners[event] = [getattr(hook, event) for hook in self.hooks if hasattr(hook, event)]
+        for listener in self._listeners[event]:
+            listener(self)
+
+    def notify(self, event: str) -> None:
+        """`call`, after which the processes agree on whether any of them was asked to stop."""
+        self.call(event)
+        self._stopping = group.any_rank(self._stop_requested)

@@ -1,0 +1,1 @@
+"""Evaluators, and the pass that feeds them."""

@@ -1,0 +1,69 @@
+"""Downloading one file so that a broken download is never taken for a whole one."""
+
+import hashlib
+import http.client
+import shutil
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from framework.errors import UserError
+
+_TIMEOUT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Checksum:
+    """`digest` is in hexadecimal, and may be only the start of one."""
+
+    algorithm: str
+    digest: str
+
+    def matches(self, path: Path) -> bool:
+        with path.open("rb") as file:
+            actual = hashlib.file_digest(file, lambda: hashlib.new(self.algorithm, usedforsecurity=False))
+        return actual.hexdigest().startswith(self.digest)
+
+
+def fetch(url: str, path: Path, checksum: Checksum | None = None) -> None:
+    """Downloads to `path`, unless it is there already. With a checksum, a download that broke off is continued."""
+    if path.is_file() and (checksum is None or checksum.matches(path)):
+        return
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Without a checksum, nothing would show that the two halves came from different files.
+        _receive(url, partial, partial.stat().st_size if checksum and partial.exists() else 0)
+    except (OSError, http.client.HTTPException, ValueError) as error:
+        raise UserError(f"{url} could not be downloaded: {error}. Run the command again to retry.") from None
+    if checksum and not checksum.matches(partial):
+        partial.unlink()
+        raise UserError(
+            f"{url} does not have the {checksum.algorithm} checksum {checksum.digest}, and was discarded. "
+            "Run the command again to retry."
+        )
+    partial.replace(path)
+
+
+def _receive(url: str, partial: Path, have: int) -> None:
+    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
+    try:
+        response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
+    except urllib.error.HTTPError as error:
+        if have and error.code == http.client.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # nothing is left to send
+        raise
+    have = have if response.status == http.client.PARTIAL_CONTENT else 0
+    length = response.headers.get("Content-Length")
+    total = have + int(length) if length else None
+    with (
+        response,
+        partial.open("ab" if have else "wb") as file,
+        tqdm.wrapattr(file, "write", total=total, initial=have, desc=partial.stem) as counted,
+    ):
+        shutil.copyfileobj(response, counted, 1 << 20)
+    if total is not None and partial.stat().st_size != total:
+        raise OSError(f"the connection ended after {partial.stat().st_size:,} of {total:,} bytes")

@@ -1,0 +1,33 @@
+"""Writing a file so that a reader sees the old one or the whole new one."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which becomes `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def scalars_as_json(scalars: Mapping[str, float | None], indent: int | None = None) -> str:
+    """JSON has no NaN or infinity, so these become null."""
+    finite = {name: value if value is not None and math.isfinite(value) else None for name, value in scalars.items()}
+    return json.dumps(finite, indent=indent) + "\n"

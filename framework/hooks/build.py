@@ -1,0 +1,58 @@
+"""Building a run's hooks from a config."""
+
+from typing import Any
+
+from framework.checkpoint.resume import RunRecord, continued_config, refuse_changed_data, saved_record
+from framework.components import Component
+from framework.config.derived import output_dir
+from framework.config.node import Config
+from framework.data.datasets import Dataset, build_training_set
+from framework.distributed import group
+from framework.engine.hook import Hook, priority_value
+from framework.evaluation.build import build_evaluation
+from framework.registry import HOOKS
+from framework.resolve import resolved
+
+_DEFAULTS = ("finite_guard", "checkpoint", "evaluation", "throughput", "logger")
+
+
+def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
+    """The default hooks and those of HOOKS, in the order in which they run, each with its `priority`.
+
+    `dataset` is the training loader's, and saves reading DATASETS.TRAIN again. A config that may not
+    continue the run in its OUTPUT_DIR is refused here.
+    """
+    cfg, folder = resolved(cfg), output_dir(cfg)
+    saved = group.from_main(lambda: saved_record(folder))
+    cfg = continued_config(cfg, saved, group.world_size())
+    if dataset is None and cfg.DATASETS.TRAIN:
+        dataset = build_training_set(cfg)
+    classes, fingerprint = ([], "") if dataset is None else (dataset.classes, dataset.fingerprint)
+    if saved:
+        refuse_changed_data(saved, fingerprint, folder)
+
+    evaluation = None
+    if cfg.DATASETS.TEST:
+        evaluation, classes = build_evaluation(cfg, classes or None)
+    first_world_size = saved.first_world_size if saved else group.world_size()
+    supplied = {
+        "output_dir": folder,
+        "classes": classes,
+        "record": RunRecord(cfg.to_dict(), first_world_size, classes, fingerprint),
+        "log_interval": cfg.LOG_INTERVAL,
+        "checkpoint_period": cfg.SOLVER.CHECKPOINT_PERIOD,
+        "keep": cfg.CHECKPOINT.KEEP,
+        "evaluation": evaluation,
+        "eval_period": cfg.TEST.EVAL_PERIOD,
+        "best_metric": cfg.TEST.BEST_METRIC,
+    }
+    named = {choice.NAME for choice in cfg.HOOKS}
+    choices = cfg.choices("HOOKS", [*(name for name in _DEFAULTS if name not in named), *cfg.HOOKS])
+    hooks = [_build(choice, supplied) for choice in choices if evaluation or choice.NAME != "evaluation"]
+    return sorted(hooks, key=lambda hook: hook.priority)
+
+
+def _build(choice: Config, supplied: dict[str, Any]) -> Hook:
+    hook = Component(HOOKS, choice).build(**supplied)
+    hook.priority = priority_value(getattr(hook, "priority", "NORMAL") if choice.PRIORITY is None else choice.PRIORITY)
+    return hook

@@ -1,0 +1,76 @@
+"""The hook that evaluates during training."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoint.resume import BEST_WEIGHTS, RunRecord
+from framework.engine.hook import Hook
+from framework.engine.runner import Runner
+from framework.errors import UserError, suggest
+from framework.evaluation.evaluate import Evaluation, Results, describe_results, write_results
+from framework.registry import HOOKS
+from framework.weights.weight_file import write_weights
+
+
+@HOOKS.register("evaluation", _supplied=("evaluation", "eval_period", "best_metric", "record"))
+class Evaluate(Hook):
+    """Evaluates DATASETS.TEST every period and at the end, and writes results.json and model_best.pth."""
+
+    priority = "LOW"
+
+    def __init__(
+        self, output_dir: Path, evaluation: Evaluation, eval_period: int, best_metric: str, record: RunRecord
+    ) -> None:
+        self._folder, self._evaluation, self._period, self._record = output_dir, evaluation, eval_period, record
+        self._metric = best_metric
+        self._best: float | None = None
+        self._latest: Results = {}
+        if names := evaluation.metric_names():
+            self._choose_metric(names)
+
+    def before_run(self, runner: Runner) -> None:
+        runner.results = self._latest
+        if not runner.finished:
+            self._evaluation.start()
+
+    def at_evaluate(self, runner: Runner) -> None:
+        if not runner.is_due(self._period):
+            return
+        runner.call("before_eval")
+        runner.results = self._latest = self._evaluation(runner.model)
+        runner.logger.info(f"Evaluation at step {runner.steps_done}: {describe_results(self._latest)}")
+        for name, value in self._latest.items():
+            if value is not None:
+                runner.add_scalar(f"val/{name}", value)
+        if runner.rank == 0:
+            write_results(self._folder, self._latest)
+        self._keep_if_best(runner)
+        runner.notify("after_eval")
+
+    def close(self) -> None:
+        self._evaluation.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "latest": self._latest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best, self._latest = state["best"], state["latest"]
+
+    def _choose_metric(self, names: list[str]) -> None:
+        self._metric = self._metric or next(iter(names), "")
+        if self._metric not in names:
+            raise UserError(f"TEST.BEST_METRIC: there is no result {self._metric!r}. {suggest(self._metric, names)}")
+
+    def _keep_if_best(self, runner: Runner) -> None:
+        self._choose_metric(list(self._latest))
+        value = self._latest[self._metric]
+        if value is None or not math.isfinite(value):
+            runner.logger.warning(f"{self._metric} has no value, so it cannot choose {BEST_WEIGHTS}.")
+            return
+        lower_is_better = any(word in self._metric.rpartition("/")[2].lower() for word in ("loss", "error"))
+        if self._best is None or (value < self._best if lower_is_better else value > self._best):
+            self._best = value
+            runner.call("before_save")
+            if runner.rank == 0:
+                write_weights(self._folder / BEST_WEIGHTS, runner.model, self._record.config, self._record.classes)

@@ -1,0 +1,58 @@
+"""The hook that stops a run that has diverged."""
+
+import math
+
+import torch
+
+from framework.engine.hook import Hook
+from framework.engine.runner import Runner
+from framework.hooks.pending_losses import PendingLosses
+from framework.registry import HOOKS
+
+_ADVICE = "Nothing was saved from these weights. Check the data, or try a lower SOLVER.BASE_LR or gradient clipping."
+
+
+@HOOKS.register("finite_guard", _supplied=("log_interval",))
+class FiniteGuard(Hook):
+    """Stops the run on a loss or weight that is not finite, before it can be saved.
+
+    It reads the losses once a log interval, so that no step waits for the device, and before any save or evaluation.
+    """
+
+    priority = "HIGHEST"
+
+    def __init__(self, log_interval: int) -> None:
+        self._interval = log_interval
+        self._pending = PendingLosses()
+        self._exempt: set[str] = set()
+
+    def before_run(self, runner: Runner) -> None:
+        # Some models keep infinities on purpose, as in an attention mask.
+        self._exempt = set(_not_finite(runner))
+        if runner.device.type == "cpu" and runner.world_size == 1:
+            self._interval = 1
+
+    def after_train_iter(self, runner: Runner) -> None:
+        self._pending.add(runner)
+        if runner.is_due(self._interval):
+            self._check_losses()
+
+    def before_save(self, runner: Runner) -> None:
+        self._check_losses()
+        # A finite loss can have an infinite gradient, which only the next step's loss would show.
+        damaged = [name for name in _not_finite(runner) if name not in self._exempt]
+        if damaged:
+            raise FloatingPointError(f"The weight {damaged[0]} is not finite after step {runner.steps_done}. {_ADVICE}")
+
+    before_eval = before_save
+
+    def _check_losses(self) -> None:
+        for step, losses in self._pending.collect().items():
+            for name, value in losses.items():
+                if not math.isfinite(value):
+                    raise FloatingPointError(f"The loss {name} is {value} at step {step}. {_ADVICE}")
+
+
+def _not_finite(runner: Runner) -> list[str]:
+    tensors = [*runner.model.named_parameters(), *runner.model.named_buffers()]
+    return [name for name, tensor in tensors if not torch.isfinite(tensor).all()]

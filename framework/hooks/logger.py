@@ -1,0 +1,102 @@
+"""The hook that reports a run's progress."""
+
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+from tqdm import tqdm
+
+from framework import log
+from framework.engine.hook import Hook
+from framework.engine.runner import Runner
+from framework.hooks.pending_losses import PendingLosses
+from framework.hooks.scalar_files import ScalarFiles
+from framework.registry import HOOKS
+
+
+@HOOKS.register("logger", _supplied=("log_interval",))
+class Logger(Hook):
+    """Writes progress to the console, log.txt, metrics.jsonl and TensorBoard.
+
+    A line is written every `log_interval` steps, at an epoch's end and after an evaluation. Its losses are
+    means over the steps since the last line. Of a scalar, the latest value is written, at the step that added it.
+    """
+
+    priority = "LOWEST"
+
+    def __init__(self, output_dir: Path, log_interval: int) -> None:
+        self._folder, self._interval = output_dir, log_interval
+        self._pending = PendingLosses()
+        self._losses: list[dict[str, float]] = []
+        self._scalars: dict[str, tuple[int, SupportsFloat]] = {}
+        self._written_until = 0
+        self._has_results = False
+        self._files: ScalarFiles | None = None
+        self._cleanup = ExitStack()
+
+    def at_restore(self, runner: Runner) -> None:
+        self._cleanup.enter_context(log.to_console(runner.rank))
+
+    def before_run(self, runner: Runner) -> None:
+        self._cleanup.enter_context(log.to_file(self._folder, runner.rank))
+        if runner.rank == 0:
+            self._files = self._cleanup.enter_context(closing(ScalarFiles(self._folder, self._written_until)))
+        self._bar = self._cleanup.enter_context(log.progress_bar("Training", runner.max_iters, runner.steps_done))
+        self._started = time.perf_counter(), runner.steps_done
+
+    def after_train_iter(self, runner: Runner) -> None:
+        self._pending.add(runner)
+        runner.add_scalar("lr", runner.optimizer.param_groups[0]["lr"])
+        self._bar.update()
+
+    def after_eval(self, runner: Runner) -> None:
+        self._has_results = True
+
+    def at_log(self, runner: Runner) -> None:
+        self._scalars |= {name: (runner.steps_done, value) for name, value in runner.scalars.items()}
+        runner.scalars.clear()
+        if runner.is_due(self._interval) or runner.is_due(0) or self._has_results:
+            self._write(runner)
+
+    def before_save(self, runner: Runner) -> None:
+        self._losses += self._pending.collect().values()
+        if self._files:
+            self._files.flush()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        scalars = {name: (step, float(value)) for name, (step, value) in self._scalars.items()}
+        return {"losses": self._losses, "scalars": scalars, "written_until": self._written_until}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses, self._scalars, self._written_until = state["losses"], state["scalars"], state["written_until"]
+
+    def _write(self, runner: Runner) -> None:
+        steps = [*self._losses, *self._pending.collect().values()]
+        names = dict.fromkeys(name for losses in steps for name in losses)
+        means = {name: sum(losses.get(name, 0.0) for losses in steps) / len(steps) for name in names}
+        lines = {runner.steps_done: {"total_loss": sum(means.values()), **means}}
+        for name, (step, value) in self._scalars.items():
+            lines.setdefault(step, {})[name] = float(value)
+        self._losses, self._scalars, self._has_results = [], {}, False
+        self._written_until = runner.steps_done
+        if self._files:
+            for step, scalars in sorted(lines.items()):
+                self._files.write(step, (step - 1) // runner.iters_per_epoch + 1, scalars)
+            self._print(runner, lines[runner.steps_done], list(means) if len(means) > 1 else [])
+
+    def _print(self, runner: Runner, scalars: dict[str, float], losses: list[str]) -> None:
+        epoch = f"Epoch {runner.epoch + 1}/{-(-runner.max_iters // runner.iters_per_epoch)}"
+        figures = "  ".join(f"{name} {scalars[name]:.4g}" for name in ("total_loss", *losses, "lr"))
+        if "images_per_second" in scalars:
+            figures += f"  {scalars['images_per_second']:.1f} img/s"
+        started, first_step = self._started
+        step_seconds = (time.perf_counter() - started) / (runner.steps_done - first_step)
+        left = tqdm.format_interval(step_seconds * (runner.max_iters - runner.steps_done))
+        self._bar.set_description(epoch, refresh=False)
+        self._bar.set_postfix_str(figures, refresh=False)
+        line = f"{epoch}  step {runner.steps_done}/{runner.max_iters}  {figures}  {left} left"
+        runner.logger.info(line, extra=log.SHOWN_BY_BAR)

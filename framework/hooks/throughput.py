@@ -1,0 +1,76 @@
+"""The hook that measures images a second."""
+
+import time
+from dataclasses import dataclass
+
+from framework.distributed import group
+from framework.distributed.device import synchronize
+from framework.engine.hook import Hook
+from framework.engine.runner import Runner
+from framework.registry import HOOKS
+
+
+@dataclass
+class _Span:
+    """One process's work over some steps."""
+
+    images: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+
+    def over_all_processes(self) -> tuple[float, float]:
+        """All their images over the slowest one's time, and the largest share of it that one waited for data."""
+        spans = group.all_gather(self)
+        seconds = max(span.seconds for span in spans)
+        return sum(span.images for span in spans) / seconds, max(span.waited for span in spans) / seconds
+
+
+@HOOKS.register("throughput", _supplied=("log_interval",))
+class Throughput(Hook):
+    """Reports images a second and the share of time spent waiting for data, leaving out evaluation and saving."""
+
+    priority = "VERY_LOW"
+
+    def __init__(self, log_interval: int) -> None:
+        self._interval = log_interval
+        self._window, self._epoch = _Span(), _Span()
+        self._running_since: float | None = None
+
+    def after_train_iter(self, runner: Runner) -> None:
+        if self._running_since is None:
+            self._running_since = runner.step_started
+        for span in (self._window, self._epoch):
+            span.images += runner.batch.size
+            span.waited += runner.data_seconds
+        if runner.is_due(self._interval):
+            self._report_window(runner)
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        self._report_window(runner)
+        rate, waited = self._epoch.over_all_processes()
+        self._epoch = _Span()
+        runner.logger.info(
+            f"[THROUGHPUT] Epoch {runner.epoch + 1}: {rate:.1f} img/s (global, {runner.world_size} proc)"
+        )
+        runner.logger.info(f"Epoch {runner.epoch + 1} waited for data {waited:.1%} of its time.")
+
+    def before_eval(self, runner: Runner) -> None:
+        self._report_window(runner)
+
+    def before_save(self, runner: Runner) -> None:
+        self._pause(runner)
+
+    def _pause(self, runner: Runner) -> None:
+        if self._running_since is not None:
+            synchronize(runner.device)
+            for span in (self._window, self._epoch):
+                span.seconds += time.perf_counter() - self._running_since
+            self._running_since = None
+
+    def _report_window(self, runner: Runner) -> None:
+        self._pause(runner)
+        if self._window.seconds:
+            rate, waited = self._window.over_all_processes()
+            self._window = _Span()
+            runner.add_scalar("images_per_second", rate)
+            runner.add_scalar("data_wait_share", waited)

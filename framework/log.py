@@ -1,0 +1,79 @@
+"""Where the `visionrig` logger's lines go: the console and log.txt."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+logger = logging.getLogger("visionrig")
+
+# As `extra`, for a line that the progress bar already shows on a terminal.
+SHOWN_BY_BAR = {"shown_by_bar": True}
+# As `extra`, for a warning that rank 0 may know nothing of.
+FROM_ANY_RANK = {"from_any_rank": True}
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "shown_by_bar", False) and sys.stdout.isatty():
+            return
+        label = "WARNING: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(f"{label}{record.getMessage()}\n", file=sys.stdout, end="")
+        sys.stdout.flush()
+
+
+def progress_bar(label: str, total: int, initial: int = 0) -> "tqdm[Any]":
+    """Shown only on a terminal, and only by the process that prints the log."""
+    shown = sys.stdout.isatty() and logger.isEnabledFor(logging.INFO)
+    return tqdm(desc=label, total=total, initial=initial, unit="step", file=sys.stdout, leave=False, disable=not shown)
+
+
+@contextmanager
+def _attached(handler: logging.Handler) -> Iterator[None]:
+    """An inner block leaves alone a handler of the same kind that an outer one attached."""
+    if any(type(present) is type(handler) for present in logger.handlers):
+        yield
+        return
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+
+
+@contextmanager
+def to_console(rank: int = 0) -> Iterator[None]:
+    """Rank 0 speaks for all: the others would repeat it."""
+    level, propagate = logger.level, logger.propagate
+    logger.setLevel(logging.INFO if rank == 0 else logging.WARNING)
+    logger.propagate = False
+    console = _Console()
+    console.addFilter(lambda record: rank == 0 or record.levelno >= logging.ERROR or hasattr(record, "from_any_rank"))
+    try:
+        with _attached(console):
+            yield
+    finally:
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+@contextmanager
+def to_file(folder: Path, rank: int) -> Iterator[None]:
+    """Appends rank 0's lines to log.txt, and what ends the block if it fails."""
+    if rank != 0:
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(folder / "log.txt", encoding="utf-8", errors="backslashreplace", delay=True)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    with _attached(handler):
+        try:
+            yield
+        except Exception:
+            handler.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info()))
+            raise

@@ -1,0 +1,38 @@
+"""The built-in classifier."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from framework.errors import UserError
+from framework.registry import MODELS
+
+
+@MODELS.register("classifier", channels_last=True)
+class Classifier(nn.Module):
+    """A backbone, average pooling and one linear layer, trained by cross-entropy.
+
+    The backbone gives (N, C, H, W) or, if it pools for itself, (N, C), where C is its `out_channels`.
+    """
+
+    def __init__(self, backbone: nn.Module, num_classes: int) -> None:
+        super().__init__()
+        channels = getattr(backbone, "out_channels", None)
+        if not isinstance(channels, int):
+            raise UserError(f"The backbone {type(backbone).__name__} needs `out_channels`: the width of its output.")
+        self.backbone = backbone
+        self.head = nn.Linear(channels, num_classes)
+
+    def forward(self, images: Tensor, targets: Tensor | None = None) -> Tensor | dict[str, Tensor]:
+        features = self.backbone(images)
+        logits = self.head(features.mean((2, 3)) if features.ndim == 4 else features)
+        if self.training and targets is not None:
+            return {"loss_cls": functional.cross_entropy(logits, targets)}
+        return logits
+
+    def rename_weight(self, key: str) -> str:
+        """Takes the file of a whole torchvision or timm model, or of a script's `base_model` and `classifier`."""
+        layer, _, tensor = key.rpartition(".")
+        if layer in (getattr(self.backbone, "head_name", None), "classifier"):
+            return f"head.{tensor}"
+        renamed = getattr(self.backbone, "rename_weight", lambda key: key)(key)
+        return renamed if renamed.startswith("backbone.") else f"backbone.{renamed}"

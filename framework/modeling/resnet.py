@@ -1,0 +1,51 @@
+"""torchvision's ResNets as backbones."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable
+
+from torch import nn
+from torchvision import models
+
+from framework.registry import BACKBONES
+
+_VARIANTS = (
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "resnext50_32x4d",
+    "resnext101_32x8d",
+    "resnext101_64x4d",
+    "wide_resnet50_2",
+    "wide_resnet101_2",
+)
+_STAGES = ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3", "layer4")
+
+
+class ResNet(nn.Sequential):
+    """A ResNet up to its last feature map, (N, out_channels, H / 32, W / 32), under torchvision's names."""
+
+    out_channels: int
+    head_name = "fc"
+
+    def rename_weight(self, key: str) -> str:
+        """Scripts often keep the children as `base_model = nn.Sequential(*children)`, which numbers them."""
+        numbered = re.fullmatch(r"base_model\.([0-7])\.(.+)", key)
+        return f"{_STAGES[int(numbered[1])]}.{numbered[2]}" if numbered else key
+
+
+def _constructor(variant: str) -> Callable[..., ResNet]:
+    def construct(zero_init_residual: bool = False) -> ResNet:
+        whole = models.get_model(variant, zero_init_residual=zero_init_residual)
+        backbone = ResNet(OrderedDict((name, getattr(whole, name)) for name in _STAGES))
+        backbone.out_channels = whole.fc.in_features
+        return backbone
+
+    construct.__doc__ = f"torchvision's {variant}, without its pooling and its head."
+    return construct
+
+
+for _variant in _VARIANTS:
+    BACKBONES.register(_variant)(_constructor(_variant))

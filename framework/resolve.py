@@ -1,0 +1,80 @@
+"""Checking a config against the registries, before any data is read."""
+
+import os
+from pathlib import Path
+
+from framework.components import Component
+from framework.config.derived import output_dir
+from framework.config.node import Config
+from framework.config.sources import locate_plugin
+from framework.config.values import plain
+from framework.data.location import dataset_root, is_nowhere, path_arguments
+from framework.engine.hook import priority_value
+from framework.errors import UserError
+from framework.log import logger
+from framework.plugins import import_plugins
+from framework.registry import (
+    BACKBONES,
+    DATASETS,
+    EVALUATORS,
+    HOOKS,
+    LR_SCHEDULERS,
+    MODELS,
+    OPTIMIZERS,
+    STEPS,
+    TRANSFORMS,
+)
+from framework.weights.sources import is_local
+
+
+def resolved(cfg: Config) -> Config:
+    """A frozen copy with its plugins imported, every NAME and ARGS checked and converted, and its paths absolute."""
+    cfg = cfg.thawed()
+    cfg.PLUGINS = [locate_plugin(str(plugin), Path()) for plugin in cfg.PLUGINS]
+    import_plugins(cfg.PLUGINS)
+    _check_components(cfg)
+    _locate_data(cfg)
+    cfg.OUTPUT_DIR = os.path.abspath(output_dir(cfg))
+    for section in (cfg.MODEL, cfg.MODEL.BACKBONE):
+        if section.WEIGHTS and is_local(section.WEIGHTS):
+            section.WEIGHTS = os.path.abspath(os.path.expanduser(section.WEIGHTS))
+    cfg.freeze()
+    return cfg
+
+
+def _check_components(cfg: Config) -> None:
+    uses = [
+        (MODELS, [cfg.MODEL]),
+        (BACKBONES, [cfg.MODEL.BACKBONE]),
+        (DATASETS, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]),
+        (TRANSFORMS, [*cfg.INPUT.TRAIN_TRANSFORMS, *cfg.INPUT.TEST_TRANSFORMS]),
+        (OPTIMIZERS, [cfg.SOLVER.OPTIMIZER]),
+        (LR_SCHEDULERS, [cfg.SOLVER.LR_SCHEDULER]),
+        (STEPS, [cfg.SOLVER.STEP]),
+        (EVALUATORS, cfg.TEST.EVALUATORS),
+        (HOOKS, cfg.HOOKS),
+    ]
+    for registry, choices in uses:
+        for choice in choices:
+            choice.ARGS = plain(Component(registry, choice).args)
+    for hook in cfg.HOOKS:
+        try:
+            priority_value(hook.PRIORITY or 0)
+        except UserError as error:
+            raise UserError(f"{hook.where('PRIORITY')}: {error}") from None
+
+
+def _locate_data(cfg: Config) -> None:
+    training = [Component(DATASETS, choice) for choice in cfg.DATASETS.TRAIN]
+    testing = [Component(DATASETS, choice) for choice in cfg.DATASETS.TEST]
+    roots = {root for dataset in training + testing if (root := dataset_root(cfg, dataset))}
+    if cfg.DATASETS.ROOT and not roots:
+        raise UserError("--data or DATASETS.ROOT is given, but none of the config's datasets has a `root` parameter.")
+    if cfg.DATASETS.ROOT and not min(roots).is_dir():
+        raise UserError(f"The data folder {min(roots)} does not exist. Check --data or DATASETS.ROOT.")
+
+    if training and all(map(path_arguments, training)) and testing and all(is_nowhere(cfg, each) for each in testing):
+        logger.warning("Only the training data's location is given, so nothing is evaluated. --data gives the rest.")
+        cfg.DATASETS.TEST = []
+    elif len(roots) == 1 and min(roots).is_dir() and all(dataset_root(cfg, each) for each in training + testing):
+        cfg.DATASETS.ROOT = min(roots)

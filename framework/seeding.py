@@ -1,0 +1,38 @@
+"""Seeds derived from a position in the run, so that no random state has to be saved."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derive_seed(*position: int | str) -> int:
+    """32 bits, which is all that torch's CPU generator and NumPy's global one use."""
+    return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=4).digest(), "little")
+
+
+def reseed(*position: int | str, device: torch.device | None = None) -> None:
+    """Seeds the global generators of Python, NumPy, torch and, if given, the device."""
+    seed = derive_seed(*position)
+    # All three are Mersenne Twisters: given the same seed, they would draw related numbers.
+    random.seed(seed ^ 1)
+    np.random.seed(seed ^ 2)
+    # torch.manual_seed visits every backend, and takes a hundred times as long.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Undoes what the block does to the global CPU generators."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

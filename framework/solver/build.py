@@ -1,0 +1,54 @@
+"""Building the optimizer and the scheduler from a config."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from framework.components import Component
+from framework.config.derived import base_lr, run_length
+from framework.config.node import Config
+from framework.distributed import group
+from framework.errors import UserError
+from framework.registry import LR_SCHEDULERS, OPTIMIZERS
+from framework.solver.clipping import Clipping
+from framework.solver.groups import Decay, parameter_groups
+from framework.solver.scheduler import Scheduler
+
+
+def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
+    solver = cfg.SOLVER
+    optimizer = Component(OPTIMIZERS, solver.OPTIMIZER)
+    decay = Decay(solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM, solver.WEIGHT_DECAY_BIAS)
+    if decay.default is not None and "weight_decay" in optimizer.args:
+        raise UserError(
+            f"{solver.OPTIMIZER.ARGS.where('weight_decay')} and SOLVER.WEIGHT_DECAY are both set. Keep one."
+        )
+    has_decay = optimizer.takes("weight_decay") or optimizer.signature.takes_any
+    if (decay.default or decay.norm or decay.bias) and not has_decay:
+        raise UserError(f"SOLVER sets a weight decay, but {optimizer} has no `weight_decay` parameter.")
+
+    lr = base_lr(cfg, group.world_size())
+    supplied = {"params": parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, decay), "lr": lr}
+    return optimizer.build(**supplied, **({} if decay.default is None else {"weight_decay": decay.default}))
+
+
+def make_lr_scheduler(cfg: Config, optimizer: Optimizer, iters_per_epoch: int | None = None) -> Any:
+    """An object with `step()`. A Runner tells it the run's length; any other loop gives `iters_per_epoch` here."""
+    solver = cfg.SOLVER
+    schedule = Component(LR_SCHEDULERS, solver.LR_SCHEDULER)
+    length = run_length(cfg, iters_per_epoch or 0)
+    built = schedule.build(optimizer=optimizer, **({"max_iters": length} if length else {}))
+    if schedule.takes("optimizer"):
+        if solver.WARMUP_ITERS:
+            raise UserError(f"{solver.where('WARMUP_ITERS')} cannot apply to {schedule}, which sets the rates itself.")
+        return built
+    scheduler = Scheduler(optimizer, built, solver.WARMUP_ITERS, solver.WARMUP_FACTOR)
+    if length:
+        scheduler.seek(0, length)
+    return scheduler
+
+
+def make_clipping(cfg: Config) -> Clipping | None:
+    clip = cfg.SOLVER.CLIP_GRADIENTS
+    return Clipping(clip.CLIP_TYPE, clip.CLIP_VALUE, clip.NORM_TYPE) if clip.ENABLED else None

@@ -1,0 +1,56 @@
+"""The built-in optimizers. Each uses PyTorch's fused kernel where it can, unless `fused` says otherwise."""
+
+from typing import Any
+
+import torch
+
+from framework.registry import OPTIMIZERS
+
+Groups = list[dict[str, Any]]
+
+
+@OPTIMIZERS.register("sgd")
+def sgd(
+    params: Groups,
+    lr: float,
+    momentum: float = 0.0,
+    nesterov: bool = False,
+    weight_decay: float = 0.0,
+    fused: bool | None = None,
+) -> torch.optim.Optimizer:
+    """Stochastic gradient descent, with optional momentum."""
+    fused = _fuse(params, fused)
+    return torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=fused)
+
+
+@OPTIMIZERS.register("adam")
+def adam(
+    params: Groups,
+    lr: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    fused: bool | None = None,
+) -> torch.optim.Optimizer:
+    """Adam, with weight decay added to the gradient."""
+    return torch.optim.Adam(params, lr, betas, eps, weight_decay, fused=_fuse(params, fused))
+
+
+@OPTIMIZERS.register("adamw")
+def adamw(
+    params: Groups,
+    lr: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.01,
+    fused: bool | None = None,
+) -> torch.optim.Optimizer:
+    """Adam with decoupled weight decay."""
+    return torch.optim.AdamW(params, lr, betas, eps, weight_decay, fused=_fuse(params, fused))
+
+
+def _fuse(groups: Groups, choice: bool | None) -> bool | None:
+    """None, unlike False, leaves PyTorch free to use its multi-tensor kernels."""
+    weights = [weight for group in groups for weight in group["params"]]
+    can_fuse = all(weight.is_floating_point() and weight.device.type in ("cpu", "cuda") for weight in weights)
+    return True if can_fuse and choice is not False else None

@@ -1,0 +1,45 @@
+"""The type that the forward pass runs in."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch.optim import Optimizer
+
+from framework.errors import UserError
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    device: torch.device
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.name == "fp32" else torch.autocast(self.device.type, _HALF_TYPES[self.name])
+
+    def make_scaler(self, optimizer: Optimizer) -> torch.amp.GradScaler:
+        """A loss scaler, which does nothing unless the type is fp16."""
+        if self.name == "fp16" and isinstance(optimizer, torch.optim.SGD):
+            # If its first step overflows, fused SGD goes on from momentum buffers that it never filled.
+            for group in optimizer.param_groups:
+                for weight in group["params"] if group["fused"] and group["momentum"] else ():
+                    optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+        return torch.amp.GradScaler(self.device.type, enabled=self.name == "fp16")
+
+
+def choose_precision(name: str, device: torch.device) -> Precision:
+    """`auto` is the fastest type that the device computes in hardware."""
+    if name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        raise UserError("SOLVER.PRECISION is bf16, which this GPU cannot run. Give fp16 or auto.")
+    return Precision(_fastest(device) if name == "auto" else name, device)
+
+
+def _fastest(device: torch.device) -> str:
+    if device.type == "cuda":
+        generation, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+    # Emulated, as on a CPU with AVX2 alone, bf16 is over twenty times slower than fp32.
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return "bf16" if features.get("amx_bf16") or features.get("avx512_bf16") else "fp32"

@@ -1,0 +1,58 @@
+"""What travels from the loader to the model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+
+class ImageBatch(NamedTuple):
+    """Images of several sizes, padded at the right and the bottom to one size.
+
+    Attributes:
+        tensors: (N, C, H, W). A model gets it normalised, with zeros as padding.
+        sizes: each image's (height, width) without its padding.
+    """
+
+    tensors: Tensor
+    sizes: list[tuple[int, int]]
+
+
+class Batch(tuple[Any, Any]):
+    """`(images, targets)`: one process's slice of a global batch.
+
+    Attributes:
+        size: the images in the slice. It is 0 for a stand-in, which holds one image that counts for nothing.
+        weight: the factor on this process's loss that makes the mean over processes a mean over images.
+    """
+
+    size: int
+    weight: float
+
+    def __new__(cls, images: Any, targets: Any, size: int, weight: float = 1.0) -> Self:
+        batch = super().__new__(cls, (images, targets))
+        batch.size, batch.weight = size, weight
+        return batch
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (*self, self.size, self.weight)
+
+    @property
+    def images(self) -> Any:
+        return self[0]
+
+    @property
+    def targets(self) -> Any:
+        return self[1]
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in its dicts, lists and tuples."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return value

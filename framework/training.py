@@ -1,0 +1,134 @@
+"""Putting a run together from a config."""
+
+import platform
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+
+from framework import __version__, log
+from framework.checkpoint.resume import FINAL_WEIGHTS, continued_config, saved_record
+from framework.components import Component
+from framework.config.derived import output_dir, run_length
+from framework.config.node import Config
+from framework.data.build import make_data_loader
+from framework.data.datasets import build_training_set
+from framework.data.prefetcher import Prefetcher
+from framework.distributed import group
+from framework.distributed.device import choose_device
+from framework.distributed.environment import placement
+from framework.engine.runner import Runner
+from framework.errors import UserError
+from framework.evaluation.build import build_evaluation
+from framework.evaluation.evaluate import Results, describe_results, write_results
+from framework.hooks.build import build_hooks
+from framework.log import logger
+from framework.modeling.build import build_model, build_trained_model, construct_model
+from framework.process import tune_memory
+from framework.registry import STEPS
+from framework.resolve import resolved
+from framework.solver.build import make_lr_scheduler, make_optimizer
+from framework.weights.weight_file import read_weights
+
+
+def train(cfg: Config) -> Results:
+    """Trains, or continues the run in OUTPUT_DIR, and returns the last evaluation's results.
+
+    Under torchrun, every process calls this. `cfg` itself is left unchanged.
+    """
+    with _started(cfg) as (given, device):
+        folder = output_dir(given)
+        saved = group.from_main(lambda: saved_record(folder))
+        cfg = continued_config(given, saved, group.world_size())
+        with log.to_file(folder, group.rank()):
+            _log_setting(device)
+            if given.SOLVER.SCALE_WITH_WORLD_SIZE != "none":
+                logger.info(
+                    f"SOLVER.SCALE_WITH_WORLD_SIZE is {given.SOLVER.SCALE_WITH_WORLD_SIZE}: the batch of "
+                    f"{given.SOLVER.IMS_PER_BATCH} is per process. The global batch is {cfg.SOLVER.IMS_PER_BATCH}, "
+                    f"and the learning rate {cfg.SOLVER.BASE_LR:g}."
+                )
+            return _train(cfg, device, resuming=saved is not None)
+
+
+def _train(cfg: Config, device: torch.device, resuming: bool) -> Results:
+    loader = make_data_loader(cfg)
+    hooks = build_hooks(cfg, loader.dataset)
+    classes = loader.classes
+    model = construct_model(cfg, len(classes), pretrained=False) if resuming else build_model(cfg, classes)
+    optimizer = make_optimizer(cfg, model)
+    scheduler = make_lr_scheduler(cfg, optimizer, loader.iters_per_epoch)
+    runner = Runner(model, Component(STEPS, cfg.SOLVER.STEP).build(), cfg, device, optimizer, scheduler)
+    for hook in hooks:
+        runner.register_hook(hook, hook.priority)
+    logger.info(
+        f"{len(loader.dataset):,} images of {len(classes)} classes, in batches of {cfg.SOLVER.IMS_PER_BATCH}: "
+        f"{loader.iters_per_epoch:,} steps an epoch, {run_length(cfg, loader.iters_per_epoch):,} in all. "
+        f"Precision {runner.precision.name}; workers a process: {loader.num_workers}."
+    )
+    runner.run(Prefetcher(loader, device), loader.iters_per_epoch)
+    return runner.results
+
+
+def evaluate(cfg: Config) -> Results:
+    """Evaluates MODEL.WEIGHTS, else OUTPUT_DIR's final weights, else the model as it builds itself."""
+    with _started(cfg) as (cfg, device):
+        if not cfg.DATASETS.TEST:
+            raise UserError("There is nothing to evaluate on: DATASETS.TEST is empty.")
+        folder = output_dir(cfg)
+        has_final, has_run = group.from_main(lambda: _contents(folder))
+        source = cfg.MODEL.WEIGHTS or (str(folder / FINAL_WEIGHTS) if has_final else "")
+        folder = folder / "eval" if has_run else folder
+        with log.to_file(folder, group.rank()):
+            _log_setting(device)
+            weights = group.from_main(lambda: read_weights(source)) if source else None
+            evaluation, classes = build_evaluation(cfg, (weights and weights.classes) or _training_classes(cfg))
+            if weights:
+                model = build_trained_model(cfg, len(classes), weights)
+            else:
+                logger.warning(
+                    f"There is no MODEL.WEIGHTS and no {FINAL_WEIGHTS}, so the model is evaluated as it is built. "
+                    "Any part that it does not load by itself is untrained."
+                )
+                model = build_model(cfg, classes)
+            with closing(evaluation):
+                results = evaluation(model)
+            logger.info(f"Evaluation: {describe_results(results)}")
+            if group.rank() == 0:
+                logger.info(f"The results are in {write_results(folder, results)}")
+            return results
+
+
+@contextmanager
+def _started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
+    with log.to_console(group.rank() or placement().rank):
+        cfg = resolved(cfg)
+        device = choose_device(cfg)
+        if device.type == "cpu":
+            tune_memory()
+        with group.process_group(device):
+            yield cfg, device
+
+
+def _log_setting(device: torch.device) -> None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"threads: {torch.get_num_threads()}"
+    logger.info(
+        f"Visionrig {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}. "
+        f"Device: {device} ({name}). Processes: {group.world_size()}."
+    )
+
+
+def _contents(folder: Path) -> tuple[bool, bool]:
+    """Whether `folder` has final weights, and whether it has any of a training run."""
+    has_run = any((folder / name).exists() for name in (FINAL_WEIGHTS, "checkpoints", "metrics.jsonl"))
+    return (folder / FINAL_WEIGHTS).exists(), has_run
+
+
+def _training_classes(cfg: Config) -> list[str] | None:
+    """What the outputs of a model mean, where its weight file does not say."""
+    try:
+        return build_training_set(cfg).classes if cfg.DATASETS.TRAIN else None
+    except UserError as error:
+        logger.warning(f"The classes are taken from the test set, as the training set cannot be read. {error}")
+        return None

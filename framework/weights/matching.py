@@ -1,0 +1,96 @@
+"""Matching a weight file's tensors to a model's."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from framework.errors import UserError, some_of
+from framework.log import logger
+from framework.weights.weight_file import Weights
+
+# What DistributedDataParallel and torch.compile put into the names.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+
+
+@dataclass(frozen=True)
+class Match:
+    """How a file fits a model.
+
+    Attributes:
+        state: what can be loaded, under the model's names.
+        missing: the model's tensors that the file lacks.
+        resized: those that it has for another number of outputs, with both shapes.
+        unused: the file's tensors that have no place in the model.
+        surplus: those of `unused` that belong inside a part of the model, as a deeper ResNet's extra blocks do.
+    """
+
+    source: str
+    state: dict[str, Any]
+    missing: list[str]
+    resized: list[str]
+    unused: list[str]
+    surplus: list[str]
+
+    def require_whole(self, advice: str) -> None:
+        if self.resized:
+            raise UserError(f"{self.source} is for another number of classes: {some_of(self.resized, 2)}. {advice}")
+        if self.missing:
+            raise UserError(f"{self.source} lacks {len(self.missing)} tensors: {some_of(self.missing)}. {advice}")
+        if self.surplus:
+            raise UserError(f"{self.source} is for a larger model, with {some_of(self.surplus)}. {advice}")
+
+    def load_into(self, model: nn.Module, what: str) -> None:
+        model.load_state_dict(self.state, strict=False)
+        unused = f" Not used: {some_of(self.unused)}." if self.unused else ""
+        logger.info(
+            f"Loaded {len(self.state)} of {what}'s {len(model.state_dict())} tensors from {self.source}.{unused}"
+        )
+        if self.resized:
+            logger.warning(f"The head is reset for another number of classes: {some_of(self.resized)}.")
+        if self.missing:
+            logger.warning(f"{self.source} lacks these, which keep their first values: {some_of(self.missing)}.")
+
+
+def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match:
+    """A key that the model does not have loses `prefix`, and goes through the model's `rename_weight`, if any."""
+    own = model.state_dict()
+    own_names = {_WRAPPERS.sub("", name): name for name in own}
+    rename = getattr(model, "rename_weight", lambda key: key)
+    parts = {name.partition(".")[0] for name in own_names}
+    head = getattr(model, "head_name", None)  # a backbone's file usually has the head that the backbone left out
+
+    state, resized, unused, surplus = {}, {}, [], []
+    for original, value in weights.state.items():
+        key = _WRAPPERS.sub("", str(original))
+        key = key if key in own_names else rename(key.removeprefix(prefix))
+        if key not in own_names:
+            unused.append(original)
+            if key.partition(".")[0] in parts and not _is_counter(key) and key.rpartition(".")[0] != head:
+                surplus.append(original)
+            continue
+        name = own_names[key]
+        theirs, ours = _shape(value), _shape(own[name])
+        if theirs == ours:
+            state[name] = value
+        elif len(theirs) == len(ours) and theirs[1:] == ours[1:]:
+            resized[name] = f"{name} is {theirs} in the file and {ours} here"
+        else:
+            raise UserError(f"{weights.source} is for another model: {name} is {theirs} there and {ours} here.")
+    if not state:
+        raise UserError(
+            f"No tensor of {weights.source} fits the model. The file has {some_of(weights.state, 3)}; "
+            f"the model has {some_of(own, 3)}."
+        )
+    missing = [name for name in own if name not in state and name not in resized and not _is_counter(name)]
+    return Match(weights.source, state, missing, list(resized.values()), unused, surplus)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if isinstance(value, Tensor) else ()
+
+
+def _is_counter(name: str) -> bool:
+    """BatchNorm's step counter, which older files and frozen layers do without."""
+    return name.endswith("num_batches_tracked")

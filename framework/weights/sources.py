@@ -1,0 +1,76 @@
+"""From a `WEIGHTS` value to a file on disk."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import torch
+from filelock import FileLock
+from torchvision import models
+
+from framework.errors import UserError, suggest
+from framework.fetch import Checksum, fetch
+
+_HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+_OFFLINE_HINT = 'Without a network, give a path to the file, or "" for random weights.'
+
+
+def is_local(source: str) -> bool:
+    return "://" not in source
+
+
+def locate(source: str) -> Path:
+    """`source` is a path, an http(s) URL, `hf://owner/repo[/file]` or `torchvision://name`. Downloads are cached."""
+    if is_local(source):
+        path = Path(os.path.expanduser(source))
+        if not path.is_file():
+            raise UserError(f"There is no weight file {path}.")
+        return path
+    scheme, _, rest = source.partition("://")
+    if scheme == "hf":
+        return _from_hub(rest)
+    if scheme == "torchvision":
+        url = torchvision_url(rest)
+        # torchvision ends a file's name with the start of its SHA-256, and keeps it in this same folder.
+        digest = re.search(r"-([0-9a-f]{8,})\.pth$", url)
+        return _from_url(url, url.rpartition("/")[2], Checksum("sha256", digest[1]) if digest else None)
+    if scheme in ("http", "https"):
+        name = re.sub(r"[^\w.-]", "_", Path(urlsplit(source).path).name)[-100:]
+        return _from_url(source, f"{hashlib.sha256(source.encode()).hexdigest()[:16]}-{name}", None)
+    raise UserError(f"{source}: weights come from a path, an http(s) URL, hf://owner/repo or torchvision://name.")
+
+
+def torchvision_url(name: str) -> str:
+    """`resnet50` for a model's default weights, or `ResNet50_Weights.IMAGENET1K_V1` for particular ones."""
+    try:
+        return (models.get_weight(name) if "." in name else models.get_model_weights(name)["DEFAULT"]).url
+    except (ValueError, KeyError):
+        raise UserError(f"torchvision has no weights {name!r}. {suggest(name, models.list_models())}") from None
+
+
+def _from_url(url: str, name: str, checksum: Checksum | None) -> Path:
+    path = Path(torch.hub.get_dir(), "checkpoints", name)
+    if not path.is_file():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):  # one of a host's processes downloads it
+            fetch(url, path, checksum)
+    return path
+
+
+def _from_hub(address: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    parts = address.strip("/").split("/", 2)
+    if len(parts) < 2:
+        raise UserError(f"hf://{address} lacks a part. Write hf://owner/repo, or hf://owner/repo/file.")
+    names = parts[2:] or _HUB_FILES
+    reason = f"it has no file {' or '.join(names)}."
+    for name in names:
+        try:
+            return Path(hf_hub_download("/".join(parts[:2]), name))
+        except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) or not isinstance(error, errors.EntryNotFoundError):
+                reason = f"{str(error).strip().splitlines()[0]} {_OFFLINE_HINT}"
+    raise UserError(f"hf://{address} could not be downloaded: {reason}")

@@ -1,0 +1,42 @@
+"""Files in `torch.save`'s format that hold no code."""
+
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from framework.errors import UserError, some_of
+from framework.files import replacing
+
+
+def load_plain(path: Path, mmap: bool = False) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except Exception as error:  # what a damaged file raises depends on the byte at which it goes wrong
+        needed = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if needed:
+            raise UserError(
+                f"{path} holds a Python object ({needed[1]}), and loading that could run any code. If you trust "
+                "the file, open it yourself and save its state dict alone: torch.save(model.state_dict(), path)."
+            ) from None
+        raise UserError(f"{path} is damaged, or is not a PyTorch file ({type(error).__name__}).") from None
+
+
+def save_plain(content: dict[str, Any], path: Path) -> None:
+    """Refuses now what `load_plain` would refuse when it is too late."""
+    with replacing(path) as partial:
+        torch.save(content, partial)
+        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+            raise UserError(
+                f"{path} could not be loaded again: a state_dict() returned {some_of(objects)}. State may hold "
+                "tensors, Python numbers, strings, lists and dicts."
+            )
+
+
+def check_format(content: Mapping[str, Any], newest: int, path: Path) -> None:
+    version = content.get("format")
+    if isinstance(version, int) and version > newest:
+        raise UserError(f"{path} has format {version}, and this Visionrig reads up to {newest}. Upgrade Visionrig.")
