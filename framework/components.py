@@ -54,7 +54,7 @@ class Signature:
         annotation = self.annotation(name)
         default = self.parameters[name].default if name in self.parameters else None
         # A default is only a hint: `weight_decay=0` takes floats too.
-        if annotation is Any and type(default) in (bool, int, float, tuple):
+        if annotation is Any and type(default) in (bool, int, float, str, tuple):
             with suppress(ValueError):
                 return convert(value, type(default))
         return convert(value, annotation)

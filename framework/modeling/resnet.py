@@ -21,7 +21,9 @@ _VARIANTS = (
     "wide_resnet50_2",
     "wide_resnet101_2",
 )
-_STAGES = ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3", "layer4")
+_CHILDREN = ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3", "layer4")
+# ReLU and max-pooling commute. With the pooling first, ReLU has a quarter of the values to go through.
+_STAGES = ("conv1", "bn1", "maxpool", "relu", *_CHILDREN[4:])
 
 
 class ResNet(nn.Sequential):
@@ -33,7 +35,7 @@ class ResNet(nn.Sequential):
     def rename_weight(self, key: str) -> str:
         """Scripts often keep the children as `base_model = nn.Sequential(*children)`, which numbers them."""
         numbered = re.fullmatch(r"base_model\.([0-7])\.(.+)", key)
-        return f"{_STAGES[int(numbered[1])]}.{numbered[2]}" if numbered else key
+        return f"{_CHILDREN[int(numbered[1])]}.{numbered[2]}" if numbered else key
 
 
 def _constructor(variant: str) -> Callable[..., ResNet]:

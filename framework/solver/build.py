@@ -30,7 +30,10 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
 
     lr = base_lr(cfg, group.world_size())
     supplied = {"params": parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, decay), "lr": lr}
-    return optimizer.build(**supplied, **({} if decay.default is None else {"weight_decay": decay.default}))
+    try:
+        return optimizer.build(**supplied, **({} if decay.default is None else {"weight_decay": decay.default}))
+    except ValueError as error:  # how PyTorch's optimizers refuse a setting
+        raise UserError(f"{solver.OPTIMIZER.where('ARGS')}: {optimizer} refuses them: {error}") from None
 
 
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer, iters_per_epoch: int | None = None) -> Any:

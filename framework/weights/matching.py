@@ -54,17 +54,26 @@ class Match:
 
 
 def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match:
-    """A key that the model does not have loses `prefix`, and goes through the model's `rename_weight`, if any."""
+    """A key that the model does not have goes through the model's `rename_weight`, if it has one.
+
+    If the file has the model's tensors under `prefix`, it is a larger model's, and only that part is used.
+    """
     own = model.state_dict()
     own_names = {_WRAPPERS.sub("", name): name for name in own}
     rename = getattr(model, "rename_weight", lambda key: key)
     parts = {name.partition(".")[0] for name in own_names}
+    in_file = {_WRAPPERS.sub("", str(key)) for key in weights.state}
+    prefix = prefix if any(prefix + name in in_file for name in own_names) else ""
     head = getattr(model, "head_name", None)  # a backbone's file usually has the head that the backbone left out
 
     state, resized, unused, surplus = {}, {}, [], []
     for original, value in weights.state.items():
         key = _WRAPPERS.sub("", str(original))
-        key = key if key in own_names else rename(key.removeprefix(prefix))
+        if not key.startswith(prefix):
+            unused.append(original)
+            continue
+        key = key.removeprefix(prefix)
+        key = key if key in own_names else rename(key)
         if key not in own_names:
             unused.append(original)
             if key.partition(".")[0] in parts and not _is_counter(key) and key.rpartition(".")[0] != head:

@@ -1,0 +1,114 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from framework import HOOKS, Hook, UserError, train
+from tests.coco_files import document, write_split
+from tests.runs import TOY, config, final_weights, losses, metrics, results
+
+NOISY = (
+    *("MODEL.ARGS", "{batch_norm: true, dropout: 0.3}", "INPUT.TRAIN_TRANSFORMS", "toy_flip"),
+    *("SOLVER.LR_SCHEDULER", "cosine", "SOLVER.OPTIMIZER", "adam", "SOLVER.CHECKPOINT_PERIOD", 2, "LOG_INTERVAL", 3),
+)
+
+
+@pytest.mark.parametrize("failing_step", [2, 8, 11, 20])
+def test_a_run_that_failed_continues_as_if_nothing_had_happened(toy, failing_step):
+    hooks = [
+        {"NAME": "sabotage", "ARGS": {"how": "raise", "step": failing_step, "marker": "failed"}},
+        {"NAME": "checkpoint", "PRIORITY": "HIGHEST"},
+        {"NAME": "step_counter", "PRIORITY": "LOWEST"},
+    ]
+    with pytest.raises(ZeroDivisionError):
+        train(toy(*NOISY, "HOOKS", hooks))
+    train(toy(*NOISY, "HOOKS", hooks, "DATALOADER.NUM_WORKERS", 1))
+    train(toy(*NOISY, "OUTPUT_DIR", "undisturbed"))
+
+    torch.testing.assert_close(final_weights(), final_weights("undisturbed"), rtol=0, atol=0)
+    assert [line["iter"] for line in metrics()] == [line["iter"] for line in metrics("undisturbed")]
+    assert (losses(), results()) == (losses("undisturbed"), results("undisturbed"))
+    counts = json.loads(Path("output/toy/counter.json").read_text())
+    assert counts == {"steps": 20, "epochs_begun": 4, "epochs_ended": 4, "evaluations": 4}
+
+
+def test_a_finished_run_says_so_and_a_larger_length_extends_it(toy, capsys):
+    first = train(toy("SOLVER.MAX_EPOCHS", 2))
+    assert train(toy("SOLVER.MAX_EPOCHS", 2)) == first
+    assert "is finished, at step 10" in capsys.readouterr().out
+    train(toy())
+    train(toy("OUTPUT_DIR", "in_one_go"))
+    assert losses() == losses("in_one_go")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (("SOLVER.BASE_LR", "0.1"), "SOLVER.BASE_LR was 0.05, and is now 0.1"),
+        (("SOLVER.LR_SCHEDULER.NAME", "cosine"), "SOLVER.LR_SCHEDULER.NAME was 'constant', and is now 'cosine'"),
+        (("SOLVER.OPTIMIZER.ARGS.nesterov", "true"), "SOLVER.OPTIMIZER.ARGS.nesterov was"),
+        (("INPUT.TRAIN_TRANSFORMS", "toy_flip"), "INPUT.TRAIN_TRANSFORMS.0.NAME was"),
+    ],
+)
+def test_another_setting_is_refused_by_key_and_the_run_is_left_alone(toy, overrides, message):
+    train(toy("SOLVER.MAX_EPOCHS", 1))
+    files = {path: path.read_bytes() for path in Path("output").rglob("*.*")}
+    with pytest.raises(UserError, match=message) as raised:
+        train(toy(*overrides))
+    assert {path: path.read_bytes() for path in Path("output").rglob("*.*")} == files
+    assert "another OUTPUT_DIR" in str(raised.value)
+
+    # The way that the message offers: those weights, from step 0 of the new config.
+    weights = str(raised.value).rpartition("MODEL.WEIGHTS ")[2]
+    train(toy(*overrides, "OUTPUT_DIR", "next", "MODEL.WEIGHTS", weights, "SOLVER.MAX_ITER", 1))
+    assert list(losses("next")) == [1]
+    assert losses("next")[1] != losses()[1]
+
+
+def test_data_may_move_but_not_change(coco):
+    def run(root, epochs):
+        small = ("INPUT.SIZE", 8, "MODEL.NAME", "toy_net", "PLUGINS", TOY.with_name("toy_plugin.py"))
+        train(config("coco_r18", *small, "DATASETS.ROOT", root, "SOLVER.MAX_EPOCHS", epochs))
+
+    run(coco, 1)
+    run(moved := coco.rename("moved"), 2)
+    assert list(losses("output/coco_r18")) == [1, 2]
+    write_split(moved, content=document([(1, 3), (), (1,), (1, 3)]))
+    with pytest.raises(UserError, match="a run on other data"):
+        run(moved, 3)
+
+
+def test_a_damaged_checkpoint_is_named_and_never_means_starting_over(toy):
+    train(toy())
+    newest = Path("output/toy/checkpoints/step_00000020.pth")
+    newest.write_bytes(newest.read_bytes()[:1000])
+    with pytest.raises(UserError, match=r"step_00000020.pth is damaged.*resume from step_00000015.pth"):
+        train(toy())
+    shutil.rmtree(newest.parent)
+    with pytest.raises(UserError, match="finished run's weights, but no checkpoint"):
+        train(toy())
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused(toy):
+    train(toy("SOLVER.MAX_ITER", 1))
+    path = "output/toy/checkpoints/step_00000001.pth"
+    torch.save(torch.load(path) | {"format": 2}, path)
+    with pytest.raises(UserError, match="has format 2"):
+        train(toy())
+
+
+def test_state_that_could_not_be_loaded_is_refused_when_it_is_saved(toy):
+    @HOOKS.register("numpy_state")
+    class NumpyState(Hook):
+        def state_dict(self):
+            return {"mean": np.float64(1)}
+
+        def load_state_dict(self, state):
+            pass
+
+    with pytest.raises(UserError, match=r"could not be loaded again.*numpy"):
+        train(toy("HOOKS", "numpy_state"))
+    assert not list(Path("output/toy/checkpoints").iterdir())

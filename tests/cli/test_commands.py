@@ -1,0 +1,119 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import framework
+from framework import train
+from framework.cli import main
+from framework.registry import REGISTRIES
+from tests.runs import REPOSITORY, TOY, config, losses, python, results, train_net
+
+QUICK = ["MODEL.BACKBONE.WEIGHTS", "", "INPUT.SIZE", "32", "MODEL.DEVICE", "cpu"]
+
+
+def test_every_exported_name_can_be_imported():
+    assert all(getattr(framework, name) is not None for name in framework.__all__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"), [(["--help"], 0), (["train", "--config", "coco_r18", "SOLVER.BASE_RL", "1"], 2)]
+)
+def test_help_and_a_config_mistake_answer_without_torch(arguments, status):
+    result = python("-X", "importtime", "-m", "framework", *arguments, env={"PYTHONPATH": str(REPOSITORY)})
+    assert result.returncode == status
+    assert re.search(r"\| +yacs$", result.stdout, re.M)
+    assert not re.search(r"\| +torch$", result.stdout, re.M)
+
+
+def test_list_shows_every_name_with_its_arguments_and_help(capsys):
+    assert main(["list", "--config", str(TOY)]) == 0
+    printed = capsys.readouterr().out
+    assert all(f"\n  {name}(" in printed for registry in REGISTRIES.values() for name in registry.entries())
+    assert "  toy(length: int = 21, num_labels: int = 3, seed: int = 0)\n      Noise whose brightness" in printed
+    assert "coco_r18" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environment", "message"),
+    [
+        (["--config", "coco_r19"], {}, "Did you mean coco_r18"),
+        (["--data", "gone"], {}, "gone does not exist"),
+        (["--data", ""], {}, "--data is empty"),
+        (["--data", "."], {}, "There is no annotation file"),
+        (["--annotation_path", "gone.json"], {}, "gone.json"),
+        (["--coco_image_path", "."], {}, "There is no annotation file"),
+        (["--eval-only"], {}, "There is no annotation file"),
+        (["--num-procs", "0"], {}, "at least 1"),
+        (["--config", str(TOY), "MODEL.DEVICE", "gpu"], {}, "Give auto, cpu, cuda"),
+        ([], {"VISIONRIG_DATASETS": "gone"}, "There is no annotation file"),
+        ([], {"WORLD_SIZE": "1"}, "visionrig download coco"),
+        ([], {"SLURM_JOB_ID": "1"}, "visionrig download coco"),
+        (["--config", str(TOY), "--data", "."], {}, "none of the config's datasets has a `root`"),
+    ],
+)
+def test_a_mistake_exits_2_with_a_message_and_never_means_the_sample(
+    arguments, environment, message, monkeypatch, capsys
+):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert main(["train", "--config", "coco_r18", *arguments]) == 2
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert "Traceback" not in printed
+    assert not list(Path().rglob("*sample*"))
+
+
+def test_several_processes_with_no_data_give_one_error():
+    assert train_net("--config", "coco_r18", "--num-procs", 2, status=2).count("error: There is no annotation") == 1
+
+
+def test_flags_and_overrides_mix_in_any_order():
+    assert main(["train", "SEED", "3", "--config", str(TOY), "OUTPUT_DIR=a=b", "--num_epochs", "1", "SEED", "4"]) == 0
+    cfg = config("a=b/config.yaml")
+    assert (cfg.SEED, cfg.SOLVER.MAX_EPOCHS) == (4, 1)
+
+
+def test_data_is_found_in_the_default_folder(coco, monkeypatch):
+    monkeypatch.setenv("VISIONRIG_DATASETS", str(coco.parent))
+    assert main(["train", "--config", "coco_r18", "--num_epochs", "1", *QUICK]) == 0
+    assert str(coco) == config("output/coco_r18/config.yaml").DATASETS.ROOT
+
+
+@pytest.mark.parametrize("with_data", [False, True])
+def test_the_scripts_flags_give_the_training_data_and_a_batch_per_process(coco, with_data, capsys):
+    (coco / "train2017").rename("my images")
+    (coco / "annotations/instances_train2017.json").rename("my.json")
+    flags = ["--coco_image_path", "my images", "--annotation_path", "my.json", "--num_epochs", "2"]
+    assert main(["train", "--config", "coco_r18", *flags, *QUICK, *(["--data", str(coco)] * with_data)]) == 0
+    printed = capsys.readouterr().out
+    assert "SOLVER.SCALE_WITH_WORLD_SIZE is batch: the batch of 256 is per process" in printed
+    assert list(losses("output/coco_r18")) == [1, 2]
+    assert Path("output/coco_r18/results.json").exists() == with_data == ("nothing is evaluated" not in printed)
+
+
+def test_with_no_data_the_recipe_learns_the_sample_offline_in_a_folder_of_its_own():
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}
+    printed = train_net("--config", REPOSITORY / "configs/coco_r18.yaml", env=offline, timeout=900)
+    assert "NO COCO DATA" in printed.splitlines()[1]
+    assert all(key in printed for key in ("INPUT.SIZE", "IMS_PER_BATCH", "BASE_LR", "BACKBONE.WEIGHTS"))
+    assert "visionrig download coco" in printed.rpartition("[THROUGHPUT]")[2]
+    assert os.listdir("output") == ["coco_r18_sample"]
+    assert results("output/coco_r18_sample")["top1"] > 50
+
+
+def test_the_sample_keeps_the_users_overrides_and_stays_inside_their_folder():
+    overrides = ["OUTPUT_DIR", "mine", "SOLVER.MAX_ITER", "1", "SOLVER.IMS_PER_BATCH", "4", "INPUT.SIZE", "32"]
+    assert main(["train", "--config", "coco_r18", *overrides]) == 0
+    assert os.listdir("mine") == ["sample"]
+    assert config("mine/sample/config.yaml").SOLVER.IMS_PER_BATCH == 4
+
+
+@pytest.mark.real_data
+def test_the_recipe_learns_on_real_coco_from_the_hubs_weights(real_data):
+    small = ("INPUT.SIZE", 64, "SOLVER", "{IMS_PER_BATCH: 32, MAX_EPOCHS: 2, BASE_LR: 1e-4}")
+    train(config("coco_r18", "DATASETS.ROOT", real_data / "coco", *small))
+    logged = losses("output/coco_r18")
+    assert logged[24] < logged[12]
+    assert "Loaded 120 of the backbone's 120 tensors" in Path("output/coco_r18/log.txt").read_text()

@@ -1,0 +1,97 @@
+import http.server
+import os
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from framework.distributed.environment import _CLUSTER_VARIABLES
+from framework.plugins import import_plugins
+from tests.coco_files import write_split
+from tests.runs import TOY, config
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# Tests run two at a time, and threads that wait for a busy core are far slower than one.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+import_plugins([str(TOY.with_name("toy_plugin.py"))])
+
+_DATA = os.environ.get("VISIONRIG_TEST_DATA") and Path(os.environ["VISIONRIG_TEST_DATA"]).resolve()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("real_data") and not _DATA:
+        pytest.skip("needs VISIONRIG_TEST_DATA: a folder with COCO in coco/")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch_home"))
+    for name in ("VISIONRIG_DATASETS", *_CLUSTER_VARIABLES):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def real_data():
+    return _DATA
+
+
+@pytest.fixture
+def toy():
+    """The toy config, with overrides."""
+    return lambda *overrides: config(TOY, *overrides)
+
+
+@pytest.fixture
+def coco(tmp_path):
+    for split in ("train2017", "val2017"):
+        write_split(tmp_path / "coco", split)
+    return tmp_path / "coco"
+
+
+class _Files(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.requests.append((self.path, self.headers.get("Range")))
+        if self.path not in server.files:
+            return self.send_error(404)
+        content, start = server.files[self.path], 0
+        if server.honours_ranges and self.headers.get("Range"):
+            start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
+            if start >= len(content):
+                return self.send_error(416)
+        self.send_response(206 if start else 200)
+        if server.sends_length:
+            self.send_header("Content-Length", str(len(content) - start))
+        self.end_headers()
+        self.wfile.write(content[start : server.breaks_at])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A local HTTP server of `files`, which hangs up after `breaks_at` bytes if that is set."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Files) as httpd:
+        httpd.files, httpd.requests, httpd.breaks_at = {}, [], None
+        httpd.honours_ranges = httpd.sends_length = True
+        httpd.url = f"http://127.0.0.1:{httpd.server_port}"
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield httpd
+        httpd.shutdown()

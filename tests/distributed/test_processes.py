@@ -1,0 +1,131 @@
+"""Real processes on gloo."""
+
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from framework import train
+from framework.training import evaluate
+from tests.runs import TOY, TRAIN_NET, config, final_weights, losses, results, torchrun, train_net
+
+AUGMENTED = ("INPUT.TRAIN_TRANSFORMS", "toy_flip", "TEST.EVALUATORS", "[accuracy, tally]")
+
+
+def sabotage(how, rank, step=3):
+    return "HOOKS", f"{{NAME: sabotage, ARGS: {{how: {how}, rank: {rank}, step: {step}}}}}"
+
+
+def assert_equals_one_process(cfg):
+    train(cfg)
+    torch.testing.assert_close(final_weights(), final_weights(cfg.OUTPUT_DIR), atol=1e-5, rtol=0)
+    assert losses() == pytest.approx(losses(cfg.OUTPUT_DIR), abs=1e-5)
+    assert results() == pytest.approx(results(cfg.OUTPUT_DIR), abs=1e-5)
+
+
+@pytest.mark.parametrize("num_procs", [2, 3])
+def test_several_processes_give_the_weights_of_one_with_a_last_batch_of_one_image(toy, num_procs):
+    printed = train_net("--config", TOY, "--num-procs", num_procs, *AUGMENTED, "DATALOADER.NUM_WORKERS", 1)
+    assert_equals_one_process(toy(*AUGMENTED, "OUTPUT_DIR", "one"))
+    assert results()["seen"] == 23
+    pattern = rf"^\[THROUGHPUT\] Epoch (\d): \d+\.\d img/s \(global, {num_procs} proc\)$"
+    assert re.findall(pattern, printed, re.M) == list("1234")
+
+
+def test_torchrun_gives_the_same(toy):
+    result = torchrun(2, "--config", TOY)
+    assert result.returncode == 0, result.stdout
+    assert_equals_one_process(toy("OUTPUT_DIR", "one"))
+
+
+def test_eval_only_gives_the_results_of_training_on_any_number_of_processes(toy):
+    # BatchNorm's statistics differ between ranks. Two batches for three processes leave one with none.
+    overrides = ("MODEL.ARGS.batch_norm", "true", "TEST.IMS_PER_BATCH", "12", *AUGMENTED, "SOLVER.MAX_ITER", "9")
+    train_net("--config", TOY, "--num-procs", 2, *overrides)
+    assert evaluate(toy(*overrides)) == pytest.approx(results(), abs=1e-6)
+    for num_procs in (2, 3):
+        Path("output/toy/eval/results.json").unlink()
+        train_net("--config", TOY, "--num-procs", num_procs, "--eval-only", *overrides)
+        assert results("output/toy/eval") == pytest.approx(results(), abs=1e-6)
+
+
+def test_scaling_is_resolved_at_the_first_start_and_kept_on_resume(toy):
+    scaling = ("SOLVER.SCALE_WITH_WORLD_SIZE", "batch_and_lr")
+    printed = train_net("--config", TOY, "--num-procs", 2, *scaling, "SOLVER.MAX_ITER", 4)
+    assert "The global batch is 10, and the learning rate 0.1." in printed
+    train(toy(*scaling))
+    assert_equals_one_process(toy("SOLVER.IMS_PER_BATCH", 10, "SOLVER.BASE_LR", 0.1, "OUTPUT_DIR", "one"))
+    assert config("output/toy/config.yaml").SOLVER.IMS_PER_BATCH == 10
+
+
+def test_unused_parameters_train_through_the_key_that_the_error_names(toy):
+    command = ("--config", TOY, "--num-procs", 2, "MODEL.ARGS.spare", "true")
+    printed = train_net(*command, status=2)
+    assert printed.count("spare.weight") == 1
+    assert "Traceback" not in printed
+    train_net(*command, *re.search(r"set (\S+) (true)", printed).groups())
+    assert_equals_one_process(toy("MODEL.ARGS.spare", True, "OUTPUT_DIR", "one"))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_exception_on_one_rank_ends_all_with_its_traceback_alone(rank):
+    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("raise", rank), status=1, timeout=60)
+    assert printed.count("Traceback") == 1
+    assert "ZeroDivisionError: planted" in printed
+
+
+def test_under_torchrun_that_traceback_comes_first():
+    result = torchrun(2, "--config", TOY, *sabotage("raise", 1), "DATALOADER.NUM_WORKERS", 1)
+    assert result.returncode != 0
+    assert "ZeroDivisionError: planted" in result.stdout.split("Traceback")[1]
+
+
+def test_a_rank_that_is_killed_ends_the_others_and_is_named():
+    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("kill", 1), status=1, timeout=60)
+    assert "rank 1 was killed by signal 9" in printed
+
+
+def test_a_non_finite_loss_on_one_rank_is_named_and_not_saved():
+    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("nan", 1, 7), "LOG_INTERVAL", 50, status=1)
+    assert "The loss loss_cls is nan at step 7" in printed
+    assert [path.name for path in Path("output/toy/checkpoints").iterdir()] == ["step_00000005.pth"]
+
+
+def test_a_stop_that_one_rank_asks_for_stops_all():
+    train_net("--config", TOY, "--num-procs", 2, *sabotage("stop", 1))
+    assert list(losses()) == [1, 2, 3]
+
+
+def test_no_process_outlives_a_killed_launcher():
+    arguments = ["--config", TOY, "--num-procs", "2", *sabotage("sleep", 1), "DATALOADER.NUM_WORKERS", "1"]
+    with subprocess.Popen([sys.executable, TRAIN_NET, *arguments], stdout=subprocess.PIPE, text=True) as launcher:
+        assert any("step 2/20" in line for line in launcher.stdout)
+        descendants = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.kill()
+    assert len(descendants) >= 6
+
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 60
+    while any(map(is_alive, descendants)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert not any(map(is_alive, descendants))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("num_procs", [1, 2])
+def test_gpus_give_the_weights_of_the_cpu(toy, num_procs):
+    if torch.cuda.device_count() < num_procs:
+        pytest.skip(f"needs {num_procs} GPUs")
+    on_gpu = ("MODEL.DEVICE", "cuda", "DATALOADER.NUM_WORKERS", 1)
+    train_net("--config", TOY, "--num-procs", num_procs, *on_gpu, env={"NVIDIA_TF32_OVERRIDE": "0"})
+    assert_equals_one_process(toy("OUTPUT_DIR", "one"))

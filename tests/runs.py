@@ -1,0 +1,63 @@
+"""Starting runs, and reading what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from framework import get_cfg
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+TOY = REPOSITORY / "tests" / "toy.yaml"
+TRAIN_NET = REPOSITORY / "tools" / "train_net.py"
+
+
+def config(base, *overrides):
+    cfg = get_cfg()
+    cfg.merge_from_file(base)
+    cfg.merge_from_list(list(overrides))
+    cfg.freeze()
+    return cfg
+
+
+def python(*arguments, env=None, timeout=300):
+    """Runs Python in the current folder. `stdout` has both streams, in the order in which they were written."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def train_net(*arguments, status=0, **options):
+    result = python(TRAIN_NET, *arguments, **options)
+    assert result.returncode == status, result.stdout
+    return result.stdout
+
+
+def torchrun(num_procs, *arguments):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", num_procs, "--local-addr", "127.0.0.1"]
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    return python(*launcher, *rendezvous, TRAIN_NET, *arguments)
+
+
+def metrics(folder="output/toy"):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(folder="output/toy"):
+    return {line["iter"]: line["total_loss"] for line in metrics(folder) if "total_loss" in line}
+
+
+def results(folder="output/toy"):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def final_weights(folder="output/toy"):
+    return torch.load(Path(folder, "model_final.pth"), weights_only=True)["model"]
