@@ -1,8 +1,12 @@
 """Settings of the process itself."""
 
+import ctypes
+import os
+import platform
 import sys
 
 _WANTED_OPEN_FILES = 8192
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def raise_open_file_limit() -> None:
@@ -18,8 +22,22 @@ def raise_open_file_limit() -> None:
 
 
 def ask_for_huge_pages() -> None:
-    pass
+    """Has PyTorch ask Linux for 2 MiB pages. It reads this once, when it allocates its first tensor.
+
+    Each step maps its activations afresh. In 4 KiB pages, that is millions of page faults for one large batch.
+    """
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
-def tune_memory() -> None:
-    pass
+def tune_malloc() -> None:
+    """Has glibc reuse small and middling blocks, and return large ones to the system at once.
+
+    Keeping the large ones too saves more page faults, but fragments the heap: it took coco_r18's peak
+    memory up by two thirds.
+    """
+    is_users_choice = "MALLOC_MMAP_THRESHOLD_" in os.environ or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if platform.libc_ver()[0] == "glibc" and not is_users_choice:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -25,7 +25,7 @@ from framework.evaluation.evaluate import Results, describe_results, write_resul
 from framework.hooks.build import build_hooks
 from framework.log import logger
 from framework.modeling.build import build_model, build_trained_model, construct_model
-from framework.process import tune_memory
+from framework.process import tune_malloc
 from framework.registry import STEPS
 from framework.resolve import resolved
 from framework.solver.build import make_lr_scheduler, make_optimizer
@@ -106,7 +106,7 @@ def _started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
         cfg = resolved(cfg)
         device = choose_device(cfg)
         if device.type == "cpu":
-            tune_memory()
+            tune_malloc()
         with group.process_group(device):
             yield cfg, device
 
