@@ -7,6 +7,7 @@ import typing
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from inspect import Parameter
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -86,6 +87,9 @@ class Component:
     def build(self, **supplied: Any) -> Any:
         """Calls the constructor with `ARGS` and, of the rest of its parameters, those that are in `supplied`."""
         arguments = {name: supplied[name] for name in self.signature.supplied if name in supplied and self.takes(name)}
+        for name, value in arguments.items():
+            if isinstance(value, Path) and self.signature.annotation(name) in (str, str | None):
+                arguments[name] = str(value)
         arguments |= self.args
         self._require(arguments)
         target: Callable[..., Any] = self.entry.target
@@ -107,4 +111,9 @@ class Component:
         given = {*supplied, *self.args}
         for name, parameter in self.signature.parameters.items():
             if parameter.default is Parameter.empty and name not in given:
-                raise UserError(f"{self.choice.where('ARGS')} lacks `{name}`, which {self} needs.")
+                call = self._registry.called_with
+                is_plain = call and inspect.isfunction(self.entry.target) and not self.signature.is_bare_function
+                hint = f" A function that is itself the {self._registry.kind} starts with ({', '.join(call)})."
+                raise UserError(
+                    f"{self.choice.where('ARGS')} lacks `{name}`, which {self} needs.{hint if is_plain else ''}"
+                )

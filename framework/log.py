@@ -3,11 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
+
+from framework.errors import UserError
 
 logger = logging.getLogger("visionrig")
 
@@ -26,6 +28,10 @@ class _Console(logging.Handler):
         sys.stdout.flush()
 
 
+class _LogFile(logging.FileHandler):
+    """A kind of its own, so that a file handler of the user's is not taken for it."""
+
+
 def progress_bar(label: str, total: int, initial: int = 0) -> "tqdm[Any]":
     """Shown only on a terminal, and only by the process that prints the log."""
     shown = sys.stdout.isatty() and logger.isEnabledFor(logging.INFO)
@@ -41,9 +47,12 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
     logger.addHandler(handler)
     try:
         yield
+    except Exception:
+        if isinstance(handler, _LogFile):
+            handler.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info()))
+        raise
     finally:
         logger.removeHandler(handler)
-        handler.close()
 
 
 @contextmanager
@@ -68,12 +77,11 @@ def to_file(folder: Path, rank: int) -> Iterator[None]:
     if rank != 0:
         yield
         return
-    folder.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(folder / "log.txt", encoding="utf-8", errors="backslashreplace", delay=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handler = _LogFile(folder / "log.txt", encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"OUTPUT_DIR: {folder} cannot be written to: {error.strerror}.") from None
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    with _attached(handler):
-        try:
-            yield
-        except Exception:
-            handler.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info()))
-            raise
+    with closing(handler), _attached(handler):
+        yield

@@ -92,7 +92,10 @@ MODELS = Registry(
 )
 BACKBONES = Registry("backbone", built_in=("framework.modeling.resnet", "framework.modeling.timm_backbone"))
 DATASETS = Registry(
-    "dataset", built_in=("framework.data.coco_first_label",), supplied=("root", "classes"), options={"folder": ""}
+    "dataset",
+    built_in=("framework.data.coco_first_label",),
+    supplied=("root", "training_classes"),
+    options={"folder": ""},
 )
 TRANSFORMS = Registry(
     "transform", built_in=("framework.data.transforms",), supplied=("input_size",), called_with=("sample",)

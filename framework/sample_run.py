@@ -7,7 +7,8 @@ from pathlib import Path
 from framework import log
 from framework.components import Component
 from framework.config.derived import output_dir
-from framework.config.node import Config
+from framework.config.node import Config, get_cfg
+from framework.config.sources import recipes
 from framework.data.generated import generate_sample
 from framework.data.location import DATASETS_VARIABLE, datasets_folder, is_nowhere
 from framework.distributed.environment import is_cluster_launch
@@ -24,6 +25,7 @@ _SETTINGS = {
     "SOLVER.MAX_EPOCHS": "5",
     "MODEL.BACKBONE.WEIGHTS": '""',
 }
+_SHOWN = {'""': '"" (random weights)'}
 _RULE = "=" * 78
 
 
@@ -37,14 +39,17 @@ def needs_sample(cfg: Config) -> bool:
 
 
 def train_on_sample(cfg: Config, overrides: Sequence[str], name: str) -> None:
-    """`overrides` are the command line's, which win over the sample's settings. `name` is the config's."""
+    """What the user's config or command line (`overrides`) has set is kept. `name` is the config's."""
     # Never the real run's folder, which the real run would then refuse as holding other settings.
     chosen = output_dir(cfg)
     folder = chosen.with_name(f"{name}_sample") if chosen == Path("output", name) else chosen / "sample"
-    settings = {key: value for key, value in _SETTINGS.items() if key not in overrides[::2]}
+    recipe = get_cfg()
+    recipe.merge_from_file(recipes()["coco_r18"])
+    settings = {
+        key: value for key, value in _SETTINGS.items() if cfg.at(key) == recipe.at(key) and key not in overrides[::2]
+    }
     cfg = cfg.thawed()
     cfg.merge_from_list([text for pair in settings.items() for text in pair])
-    cfg.merge_from_list(overrides)
     cfg.OUTPUT_DIR, cfg.DATASETS.ROOT = folder, folder / "data"
     cfg.freeze()
 
@@ -52,9 +57,10 @@ def train_on_sample(cfg: Config, overrides: Sequence[str], name: str) -> None:
         notice = [
             _RULE,
             f"NO COCO DATA: there is no --data, and nothing in {datasets_folder() / 'coco'}",
-            "This is a demonstration on a small GENERATED SAMPLE of coloured shapes, from",
-            "random weights. Its results say nothing about COCO. It differs from the recipe in:",
-            *(f"  {key} {value}" for key, value in {**settings, "OUTPUT_DIR": folder}.items()),
+            "This is a demonstration on a small GENERATED SAMPLE of coloured shapes.",
+            "Its results say nothing about COCO. It changes these settings:",
+            *(f"  {key} {_SHOWN.get(value, value)}" for key, value in settings.items()),
+            f"  OUTPUT_DIR {folder}",
             _RULE,
         ]
         logger.info("\n".join(notice))

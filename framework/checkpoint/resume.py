@@ -1,7 +1,5 @@
 """Whether a config may continue the run in its OUTPUT_DIR."""
 
-import functools
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +10,7 @@ from framework.components import Component
 from framework.config.derived import output_dir, scaled
 from framework.config.keys import Key, flat_keys
 from framework.config.node import Config, get_cfg
+from framework.config.values import plain
 from framework.data.location import path_arguments
 from framework.errors import UserError
 from framework.registry import DATASETS
@@ -56,7 +55,7 @@ def continued_config(cfg: Config, saved: RunRecord | None, world_size: int) -> C
     cfg = scaled(cfg, saved.first_world_size)
     earlier = get_cfg()  # a key that the saved run did not know has its default
     earlier.merge_from_other_cfg(saved.config)
-    old, new = dict(_settings(earlier.to_dict())), dict(_settings(cfg.to_dict()))
+    old, new = dict(_settings(earlier)), dict(_settings(cfg))
     movable = tuple(_data_paths(cfg))
     changes = [
         f"  {key} was {old.get(key, _ABSENT)!r}, and is now {new.get(key, _ABSENT)!r}"
@@ -84,11 +83,11 @@ def _advice(folder: Path) -> str:
     )
 
 
-def _settings(config: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _settings(cfg: Config) -> Iterator[tuple[str, Any]]:
     """Every value that bears on what is learnt, by its dotted key."""
     for name, key in flat_keys().items():
         if not (isinstance(key, Key) and key.free):
-            yield from _flattened(name, functools.reduce(operator.getitem, name.split("."), config))
+            yield from _flattened(name, plain(cfg.at(name)))
 
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 from pathlib import Path
 
 from framework.config.aliases import ALIASES, alias_overrides
@@ -19,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-procs", type=int, default=1, metavar="N", help="processes to start, one a GPU")
     parser.add_argument("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS, or the run's final weights")
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to set: SOLVER.BASE_LR 1e-4")
+    # By its own rule, argparse takes -1e-3 for a flag.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
     aliases = parser.add_argument_group("flags of the scripts that the recipes replace")
     for alias in ALIASES:
         aliases.add_argument(alias.flag, dest=alias.flag, metavar=alias.metavar, help=f"sets {alias.key}")

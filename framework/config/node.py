@@ -1,6 +1,8 @@
 """The config tree: a yacs node whose every assignment is checked against the keys."""
 
 import copy
+import functools
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -38,6 +40,9 @@ class Config(CfgNode):
         """For messages: the key's full name, after the file and line that set it."""
         origin = self._origins.get(name) or self._origins.get("NAME")
         return f"{origin}: {self._prefix}{name}" if origin else self._prefix + name
+
+    def at(self, dotted: str) -> Any:
+        return functools.reduce(operator.getitem, dotted.split("."), self)
 
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
         """Merges a YAML file or a shipped recipe, after its `_BASE_` files."""

@@ -17,6 +17,7 @@ from framework.distributed import group
 from framework.distributed.device import choose_device
 from framework.distributed.environment import cores_per_process, placement
 from framework.errors import UserError
+from framework.plugins import import_plugins
 from framework.process import raise_open_file_limit
 from framework.registry import MODELS, TRANSFORMS
 
@@ -25,6 +26,7 @@ _MAX_DEFAULT_WORKERS = 16
 
 def make_data_loader(cfg: Config) -> TrainingLoader:
     """The loader of DATASETS.TRAIN. Its workers start with the first batch."""
+    import_plugins(cfg.PLUGINS)
     dataset = build_training_set(cfg)
     sampler = TrainingSampler(len(dataset), global_batch_size(cfg, group.world_size()), cfg.SEED)
     workers = _workers(cfg, dataset, cfg.INPUT.TRAIN_TRANSFORMS)

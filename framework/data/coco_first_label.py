@@ -22,8 +22,8 @@ MAX_CATEGORY_ID = 100_000
 class CocoFirstLabel:
     """COCO images, each labelled with the category id of its first annotation, or 0 if it has none.
 
-    Labels are the file's raw ids, so there is a class for every number up to the largest. Where `classes`
-    gives the training set's, this file's categories are joined to them by name.
+    Labels are the file's raw ids, so there is a class for every number up to the largest. Where there are
+    `training_classes`, this file's categories are joined to them by name.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class CocoFirstLabel:
         split: str = "train2017",
         images: Path | None = None,
         annotations: Path | None = None,
-        classes: Sequence[str] | None = None,
+        training_classes: Sequence[str] | None = None,
     ) -> None:
         hint = f"`visionrig download coco` fetches COCO, and --data names a folder with annotations/ and {split}/."
         file = annotations or root / "annotations" / f"instances_{split}.json"
@@ -42,7 +42,7 @@ class CocoFirstLabel:
         if not folder.is_dir():
             raise UserError(f"There is no image folder {folder}. {'' if images else hint}")
         self._index = read_coco(file, folder)
-        self.classes = list(classes) if classes else _raw_classes(self._index, file)
+        self.classes = list(training_classes) if training_classes else _raw_classes(self._index, file)
         self._labels = _first_labels(self._index, self.classes, file)
         self.fingerprint = hashlib.sha256(self._index.files.buffer + self._labels.tobytes()).hexdigest()
 

@@ -61,9 +61,10 @@ def build_dataset(cfg: Config, choices: Sequence[Config], classes: Sequence[str]
     parts = []
     for choice in choices:
         component = Component(DATASETS, choice)
-        if root := dataset_root(cfg, component):
-            component.args["root"] = str(root) if component.signature.annotation("root") in (str, str | None) else root
-        part = component.build(**({} if classes is None else {"classes": classes}))
+        supplied = {"root": dataset_root(cfg, component), "training_classes": classes}
+        if supplied["root"]:
+            component.args.pop("root", None)  # --data replaces it
+        part = component.build(**{name: value for name, value in supplied.items() if value is not None})
         if not (hasattr(part, "__len__") and hasattr(part, "__getitem__") and len(part)):
             raise UserError(f"{choice.where('NAME')}: {component} is empty, or is not a sequence of samples.")
         own = _classes(cfg, part, component)

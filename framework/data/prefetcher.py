@@ -1,6 +1,6 @@
 """The Prefetcher: batches on the device, ready before they are asked for."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -62,7 +62,7 @@ class Prefetcher:
     def close(self) -> None:
         """Ends the thread and the loader's workers."""
         self.stop()
-        if hasattr(self.loader, "close"):
+        if hasattr(self.loader, "close") and not isinstance(self.loader, Generator):
             self.loader.close()
 
     def _may_use_thread(self) -> bool:

@@ -33,15 +33,14 @@ def launch(function: Callable[[], object], num_procs: int) -> int:
         try:
             for process in processes:
                 process.start()
-            failed = _wait_for_failure(processes)
-            if failed is None:
-                return 0
+            codes = _wait_for_end_or_failure(processes)
             # Without the lock: a process that was killed may have been holding it.
             status = first_status.get_obj()
-            if status.value == 0:
-                status.value, code = 1, processes[failed].exitcode or 0
-                ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-                print(f"error: rank {failed} {ending}.", file=sys.stderr)
+            for rank, code in enumerate(codes):
+                if code and (code < 0 or not status.value):
+                    status.value = status.value or 1
+                    ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                    print(f"error: rank {rank} {ending}.", file=sys.stderr)
             return status.value
         finally:
             _end(processes)
@@ -60,13 +59,11 @@ def _variables(rank: int, num_procs: int, folder: str) -> dict[str, str]:
     }
 
 
-def _wait_for_failure(processes: list[Any]) -> int | None:
+def _wait_for_end_or_failure(processes: list[Any]) -> list[int | None]:
     while True:
         codes = [process.exitcode for process in processes]
-        if any(codes):
-            return next(rank for rank, code in enumerate(codes) if code)
-        if None not in codes:
-            return None
+        if any(codes) or None not in codes:
+            return codes
         # A dead rank's workers keep its sentinel open for a while, hence the time limit.
         wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=0.5)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from framework.errors import UserError, suggest
+from framework.log import logger
 
 if TYPE_CHECKING:
     from framework.engine.runner import Runner
@@ -18,6 +19,16 @@ def priority_value(priority: int | str) -> int:
     if priority.upper() not in PRIORITIES:
         raise UserError(f"{priority!r} is neither a number nor a priority's name. {suggest(priority, PRIORITIES)}")
     return PRIORITIES[priority.upper()]
+
+
+def warn_of_unknown_events(hook: object) -> None:
+    """A method such as Detectron2's `after_step` would otherwise just never be called."""
+    events = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]
+    for name in dir(hook):
+        if name.startswith(("before_", "after_")) and name not in events and callable(getattr(hook, name)):
+            logger.warning(
+                f"{type(hook).__name__}.{name} is never called: there is no such event. {suggest(name, events)}"
+            )
 
 
 class Hook:

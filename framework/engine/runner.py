@@ -16,7 +16,7 @@ from framework.config.node import Config
 from framework.data.prefetcher import InlinePrefetcher, Prefetcher
 from framework.distributed import group
 from framework.distributed.wrapping import unwrap_model, wrap_model
-from framework.engine.hook import Hook, priority_value
+from framework.engine.hook import Hook, priority_value, warn_of_unknown_events
 from framework.engine.updater import StepFunction, Updater
 from framework.errors import UserError
 from framework.seeding import reseed
@@ -75,6 +75,7 @@ class Runner:
 
     def register_hook(self, hook: Hook, priority: int | str = "NORMAL") -> None:
         """Lower priorities run first, and equal ones in the order of registration."""
+        warn_of_unknown_events(hook)
         value = priority_value(priority)
         place = sum(other <= value for other in self._priorities)
         self.hooks.insert(place, hook)

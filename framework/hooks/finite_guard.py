@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
@@ -55,4 +56,4 @@ class FiniteGuard(Hook):
 
 def _not_finite(runner: Runner) -> list[str]:
     tensors = [*runner.model.named_parameters(), *runner.model.named_buffers()]
-    return [name for name, tensor in tensors if not torch.isfinite(tensor).all()]
+    return [name for name, tensor in tensors if not is_lazy(tensor) and not torch.isfinite(tensor).all()]

@@ -49,10 +49,10 @@ class Throughput(Hook):
         self._report_window(runner)
         rate, waited = self._epoch.over_all_processes()
         self._epoch = _Span()
-        runner.logger.info(
-            f"[THROUGHPUT] Epoch {runner.epoch + 1}: {rate:.1f} img/s (global, {runner.world_size} proc)"
-        )
-        runner.logger.info(f"Epoch {runner.epoch + 1} waited for data {waited:.1%} of its time.")
+        if runner.rank == 0:
+            epoch = f"Epoch {runner.epoch + 1}"
+            runner.logger.info(f"[THROUGHPUT] {epoch}: {rate:.1f} img/s (global, {runner.world_size} proc)")
+            runner.logger.info(f"{epoch} waited for data {waited:.1%} of its time.")
 
     def before_eval(self, runner: Runner) -> None:
         self._report_window(runner)

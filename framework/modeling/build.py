@@ -11,6 +11,7 @@ from framework.data.datasets import build_training_set
 from framework.distributed.device import choose_device
 from framework.errors import UserError, some_of
 from framework.log import logger
+from framework.plugins import import_plugins
 from framework.registry import BACKBONES, MODELS
 from framework.seeding import reseed
 from framework.weights.matching import match_weights
@@ -22,6 +23,7 @@ def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
 
     Without `classes` or MODEL.NUM_CLASSES, the training set is read to count the classes.
     """
+    import_plugins(cfg.PLUGINS)
     if classes is None and not cfg.MODEL.NUM_CLASSES and Component(MODELS, cfg.MODEL).takes("num_classes"):
         classes = build_training_set(cfg).classes
     num_classes = cfg.MODEL.NUM_CLASSES or len(classes or ())

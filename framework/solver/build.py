@@ -10,6 +10,7 @@ from framework.config.derived import base_lr, run_length
 from framework.config.node import Config
 from framework.distributed import group
 from framework.errors import UserError
+from framework.plugins import import_plugins
 from framework.registry import LR_SCHEDULERS, OPTIMIZERS
 from framework.solver.clipping import Clipping
 from framework.solver.groups import Decay, parameter_groups
@@ -17,6 +18,7 @@ from framework.solver.scheduler import Scheduler
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
+    import_plugins(cfg.PLUGINS)
     solver = cfg.SOLVER
     optimizer = Component(OPTIMIZERS, solver.OPTIMIZER)
     decay = Decay(solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM, solver.WEIGHT_DECAY_BIAS)
@@ -38,6 +40,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
 
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer, iters_per_epoch: int | None = None) -> Any:
     """An object with `step()`. A Runner tells it the run's length; any other loop gives `iters_per_epoch` here."""
+    import_plugins(cfg.PLUGINS)
     solver = cfg.SOLVER
     schedule = Component(LR_SCHEDULERS, solver.LR_SCHEDULER)
     length = run_length(cfg, iters_per_epoch or 0)

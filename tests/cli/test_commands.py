@@ -47,6 +47,7 @@ def test_list_shows_every_name_with_its_arguments_and_help(capsys):
         (["--eval-only"], {}, "There is no annotation file"),
         (["--num-procs", "0"], {}, "at least 1"),
         (["--config", str(TOY), "MODEL.DEVICE", "gpu"], {}, "Give auto, cpu, cuda"),
+        (["--config", str(TOY), "OUTPUT_DIR", str(TOY)], {}, "toy.yaml cannot be written to"),
         ([], {"VISIONRIG_DATASETS": "gone"}, "There is no annotation file"),
         ([], {"WORLD_SIZE": "1"}, "visionrig download coco"),
         ([], {"SLURM_JOB_ID": "1"}, "visionrig download coco"),
@@ -73,6 +74,11 @@ def test_flags_and_overrides_mix_in_any_order():
     assert main(["train", "SEED", "3", "--config", str(TOY), "OUTPUT_DIR=a=b", "--num_epochs", "1", "SEED", "4"]) == 0
     cfg = config("a=b/config.yaml")
     assert (cfg.SEED, cfg.SOLVER.MAX_EPOCHS) == (4, 1)
+
+
+def test_a_negative_number_is_a_value_and_not_a_flag(capsys):
+    assert main(["train", "--config", str(TOY), "SOLVER.BASE_LR", "-1e-3"]) == 2
+    assert "must be at least 0, not -0.001" in capsys.readouterr().err
 
 
 def test_data_is_found_in_the_default_folder(coco, monkeypatch):
@@ -104,10 +110,11 @@ def test_with_no_data_the_recipe_learns_the_sample_offline_in_a_folder_of_its_ow
 
 
 def test_the_sample_keeps_the_users_overrides_and_stays_inside_their_folder():
-    overrides = ["OUTPUT_DIR", "mine", "SOLVER.MAX_ITER", "1", "SOLVER.IMS_PER_BATCH", "4", "INPUT.SIZE", "32"]
-    assert main(["train", "--config", "coco_r18", *overrides]) == 0
+    Path("a.yaml").write_text("_BASE_: coco_r18\nSOLVER: {IMS_PER_BATCH: 4, MAX_ITER: 1}")
+    assert main(["train", "--config", "a.yaml", "OUTPUT_DIR", "mine", "SOLVER.BASE_LR", "1e-5"]) == 0
     assert os.listdir("mine") == ["sample"]
-    assert config("mine/sample/config.yaml").SOLVER.IMS_PER_BATCH == 4
+    cfg = config("mine/sample/config.yaml")
+    assert (cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR, cfg.INPUT.SIZE) == (4, 1e-5, [64, 64])
 
 
 @pytest.mark.real_data

@@ -101,12 +101,12 @@ def test_validation_classes_are_joined_to_trainings_by_name(coco):
     content["categories"] = [{"id": 1, "name": "cat"}, {"id": 2, "name": "ant"}, {"id": 3, "name": "never used"}]
     write_split(coco, "val2017", content)
     classes = CocoFirstLabel(coco).classes
-    assert labels(CocoFirstLabel(coco, "val2017", classes=classes)) == [7, 1, 0, 7]
+    assert labels(CocoFirstLabel(coco, "val2017", training_classes=classes)) == [7, 1, 0, 7]
 
     content["categories"][0]["name"] = "elk"
     write_split(coco, "val2017", content)
     with pytest.raises(UserError, match="training does not declare: elk"):
-        CocoFirstLabel(coco, "val2017", classes=classes)
+        CocoFirstLabel(coco, "val2017", training_classes=classes)
 
 
 @pytest.mark.parametrize(

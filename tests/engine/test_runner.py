@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from framework import (
+    MODELS,
     Hook,
     Prefetcher,
     Runner,
@@ -114,6 +115,24 @@ def test_lower_priorities_run_first_and_ties_in_order_of_registration(toy):
         runner.register_hook(hook, priority)
     run(runner)
     assert order == list("abcde")
+
+
+def test_a_hook_method_for_no_event_is_warned_of(toy, caplog):
+    assembled(toy(), type("Mine", (Hook,), {"after_step": lambda self, runner: None})())
+    assert "Mine.after_step is never called" in caplog.text
+
+
+def test_a_model_with_lazy_layers_trains_and_resumes(toy):
+    @MODELS.register("lazy_net")
+    def lazy_net(num_classes):
+        model = MODELS.entries()["toy_net"].target(num_classes)
+        model.head = nn.LazyLinear(num_classes)
+        return model
+
+    train(toy("MODEL.NAME", "lazy_net", "SOLVER.MAX_ITER", 2))
+    train(toy("MODEL.NAME", "lazy_net"))
+    train(toy("MODEL.NAME", "lazy_net", "OUTPUT_DIR", "in_one_go"))
+    assert losses() == losses("in_one_go")
 
 
 def test_any_iterable_trains_and_one_of_an_epoch_is_repeated(toy):

@@ -86,7 +86,7 @@ def test_throughput_is_all_images_over_the_slowest_time_without_evaluation(monke
     monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(group, "all_gather", lambda span: [span, type(span)(span.images // 2, span.seconds / 4, 0)])
     runner = SimpleNamespace(
-        **{"batch": SimpleNamespace(size=10), "data_seconds": 0.5, "epoch": 2, "world_size": 2},
+        **{"batch": SimpleNamespace(size=10), "data_seconds": 0.5, "epoch": 2, "rank": 0, "world_size": 2},
         **{"device": torch.device("cpu"), "is_due": lambda period: False, "add_scalar": scalars.__setitem__},
         logger=SimpleNamespace(info=said.append),
     )

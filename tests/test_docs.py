@@ -1,0 +1,64 @@
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from framework import get_cfg
+from framework.config.aliases import ALIASES
+from framework.config.keys import flat_keys
+from tests.runs import REPOSITORY, config, losses, metrics, python, results
+
+DOCS = REPOSITORY / "docs"
+
+
+def code_blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```$", (DOCS / page).read_text(encoding="utf-8"), re.M | re.S)
+
+
+def test_every_example_of_adding_a_component_runs():
+    for language, code in code_blocks("extending.md"):
+        if language == "sh":
+            program, *arguments = shlex.split(code)
+            module = {"visionrig": ["-m", "framework"], "python": []}[program]
+            result = python(*module, *arguments, env={"PYTHONPATH": str(REPOSITORY)})
+            assert result.returncode == 0, result.stdout
+        else:
+            file = Path(code.splitlines()[0].removeprefix("# "))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(code)
+
+    assert sorted(os.listdir("output")) == ["all_mine", "by_hand", "hook", "tiny_sample"]
+    assert results("output/tiny_sample")["top1"] > 50
+    assert metrics("output/hook/sample")[-1]["gradient_norm"] > 0
+    assert results("output/all_mine")["mistakes"] == results("output/by_hand")["mistakes"] == 0
+    assert metrics("output/all_mine")[4]["lr"] == pytest.approx(1e-2 * (1 - 9 / 20) ** 2)
+    assert max(losses("output/by_hand")) == 10
+
+
+def test_the_example_config_loads():
+    Path("a.yaml").write_text(code_blocks("config.md")[0][1])
+    assert config("a.yaml").SOLVER.LR_SCHEDULER.NAME == "cosine"
+
+
+def test_the_reference_has_every_key_with_its_default_and_whether_it_may_change():
+    rows = re.findall(r"^\| `([A-Z_.]+)` \| `(.*?)` \| (✓?)", (DOCS / "config.md").read_text(encoding="utf-8"), re.M)
+    assert {name: bool(mark) for name, _, mark in rows} == {
+        name: getattr(key, "free", False) for name, key in flat_keys().items()
+    }
+    documented = get_cfg()
+    documented.merge_from_list([word for name, default, _ in rows for word in (name, default)])
+    assert documented == get_cfg()
+
+
+def test_every_alias_is_documented():
+    page = (DOCS / "coco_r18.md").read_text(encoding="utf-8")
+    assert all(f"| `{alias.flag} {alias.metavar}` | `{alias.key}` |" in page for alias in ALIASES)
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [REPOSITORY / "README.md", REPOSITORY / "projects" / "README.md", *DOCS.glob("*.md")]
+    links = [page.parent / to for page in pages for to in re.findall(r"\]\(([^:)#]+)[)#]", page.read_text("utf-8"))]
+    assert links
+    assert [link for link in links if not link.exists()] == []
