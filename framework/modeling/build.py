@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from framework.components import Component
 from framework.config.node import Config
@@ -62,7 +63,12 @@ def construct_model(cfg: Config, num_classes: int, pretrained: bool) -> nn.Modul
     model = component.build(**supplied)
     if not isinstance(model, nn.Module):
         raise UserError(f"{cfg.MODEL.where('NAME')}: {component} gave a {type(model).__name__}, not an nn.Module.")
-    return model.to(choose_device(cfg), memory_format=memory_format(cfg))  # type: ignore[call-overload]
+    # Not model.to(memory_format=...), which fails on a lazy layer, and on a 3D convolution.
+    layout = memory_format(cfg)
+    for weight in model.parameters():
+        if not is_lazy(weight) and weight.ndim == 4:
+            weight.data = weight.data.to(memory_format=layout)
+    return model.to(choose_device(cfg))
 
 
 def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:

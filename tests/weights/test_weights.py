@@ -150,6 +150,11 @@ def test_a_timm_model_gives_timms_logits_and_serves_as_a_backbone(name, options)
         assert_same_outputs(classifier(*backbone, "MODEL.BACKBONE.WEIGHTS", file).backbone, whole.backbone)
 
 
+def test_the_classifier_is_channels_last_unless_the_config_says_otherwise():
+    assert classifier().backbone.conv1.weight.is_contiguous(memory_format=torch.channels_last)
+    assert classifier("MODEL.CHANNELS_LAST", False).backbone.conv1.weight.is_contiguous()
+
+
 def test_without_timm_the_message_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(UserError, match="pip install timm"):
