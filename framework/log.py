@@ -24,7 +24,10 @@ class _Console(logging.Handler):
         if getattr(record, "shown_by_bar", False) and sys.stdout.isatty():
             return
         label = "WARNING: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(f"{label}{record.getMessage()}\n", file=sys.stdout, end="")
+        # A file or class name that the console cannot show must not end a run.
+        encoding = sys.stdout.encoding or "utf-8"
+        line = f"{label}{record.getMessage()}\n".encode(encoding, "backslashreplace").decode(encoding)
+        tqdm.write(line, file=sys.stdout, end="")
         sys.stdout.flush()
 
 

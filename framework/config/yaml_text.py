@@ -60,7 +60,9 @@ def parse_yaml(content: str | bytes, file: str = "") -> Any:
         context = ""
         if error.context and error.context_mark:
             context = f" ({error.context}, from line {error.context_mark.line + 1})"
-        raise reader.error(error.problem_mark, f"broken YAML: {error.problem}{context}.") from None
+        pasted = "\xa0".encode() in (content.encode(errors="replace") if isinstance(content, str) else content)
+        hint = " It has no-break spaces, as text from a web page often does: use plain ones." if pasted else ""
+        raise reader.error(error.problem_mark, f"broken YAML: {error.problem}{context}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise reader.error(None, f"not UTF-8 text at position {error.position}. Save it as UTF-8.") from None
     except RecursionError:

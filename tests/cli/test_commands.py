@@ -81,6 +81,12 @@ def test_a_negative_number_is_a_value_and_not_a_flag(capsys):
     assert "must be at least 0, not -0.001" in capsys.readouterr().err
 
 
+def test_a_name_that_the_console_cannot_show_does_not_end_the_run():
+    printed = train_net("--config", TOY, "OUTPUT_DIR", "été", env={"PYTHONIOENCODING": "ascii"})
+    assert r"\xe9t\xe9" in printed
+    assert "été" in Path("été/log.txt").read_text(encoding="utf-8")
+
+
 def test_data_is_found_in_the_default_folder(coco, monkeypatch):
     monkeypatch.setenv("VISIONRIG_DATASETS", str(coco.parent))
     assert main(["train", "--config", "coco_r18", "--num_epochs", "1", *QUICK]) == 0

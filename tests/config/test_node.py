@@ -51,6 +51,7 @@ def test_the_recipe_is_found_by_name_and_has_its_stated_settings():
         ("_BASE_: gone.yaml", "a.yaml:1: _BASE_: gone.yaml is neither a config file"),
         ("SOLVER:\n\tBASE_LR: 1", "a.yaml:2: broken YAML"),
         ("SEED: 1\nINPUT: {SIZE: [1, 2\nSEED: 1", "a.yaml:3: broken YAML.*from line 2"),
+        ("SOLVER:\n  BASE_LR:\xa01\n  MAX_ITER: 1", "a.yaml:3: broken YAML.*no-break spaces"),
         ("SEED:1", "a space after each colon"),
         ("SOLVER:\n  OPTIMIZER:\n    NAME:adam", "a.yaml:2: SOLVER.OPTIMIZER holds keys"),
         ("SEED: !!python/object/apply:os.getpid []", "a.yaml:1: the tag python/object/apply:os.getpid is not allowed"),

@@ -10,7 +10,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from framework import DATASETS, MODELS, TRANSFORMS, Prefetcher, UserError, make_data_loader, train
-from tests.runs import config, losses, python
+from tests.runs import REPOSITORY, config, losses, python
 
 AUGMENTED = ("INPUT.TRAIN_TRANSFORMS", "[toy_flip, {NAME: toy_jitter, ARGS: {brightness: 0.5}}, any_library_noise]")
 
@@ -193,4 +193,4 @@ def test_a_low_limit_on_open_files_is_raised():
         "import resource as r; from framework.process import raise_open_file_limit;"
         "r.setrlimit(r.RLIMIT_NOFILE, (64, 1000)); raise_open_file_limit(); print(r.getrlimit(r.RLIMIT_NOFILE))"
     )
-    assert python("-c", script).stdout.strip() == "(1000, 1000)"
+    assert python("-c", script, env={"PYTHONPATH": str(REPOSITORY)}).stdout.strip() == "(1000, 1000)"
