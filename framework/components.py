@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from framework.config.node import Config
-from framework.config.values import convert
+from framework.config.values import convert, guess
 from framework.errors import UserError, suggest
 from framework.registry import Entry, Registry
 
@@ -30,6 +30,10 @@ class Signature:
         call = registry.called_with
         self.is_bare_function = inspect.isfunction(entry.target) and any(
             first.name == name for first, name in zip(parameters[:1], call, strict=False)
+        )
+        # In `def decay(step, gamma=0.9)`, the call would pass the run's length as gamma.
+        self.fits_call = not self.is_bare_function or len(call) == sum(
+            p.name == name or p.default is Parameter.empty for p, name in zip(parameters, call, strict=False)
         )
         if self.is_bare_function:
             parameters = parameters[len(call) :]
@@ -53,7 +57,9 @@ class Signature:
 
     def convert(self, name: str, value: Any) -> Any:
         annotation = self.annotation(name)
-        default = self.parameters[name].default if name in self.parameters else None
+        default = self.parameters[name].default if name in self.parameters else Parameter.empty
+        if default is None and guess(value) is None:
+            return None
         # A default is only a hint: `weight_decay=0` takes floats too.
         if annotation is Any and type(default) in (bool, int, float, str, tuple):
             with suppress(ValueError):
@@ -71,11 +77,13 @@ class Component:
         if choice.NAME not in entries:
             raise UserError(
                 f"{choice.where('NAME')}: no {registry.kind} is registered as {choice.NAME!r}. "
-                f"{suggest(choice.NAME, entries)} A {registry.kind} of your own needs its file in PLUGINS."
+                f"{suggest(choice.NAME, entries)} One of your own needs its file in PLUGINS."
             )
         self.entry = entries[choice.NAME]
         self.signature = Signature(registry, self.entry)
-        self.args = {name: self._checked(name, value) for name, value in choice.ARGS.items()}
+        if not self.signature.fits_call:
+            raise UserError(f"{self.entry.source}, {self}, has to start with ({', '.join(registry.called_with)}).")
+        self.args = {str(name): self._checked(str(name), value) for name, value in choice.ARGS.items()}
         self._require(self.signature.supplied)
 
     def __str__(self) -> str:
@@ -97,7 +105,7 @@ class Component:
 
     def _checked(self, name: str, value: Any) -> Any:
         where = self.choice.ARGS.where(name)
-        if name in _SET_BY_KEY and name in self.signature.supplied:
+        if name in _SET_BY_KEY and name in self.signature.supplied and self.takes(name):
             raise UserError(f"{where} cannot be given in ARGS. Set {_SET_BY_KEY[name]} instead.")
         if not self.takes(name) and not self.signature.takes_any:
             valid = [known for known in self.signature.parameters if known not in self.signature.supplied]

@@ -10,7 +10,7 @@ from framework.config.sources import locate_plugin
 from framework.config.values import plain
 from framework.data.location import dataset_root, is_nowhere, path_arguments
 from framework.engine.hook import priority_value
-from framework.errors import UserError
+from framework.errors import UserError, some_of
 from framework.log import logger
 from framework.plugins import import_plugins
 from framework.registry import (
@@ -70,6 +70,12 @@ def _locate_data(cfg: Config) -> None:
     roots = {root for dataset in training + testing if (root := dataset_root(cfg, dataset))}
     if cfg.DATASETS.ROOT and not roots:
         raise UserError("--data or DATASETS.ROOT is given, but none of the config's datasets has a `root` parameter.")
+    own_roots = {str(dataset.args["root"]) for dataset in training + testing if "root" in dataset.args}
+    if cfg.DATASETS.ROOT and len(own_roots) > 1:
+        raise UserError(
+            f"--data or DATASETS.ROOT would put one folder in place of {some_of(sorted(own_roots))}. "
+            "Set each dataset's ARGS.root instead."
+        )
     if cfg.DATASETS.ROOT and not min(roots).is_dir():
         raise UserError(f"The data folder {min(roots)} does not exist. Check --data or DATASETS.ROOT.")
 

@@ -11,7 +11,8 @@ from framework import __version__, log
 from framework.checkpoint.resume import FINAL_WEIGHTS, continued_config, saved_record
 from framework.components import Component
 from framework.config.derived import output_dir, run_length
-from framework.config.node import Config
+from framework.config.node import Config, get_cfg
+from framework.config.values import plain
 from framework.data.build import make_data_loader
 from framework.data.datasets import build_training_set
 from framework.data.prefetcher import Prefetcher
@@ -28,8 +29,9 @@ from framework.modeling.build import build_model, build_trained_model, construct
 from framework.process import tune_malloc
 from framework.registry import STEPS
 from framework.resolve import resolved
+from framework.seeding import reseed
 from framework.solver.build import make_lr_scheduler, make_optimizer
-from framework.weights.weight_file import read_weights
+from framework.weights.weight_file import Weights, read_weights
 
 
 def train(cfg: Config) -> Results:
@@ -85,6 +87,7 @@ def evaluate(cfg: Config) -> Results:
             weights = group.from_main(lambda: read_weights(source)) if source else None
             evaluation, classes = build_evaluation(cfg, (weights and weights.classes) or _training_classes(cfg))
             if weights:
+                _warn_of_other_input(cfg, weights)
                 model = build_trained_model(cfg, len(classes), weights)
             else:
                 logger.warning(
@@ -105,6 +108,7 @@ def _started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
     with log.to_console(group.rank() or placement().rank):
         cfg = resolved(cfg)
         device = choose_device(cfg)
+        reseed(cfg.SEED, "start")
         if device.type == "cpu":
             tune_malloc()
         with group.process_group(device):
@@ -132,3 +136,13 @@ def _training_classes(cfg: Config) -> list[str] | None:
     except UserError as error:
         logger.warning(f"The classes are taken from the test set, as the training set cannot be read. {error}")
         return None
+
+
+def _warn_of_other_input(cfg: Config, weights: Weights) -> None:
+    if weights.config is None:
+        return
+    trained = get_cfg()
+    trained.merge_from_other_cfg(weights.config)
+    for key in ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.SIZE", "INPUT.TEST_TRANSFORMS"):
+        if cfg.at(key) != trained.at(key):
+            logger.warning(f"{key} is {plain(cfg.at(key))}, but the weights' own run had {plain(trained.at(key))}.")

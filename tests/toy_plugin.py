@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torchvision.transforms import v2
 
-from framework import DATASETS, EVALUATORS, HOOKS, MODELS, TRANSFORMS, Hook
+from framework import DATASETS, EVALUATORS, HOOKS, MODELS, STEPS, TRANSFORMS, Hook
 
 TRANSFORMS.register("toy_flip")(v2.RandomHorizontalFlip)
 TRANSFORMS.register("toy_jitter")(v2.ColorJitter)
@@ -100,6 +100,19 @@ class StepCounter(Hook):
 
     def load_state_dict(self, state):
         self.counts = state
+
+
+@HOOKS.register("thaw")
+class Thaw(Hook):
+    """Trains the backbone on steps 4 to 12 alone."""
+
+    def before_train_iter(self, runner):
+        runner.model.backbone.requires_grad_(3 <= runner.iter < 12)
+
+
+@STEPS.register("around_the_wrapper")
+def around_the_wrapper(model, batch):
+    return getattr(model, "module", model)(*batch)
 
 
 @EVALUATORS.register("tally")

@@ -13,7 +13,7 @@ from framework.config.node import Config, get_cfg
 from framework.config.values import plain
 from framework.data.location import path_arguments
 from framework.errors import UserError
-from framework.registry import DATASETS
+from framework.registry import DATASETS, LR_SCHEDULERS
 
 FINAL_WEIGHTS = "model_final.pth"
 BEST_WEIGHTS = "model_best.pth"
@@ -28,7 +28,7 @@ class RunRecord:
     Attributes:
         config: with its batch size and rate as they were resolved at the first start.
         first_world_size: the number of processes at that start.
-        data: the training set's fingerprint.
+        data: the datasets' fingerprints.
     """
 
     config: dict[str, Any]
@@ -56,6 +56,12 @@ def continued_config(cfg: Config, saved: RunRecord | None, world_size: int) -> C
     earlier = get_cfg()  # a key that the saved run did not know has its default
     earlier.merge_from_other_cfg(saved.config)
     old, new = dict(_settings(earlier)), dict(_settings(cfg))
+    schedule = Component(LR_SCHEDULERS, cfg.SOLVER.LR_SCHEDULER)
+    if schedule.takes("optimizer") and schedule.takes("max_iters"):
+        # Its saved state would bring the old length back.
+        for key in ("SOLVER.MAX_EPOCHS", "SOLVER.MAX_ITER"):
+            label = f"{key}, which {schedule} has built in,"
+            old[label], new[label] = earlier.at(key), cfg.at(key)
     movable = tuple(_data_paths(cfg))
     changes = [
         f"  {key} was {old.get(key, _ABSENT)!r}, and is now {new.get(key, _ABSENT)!r}"
@@ -71,7 +77,7 @@ def continued_config(cfg: Config, saved: RunRecord | None, world_size: int) -> C
 def refuse_changed_data(saved: RunRecord, fingerprint: str, folder: Path) -> None:
     if saved.data != fingerprint:
         raise UserError(
-            f"{folder} holds a run on other data: the images, labels or classes of DATASETS.TRAIN differ. "
+            f"{folder} holds a run on other data: the images, labels or classes of its datasets differ. "
             + _advice(folder)
         )
 

@@ -14,7 +14,7 @@ from framework.config.dump import dump_yaml
 from framework.config.keys import KEYS, Args, Choices, Key, flat_keys
 from framework.config.sources import find_config, locate_plugin, read_with_bases
 from framework.config.values import convert, guess, plain
-from framework.config.yaml_text import MAX_DEPTH, Text
+from framework.config.yaml_text import MAX_DEPTH, Text, as_key
 from framework.errors import UserError, suggest
 
 
@@ -39,7 +39,7 @@ class Config(CfgNode):
     def where(self, name: str) -> str:
         """For messages: the key's full name, after the file and line that set it."""
         origin = self._origins.get(name) or self._origins.get("NAME")
-        return f"{origin}: {self._prefix}{name}" if origin else self._prefix + name
+        return f"{origin}: {self._prefix}{name}" if origin else f"{self._prefix}{name}"
 
     def at(self, dotted: str) -> Any:
         return functools.reduce(operator.getitem, dotted.split("."), self)
@@ -119,12 +119,14 @@ class Config(CfgNode):
             seen.add(name)
         for name in sorted(values, key=_names_first):
             # Inside ARGS the keys are the user's own, and a dot in one (a layer's name, say) is just a dot.
-            self._put(str(name), values[name], origins.get(name, origin), split=self._keys is not None)
+            is_open = self._keys is None
+            self._put(name if is_open else str(name), values[name], origins.get(name, origin), split=not is_open)
 
-    def _put(self, dotted: str, value: Any, origin: str, split: bool = True) -> None:
+    def _put(self, dotted: Any, value: Any, origin: str, split: bool = True) -> None:
         """Merges one value. A mapping is merged key by key; anything else replaces what was there."""
         self._check_writable(dotted)
-        name, _, rest = dotted.partition(".") if split else (dotted, "", "")
+        first, _, rest = dotted.partition(".") if split else (dotted, "", "")
+        name: Any = as_key(first) if split and self._keys is None else first
         if rest and name not in self:
             self._assign(name, {}, origin, f".{rest}")
         current = self.get(name)
@@ -157,7 +159,7 @@ class Config(CfgNode):
 
     def _assign(self, name: str, value: Any, origin: str, rest: str = "") -> None:
         self._check_writable(name)
-        full = self._prefix + name
+        full = f"{self._prefix}{name}"
         if self._keys is not None and name not in self._keys:
             raise _error(origin, f"{full}{rest} is not a key. {self._suggestion(name, rest)}")
         if full.count(".") > MAX_DEPTH:
@@ -212,7 +214,8 @@ def _names_first(key: object) -> bool:
 
 def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in values.items():
-        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [f"{prefix}{name}"]
+        dotted = f"{prefix}{name}"
+        yield from _leaves(value, f"{dotted}.") if isinstance(value, Mapping) else [dotted]
 
 
 def _guessed(value: Any) -> Any:

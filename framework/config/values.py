@@ -64,7 +64,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return float(value)
     if isinstance(value, abc.Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {key if type(key) is int else str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, set | frozenset):
@@ -117,6 +117,10 @@ def _to_float(value: Any) -> float:
     return float(_to_number(value, "a number"))
 
 
+def _to_int_or_float(value: Any) -> float:
+    return plain(_to_number(value, "a number"))
+
+
 def _to_str(value: Any) -> str:
     if isinstance(value, _TypedInt | _TypedFloat):
         return value.text
@@ -134,6 +138,8 @@ _SCALARS: dict[Any, abc.Callable[[Any], Any]] = {
     bool: _to_bool,
     int: _to_int,
     float: _to_float,
+    numbers.Number: _to_int_or_float,
+    numbers.Real: _to_int_or_float,
     str: _to_str,
     Path: _to_path,
 }
@@ -179,8 +185,12 @@ def _to_union(value: Any, members: tuple[Any, ...]) -> Any:
             return origin in _SEQUENCES
         return origin is (Path if Path in members and isinstance(meaning, str) else type(plain(meaning)))
 
+    def preference(member: Any) -> tuple[bool, bool]:
+        """One value becomes a list only if no other member takes it."""
+        return not fits_as_it_is(member), (get_origin(member) or member) in _SEQUENCES
+
     errors = []
-    for member in sorted(filter(_is_convertible, members), key=fits_as_it_is, reverse=True):
+    for member in sorted(filter(_is_convertible, members), key=preference):
         try:
             return convert(value, member)
         except ValueError as error:

@@ -4,6 +4,7 @@ YAML's own typing takes `1e-4` for a string, `007` for 7 and `no` for false. Her
 typed until the key that receives it says what it is.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,17 @@ class Text(str):
     """A value typed without quotes, whose type is still open."""
 
 
-class Section(dict[str, Any]):
+class Section(dict[Any, Any]):
     """A YAML mapping. `origins` has `file:line` for each key."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.origins: dict[str, str] = {}
+        self.origins: dict[Any, str] = {}
+
+
+def as_key(text: str) -> int | str:
+    """A key typed without quotes is text, unless it is a plain whole number, as in a weight for each label."""
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
 
 
 class _Loader(yaml.SafeLoader):
@@ -104,13 +110,14 @@ class _Reader:
             value = self.read(value_node, depth + 1)
             if not isinstance(key, yaml.ScalarNode):
                 raise self.error(key.start_mark, "a key must be a name.")
+            name = key.value if key.style else as_key(key.value)
             if key.tag == f"{_STANDARD}merge":
                 inherited += value if isinstance(value, list) else [value]
-            elif key.value in section:
-                first = f", first at {section.origins[key.value]}" if self._file else ""
-                raise self.error(key.start_mark, f"{key.value} is given twice{first}. Keep one, or merge the two.")
+            elif name in section:
+                first = f", first at {section.origins[name]}" if self._file else ""
+                raise self.error(key.start_mark, f"{name} is given twice{first}. Keep one, or merge the two.")
             else:
-                section[key.value], section.origins[key.value] = value, self._origin(key.start_mark)
+                section[name], section.origins[name] = value, self._origin(key.start_mark)
         for other in inherited:
             if not isinstance(other, Section):
                 raise self.error(node.start_mark, "`<<` takes a mapping, or a list of them.")

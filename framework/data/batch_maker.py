@@ -31,6 +31,8 @@ class BatchMaker:
             except UserError as error:
                 name = self.dataset.describe(index)
                 raise UserError(str(error) if name in str(error) else f"{name}: {error}") from None
+            except StopIteration as error:  # let through, it would pass for the end of the data
+                raise RuntimeError(f"Loading {self.dataset.describe(index)} raised StopIteration.") from error
             except Exception as error:
                 error.add_note(f"This happened while loading {self.dataset.describe(index)}.")
                 raise

@@ -30,12 +30,16 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
     dataset = build_training_set(cfg)
     sampler = TrainingSampler(len(dataset), global_batch_size(cfg, group.world_size()), cfg.SEED)
     workers = _workers(cfg, dataset, cfg.INPUT.TRAIN_TRANSFORMS)
-    return TrainingLoader(dataset, sampler, workers, _pixel_format(cfg), run_length(cfg, sampler.iters_per_epoch))
+    return TrainingLoader(
+        dataset, sampler, workers, _pixel_format(cfg, "DATASETS.TRAIN"), run_length(cfg, sampler.iters_per_epoch)
+    )
 
 
 def make_evaluation_loader(cfg: Config, dataset: Dataset) -> EvaluationLoader:
     plans = evaluation_plans(len(dataset), cfg.TEST.IMS_PER_BATCH, cfg.SEED)
-    return EvaluationLoader(plans, _workers(cfg, dataset, cfg.INPUT.TEST_TRANSFORMS), _pixel_format(cfg))
+    return EvaluationLoader(
+        plans, _workers(cfg, dataset, cfg.INPUT.TEST_TRANSFORMS), _pixel_format(cfg, "DATASETS.TEST")
+    )
 
 
 def model_task(cfg: Config) -> str:
@@ -53,7 +57,7 @@ def _model_option(cfg: Config, name: str) -> str:
     return Component(MODELS, cfg.MODEL).entry.options[name]
 
 
-def _pixel_format(cfg: Config) -> PixelFormat:
+def _pixel_format(cfg: Config, source: str) -> PixelFormat:
     mean, std = tuple(cfg.MODEL.PIXEL_MEAN), tuple(cfg.MODEL.PIXEL_STD)
     if len(mean) != len(std) or not std:
         raise UserError(f"{cfg.MODEL.where('PIXEL_MEAN')} and MODEL.PIXEL_STD need one value each for every channel.")
@@ -62,7 +66,7 @@ def _pixel_format(cfg: Config) -> PixelFormat:
             f"{cfg.MODEL.where('PIXEL_STD')} is {list(std)}, but pixels run from 0 to 255. "
             "Multiply it and MODEL.PIXEL_MEAN by 255."
         )
-    return PixelFormat(mean, std, memory_format(cfg))
+    return PixelFormat(mean, std, memory_format(cfg), source)
 
 
 def _workers(cfg: Config, dataset: Dataset, transforms: Sequence[Config]) -> Workers:

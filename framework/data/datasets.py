@@ -11,6 +11,7 @@ from framework.config.node import Config
 from framework.data.location import dataset_root
 from framework.errors import UserError, some_of
 from framework.registry import DATASETS
+from framework.seeding import keeping_random_state, reseed
 
 
 class Dataset:
@@ -64,7 +65,10 @@ def build_dataset(cfg: Config, choices: Sequence[Config], classes: Sequence[str]
         supplied = {"root": dataset_root(cfg, component), "training_classes": classes}
         if supplied["root"]:
             component.args.pop("root", None)  # --data replaces it
-        part = component.build(**{name: value for name, value in supplied.items() if value is not None})
+        with keeping_random_state():
+            # The same seed for all, so that datasets that each make one random split agree on it.
+            reseed(cfg.SEED, "dataset")
+            part = component.build(**{name: value for name, value in supplied.items() if value is not None})
         if not (hasattr(part, "__len__") and hasattr(part, "__getitem__") and len(part)):
             raise UserError(f"{choice.where('NAME')}: {component} is empty, or is not a sequence of samples.")
         own = _classes(cfg, part, component)

@@ -15,6 +15,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from framework.distributed.environment import RENDEZVOUS, cores_per_process
 from framework.errors import print_failure
 
@@ -80,6 +82,7 @@ def _end(processes: list[Any]) -> None:
 
 def _run_rank(function: Callable[[], object], variables: dict[str, str], first_status: Any) -> None:
     os.environ.update(variables)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a rank that is ended would leak
     threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     try:
         function()

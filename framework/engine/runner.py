@@ -15,7 +15,7 @@ from framework.config.derived import run_length
 from framework.config.node import Config
 from framework.data.prefetcher import InlinePrefetcher, Prefetcher
 from framework.distributed import group
-from framework.distributed.wrapping import unwrap_model, wrap_model
+from framework.distributed.wrapping import SharedModel
 from framework.engine.hook import Hook, priority_value, warn_of_unknown_events
 from framework.engine.updater import StepFunction, Updater
 from framework.errors import UserError
@@ -49,9 +49,10 @@ class Runner:
         scheduler: Any,
         logger: logging.Logger | None = None,
     ) -> None:
-        self.model = unwrap_model(model)
         self.cfg = cfg
         self.device = torch.device(device)
+        shared = SharedModel(model, self.device, cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
+        self.model = shared.bare
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.logger = logger or log.logger
@@ -66,8 +67,7 @@ class Runner:
         self.scalars: dict[str, SupportsFloat] = {}
         self.hooks: list[Hook] = []
 
-        self._wrapped = model
-        self._updater = Updater(train_step, optimizer, self.precision, make_clipping(cfg))
+        self._updater = Updater(shared, train_step, optimizer, self.precision, make_clipping(cfg))
         self.scaler = self._updater.scaler
         self._priorities: list[int] = []
         self._listeners: dict[str, list[Callable[[Runner], None]]] = {}
@@ -108,7 +108,6 @@ class Runner:
             self.call("at_restore")
             self.iter, self.epoch = self.steps_done, self.steps_done // iters_per_epoch
             self.notify("before_run")
-            self._wrapped = wrap_model(self._wrapped, self.device, self.cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
             batches.seek(self.steps_done)
             if hasattr(self.scheduler, "seek"):
                 self.scheduler.seek(self.steps_done, self.max_iters)
@@ -126,9 +125,9 @@ class Runner:
         self.call("before_train_iter")
         images, targets = self.batch
         self.batch = Batch(images, targets, batch.size, batch.weight)
-        self.losses = self._updater.backward(self._wrapped, self.batch)
+        self.losses = self._updater.backward(self.batch)
         self.call("after_backward")
-        self._updater.update(self.model)
+        self._updater.update()
         self.steps_done += 1
         self.notify("after_train_iter")
         self.iter = self.steps_done

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.distributed.wrapping import check_gradients_were_shared
+from framework.distributed.wrapping import SharedModel
 from framework.engine.lone_image import LoneImageGuard
 from framework.errors import UserError
 from framework.solver.clipping import Clipping
@@ -18,26 +18,34 @@ StepFunction = Callable[[nn.Module, Any], Mapping[str, Tensor]]
 
 
 class Updater:
-    def __init__(self, step: StepFunction, optimizer: Optimizer, precision: Precision, clipping: Clipping | None):
-        self.scaler = precision.make_scaler(optimizer)
-        self._step, self._optimizer, self._precision, self._clipping = step, optimizer, precision, clipping
+    def __init__(
+        self,
+        model: SharedModel,
+        step: StepFunction,
+        optimizer: Optimizer,
+        precision: Precision,
+        clipping: Clipping | None,
+    ) -> None:
+        self.scaler = precision.make_scaler()
+        self._model, self._step, self._optimizer = model, step, optimizer
+        self._precision, self._clipping = precision, clipping
         self._lone_image = LoneImageGuard()
 
-    def backward(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+    def backward(self, batch: Batch) -> dict[str, Tensor]:
         """Leaves unscaled gradients on the parameters, and returns this process's losses, detached."""
         self._optimizer.zero_grad()
-        with self._precision.autocast(), self._lone_image.around(model) if batch.size <= 1 else nullcontext():
-            losses = _checked(self._step(model, batch))
-        first, *others = losses.values()
-        total = sum(others, first)
-        self.scaler.scale(total if batch.weight == 1 else total * batch.weight).backward()
-        check_gradients_were_shared(model)
+        with self._model.for_step() as model:
+            with self._precision.autocast(), self._lone_image.around(model) if batch.size <= 1 else nullcontext():
+                losses = _checked(self._step(model, batch))
+            first, *others = losses.values()
+            total = sum(others, first)
+            self.scaler.scale(total if batch.weight == 1 else total * batch.weight).backward()
         self.scaler.unscale_(self._optimizer)
         return {name: loss.detach() for name, loss in losses.items()}
 
-    def update(self, model: nn.Module) -> None:
+    def update(self) -> None:
         if self._clipping:
-            self._clipping.apply(model)
+            self._clipping.apply(self._model.bare)
         self.scaler.step(self._optimizer)
         self.scaler.update()
 

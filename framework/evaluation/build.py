@@ -32,7 +32,9 @@ def build_evaluation(cfg: Config, classes: Sequence[str] | None) -> tuple[Evalua
         classes = dataset.classes
         uses[choice.NAME] += 1
         name = choice.NAME if uses[choice.NAME] == 1 else f"{choice.NAME}_{uses[choice.NAME]}"
-        sets.append(EvaluationSet(f"{name}/" if sets else "", make_evaluation_loader(cfg, dataset)))
+        sets.append(
+            EvaluationSet(f"{name}/" if sets else "", make_evaluation_loader(cfg, dataset), dataset.fingerprint)
+        )
     names = list(classes or ())
 
     def make_evaluators() -> list[Any]:

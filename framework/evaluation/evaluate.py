@@ -1,6 +1,7 @@
 """The evaluation pass."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from framework.data.loader import EvaluationLoader
 from framework.data.prefetcher import Prefetcher
 from framework.distributed import group
 from framework.distributed.wrapping import share_buffers
+from framework.errors import UserError
 from framework.files import scalars_as_json, write_text
 from framework.log import progress_bar
 from framework.solver.precision import Precision
@@ -28,6 +30,7 @@ class EvaluationSet:
 
     prefix: str
     loader: EvaluationLoader
+    fingerprint: str
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 def _computed(evaluators: list[Any]) -> Results:
     results = [item for evaluator in evaluators for item in evaluator.compute().items()]
+    if repeated := [name for name, count in Counter(name for name, _ in results).items() if count > 1]:
+        raise UserError(f"TEST.EVALUATORS: two of them give a result called {repeated[0]!r}. Rename one.")
     return {name: None if value is None else float(value) for name, value in results}
 
 
@@ -116,5 +121,6 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        model.train(modes[0][1])  # a module may do more there than set its flag
         for module, training in modes:
             module.training = training

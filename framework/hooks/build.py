@@ -9,6 +9,7 @@ from framework.config.node import Config
 from framework.data.datasets import Dataset, build_training_set
 from framework.distributed import group
 from framework.engine.hook import Hook, priority_value
+from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
 from framework.registry import HOOKS
 from framework.resolve import resolved
@@ -24,16 +25,22 @@ def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
     """
     cfg, folder = resolved(cfg), output_dir(cfg)
     saved = group.from_main(lambda: saved_record(folder))
+    if saved and cfg.SOLVER.SCALE_WITH_WORLD_SIZE != "none" and saved.first_world_size != group.world_size():
+        # train() gives a config that is scaled already. Here the loader and the optimizer have been made without that.
+        raise UserError(
+            f"The run in {folder} was scaled for {saved.first_world_size} processes. "
+            f"To resume it on {group.world_size()}, use {folder / 'config.yaml'} as the config."
+        )
     cfg = continued_config(cfg, saved, group.world_size())
     if dataset is None and cfg.DATASETS.TRAIN:
         dataset = build_training_set(cfg)
     classes, fingerprint = ([], "") if dataset is None else (dataset.classes, dataset.fingerprint)
-    if saved:
-        refuse_changed_data(saved, fingerprint, folder)
-
     evaluation = None
     if cfg.DATASETS.TEST:
         evaluation, classes = build_evaluation(cfg, classes or None)
+        fingerprint = " ".join([fingerprint, *(test_set.fingerprint for test_set in evaluation.sets)])
+    if saved:
+        refuse_changed_data(saved, fingerprint, folder)
     first_world_size = saved.first_world_size if saved else group.world_size()
     supplied = {
         "output_dir": folder,

@@ -39,7 +39,7 @@ class Checkpoint(Hook):
     def before_run(self, runner: Runner) -> None:
         if runner.finished:
             runner.logger.info(
-                f"The run in {self._folder} is finished, at step {runner.steps_done}. "
+                f"The run in {self._folder} is finished, at step {runner.steps_done} of {runner.max_iters}. "
                 "A larger SOLVER.MAX_EPOCHS or SOLVER.MAX_ITER extends it."
             )
             return
@@ -59,6 +59,8 @@ class Checkpoint(Hook):
             self._store.save(checkpoint, self._keep)
 
     def after_run(self, runner: Runner) -> None:
+        if runner.steps_done > runner.max_iters:
+            return  # a shorter length than the run has passed: these weights are not that run's end
         runner.call("before_save")
         if runner.rank == 0:
             write_weights(self._folder / FINAL_WEIGHTS, runner.model, self._record.config, self._record.classes)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from framework.components import Component
 from framework.config.derived import base_lr, run_length
@@ -45,6 +46,8 @@ def make_lr_scheduler(cfg: Config, optimizer: Optimizer, iters_per_epoch: int | 
     schedule = Component(LR_SCHEDULERS, solver.LR_SCHEDULER)
     length = run_length(cfg, iters_per_epoch or 0)
     built = schedule.build(optimizer=optimizer, **({"max_iters": length} if length else {}))
+    if isinstance(built, ReduceLROnPlateau):
+        raise UserError(f"{schedule} needs a result, not a step. Step it from a hook's after_eval instead.")
     if schedule.takes("optimizer"):
         if solver.WARMUP_ITERS:
             raise UserError(f"{solver.where('WARMUP_ITERS')} cannot apply to {schedule}, which sets the rates itself.")

@@ -20,7 +20,10 @@ def sgd(
 ) -> torch.optim.Optimizer:
     """Stochastic gradient descent, with optional momentum."""
     fused = _fuse(params, fused)
-    return torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=fused)
+    optimizer = torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=fused)
+    if fused and momentum:
+        optimizer.register_step_pre_hook(_start_momentum_at_zero)
+    return optimizer
 
 
 @OPTIMIZERS.register("adam")
@@ -47,6 +50,18 @@ def adamw(
 ) -> torch.optim.Optimizer:
     """Adam with decoupled weight decay."""
     return torch.optim.AdamW(params, lr, betas, eps, weight_decay, fused=_fuse(params, fused))
+
+
+def _start_momentum_at_zero(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Gives the steps of unfused SGD.
+
+    The fused kernel fills all buffers at its first step. So it fails on a weight whose first gradient comes
+    later, and goes on from unfilled buffers if a loss scaler skips that step.
+    """
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is not None and "momentum_buffer" not in optimizer.state[weight]:
+                optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
 
 
 def _fuse(groups: Groups, choice: bool | None) -> bool | None:

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
-from torch.optim import Optimizer
 
 from framework.errors import UserError
 
@@ -19,13 +18,8 @@ class Precision:
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext() if self.name == "fp32" else torch.autocast(self.device.type, _HALF_TYPES[self.name])
 
-    def make_scaler(self, optimizer: Optimizer) -> torch.amp.GradScaler:
+    def make_scaler(self) -> torch.amp.GradScaler:
         """A loss scaler, which does nothing unless the type is fp16."""
-        if self.name == "fp16" and isinstance(optimizer, torch.optim.SGD):
-            # If its first step overflows, fused SGD goes on from momentum buffers that it never filled.
-            for group in optimizer.param_groups:
-                for weight in group["params"] if group["fused"] and group["momentum"] else ():
-                    optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
         return torch.amp.GradScaler(self.device.type, enabled=self.name == "fp16")
 
 

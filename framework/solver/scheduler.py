@@ -7,9 +7,10 @@ from torch.optim import Optimizer
 
 
 class Scheduler:
-    """Sets each group's rate to its first value times `factor(step, length)` times the warm-up's factor.
+    """Sets each group's rate to its base rate times `factor(step, length)` times the warm-up's factor.
 
-    It steps as PyTorch's schedulers do, but it can also be put at any step, so it has no state to save.
+    It steps as PyTorch's schedulers do, but it can also be put at any step of a run of any length. When
+    something else changes a group's rate, its base rate changes in proportion, so the change lasts.
     """
 
     def __init__(
@@ -18,20 +19,26 @@ class Scheduler:
         self.optimizer = optimizer
         self._factor = factor
         self._warmup_iters, self._warmup_factor = warmup_iters, warmup_factor
-        self._base_rates = [group["lr"] for group in optimizer.param_groups]
+        self._base_rates: list[float] = []
+        self._applied_factor = 1.0
         self._step, self._length = 0, 0
 
     def seek(self, step: int, length: int) -> None:
         """Sets the rates for `step`. Past the end of the run they stay those of its last step."""
+        if (step, length) == (self._step, self._length):
+            return
         self._step, self._length = step, length
         step = min(step, length - 1)
         factor = float(self._factor(step, length))
         if step < self._warmup_iters:
             factor *= self._warmup_factor + (1 - self._warmup_factor) * step / self._warmup_iters
-        # A group that a hook has added since starts from the rate that it came with.
-        self._base_rates += [group["lr"] for group in self.optimizer.param_groups[len(self._base_rates) :]]
-        for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
-            group["lr"] = rate * factor
+        for number, group in enumerate(self.optimizer.param_groups):
+            if number == len(self._base_rates):
+                self._base_rates.append(group["lr"])
+            elif self._applied_factor and group["lr"] != self._base_rates[number] * self._applied_factor:
+                self._base_rates[number] = group["lr"] / self._applied_factor
+            group["lr"] = self._base_rates[number] * factor
+        self._applied_factor = factor
 
     def step(self) -> None:
         if not self._length:
@@ -39,7 +46,8 @@ class Scheduler:
         self.seek(self._step + 1, self._length)
 
     def state_dict(self) -> dict[str, Any]:
-        return {}
+        return {"step": self._step, "length": self._length, "factor": self._applied_factor, "bases": self._base_rates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The Runner's `seek` is all that a resume needs."""
+        self._step, self._length = state["step"], state["length"]
+        self._applied_factor, self._base_rates = state["factor"], list(state["bases"])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from framework.errors import UserError, some_of
 from framework.log import logger
@@ -80,7 +81,8 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
                 surplus.append(original)
             continue
         name = own_names[key]
-        theirs, ours = _shape(value), _shape(own[name])
+        theirs = _shape(value)
+        ours = theirs if is_lazy(own[name]) else _shape(own[name])
         if theirs == ours:
             state[name] = value
         elif len(theirs) == len(ours) and theirs[1:] == ours[1:]:

@@ -22,7 +22,10 @@ def load_plain(path: Path, mmap: bool = False) -> Any:
                 f"{path} holds a Python object ({needed[1]}), and loading that could run any code. If you trust "
                 "the file, open it yourself and save its state dict alone: torch.save(model.state_dict(), path)."
             ) from None
-        raise UserError(f"{path} is damaged, or is not a PyTorch file ({type(error).__name__}).") from None
+        raise UserError(
+            f"{path} is damaged, or is not in torch.save's default format ({type(error).__name__}). "
+            "TorchScript and other pickle protocols cannot be read without running code."
+        ) from None
 
 
 def save_plain(content: dict[str, Any], path: Path) -> None:

@@ -19,11 +19,12 @@ _STATE_KEYS = ("model", "state_dict", "model_state_dict")
 
 @dataclass(frozen=True)
 class Weights:
-    """`classes` is known only for the files that Visionrig writes."""
+    """`classes` and `config` are known only for the files that Visionrig writes."""
 
     source: str
     state: Mapping[str, Any]
     classes: list[str] | None = None
+    config: dict[str, Any] | None = None
 
 
 def read_weights(source: str) -> Weights:
@@ -36,10 +37,10 @@ def read_weights(source: str) -> Weights:
         raise UserError(
             f"{source} has no tensors at its top or under {', '.join(_STATE_KEYS)}. Its keys: {some_of(content)}."
         )
-    if not {"format", "config", "classes"} <= content.keys():
+    if not (isinstance(content.get("format"), int) and {"model", "config", "classes"} <= content.keys()):
         return Weights(source, state)
     check_format(content, FORMAT, path)
-    return Weights(source, state, list(content["classes"]) or None)
+    return Weights(source, state, list(content["classes"]) or None, content["config"])
 
 
 def weight_file_content(model: nn.Module, config: dict[str, Any], classes: list[str]) -> dict[str, Any]:

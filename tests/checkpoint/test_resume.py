@@ -1,12 +1,15 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from framework import HOOKS, Hook, UserError, train
+from framework import HOOKS, LR_SCHEDULERS, Hook, Runner, UserError, train
+from framework.engine.state import restore_training_state, training_state
+from framework.structures import map_tensors
 from tests.coco_files import document, write_split
 from tests.runs import TOY, config, final_weights, losses, metrics, results
 
@@ -68,7 +71,8 @@ def test_another_setting_is_refused_by_key_and_the_run_is_left_alone(toy, overri
     assert losses("next")[1] != losses()[1]
 
 
-def test_data_may_move_but_not_change(coco):
+@pytest.mark.parametrize("split", ["train2017", "val2017"])
+def test_data_may_move_but_not_change(coco, split):
     def run(root, epochs):
         small = ("INPUT.SIZE", 8, "MODEL.NAME", "toy_net", "PLUGINS", TOY.with_name("toy_plugin.py"))
         train(config("coco_r18", *small, "DATASETS.ROOT", root, "SOLVER.MAX_EPOCHS", epochs))
@@ -76,7 +80,7 @@ def test_data_may_move_but_not_change(coco):
     run(coco, 1)
     run(moved := coco.rename("moved"), 2)
     assert list(losses("output/coco_r18")) == [1, 2]
-    write_split(moved, content=document([(1, 3), (), (1,), (1, 3)]))
+    write_split(moved, split, content=document([(1, 3), (), (1,), (1, 3)]))
     with pytest.raises(UserError, match="a run on other data"):
         run(moved, 3)
 
@@ -112,3 +116,60 @@ def test_state_that_could_not_be_loaded_is_refused_when_it_is_saved(toy):
     with pytest.raises(UserError, match=r"could not be loaded again.*numpy"):
         train(toy("HOOKS", "numpy_state"))
     assert not list(Path("output/toy/checkpoints").iterdir())
+
+
+def test_a_run_that_a_hook_stopped_is_finished_until_it_is_given_more_steps(toy):
+    stop = ("HOOKS", "{NAME: sabotage, ARGS: {how: stop, step: 3}}")
+    for _ in range(2):
+        train(toy(*stop))
+        assert max(losses()) == 3
+    train(toy(*stop, "SOLVER.MAX_EPOCHS", 5))
+    assert max(losses()) == 25
+
+
+def test_a_length_that_the_run_has_passed_writes_no_final_weights(toy):
+    failing = ("HOOKS", "{NAME: sabotage, ARGS: {how: raise, step: 12}}")
+    with pytest.raises(ZeroDivisionError):
+        train(toy(*failing))
+    train(toy(*failing, "SOLVER.MAX_EPOCHS", 1))
+    assert not Path("output/toy/model_final.pth").exists()
+
+
+def test_a_scheduler_with_the_length_built_in_refuses_another(toy):
+    @LR_SCHEDULERS.register("stock_cosine")
+    def stock_cosine(optimizer, max_iters):
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max_iters)
+
+    train(toy("SOLVER.LR_SCHEDULER", "stock_cosine", "SOLVER.MAX_EPOCHS", 1))
+    with pytest.raises(UserError, match=r"SOLVER\.MAX_EPOCHS, which .* has built in, was 1, and is now 4"):
+        train(toy("SOLVER.LR_SCHEDULER", "stock_cosine"))
+
+
+def test_a_rate_that_a_hook_changes_stays_changed_through_a_resume(toy):
+    @HOOKS.register("halves_rate")
+    class HalvesRate(Hook):
+        def after_eval(self, runner):
+            runner.optimizer.param_groups[0]["lr"] /= 2
+
+    hooks = ["halves_rate", {"NAME": "sabotage", "ARGS": {"how": "raise", "step": 12, "marker": "failed"}}]
+    cfg = toy("HOOKS", hooks, "SOLVER.LR_SCHEDULER", "{NAME: multistep, ARGS: {milestones: 7}}")
+    with pytest.raises(ZeroDivisionError):
+        train(cfg)
+    train(cfg)
+    expected = [0.05 / 2 ** (step // 5) * (0.1 if step >= 7 else 1) for step in range(20)]
+    assert [line["lr"] for line in metrics()] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_hooks_tensors_come_back_on_the_device_that_they_were_on(toy, device):
+    def runner_with(state):
+        model = torch.nn.Linear(1, 1)
+        runner = Runner(model, None, toy(), "cpu", torch.optim.SGD(model.parameters()), None)
+        runner.device = torch.device(device)
+        runner.register_hook(SimpleNamespace(state_dict=lambda: state, load_state_dict=state.update))
+        return runner
+
+    saved = training_state(runner_with({"here": torch.ones(1), "there": [torch.ones(1, device=device)]}))
+    restored = {}
+    restore_training_state(runner_with(restored), map_tensors(lambda tensor: torch.ones(1), saved))
+    assert (restored["here"].device.type, restored["there"][0].device.type) == ("cpu", device)

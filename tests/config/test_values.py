@@ -1,4 +1,5 @@
 import enum
+import numbers
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -142,6 +143,10 @@ def converted_argument(cfg, annotation, default=None):
         (Literal["a", 2], "2", 2),
         (Mode, "nearest", Mode.NEAREST),
         (dict[str, float], "{layer.1: 1}", {"layer.1": 1.0}),
+        (Any, "{0: 1, '1': 2, 007: 3}", {0: 1, "1": 2, "007": 3}),
+        (int, "null", None),
+        (Sequence[float] | float, "10", 10.0),
+        (numbers.Number | Sequence, "10", 10),
         (Any, "1e-4", 1e-4),
         ("OnlyForTypeCheckers", "[1, a]", [1, "a"]),
         (None, "1e-4", 1e-4),
@@ -177,7 +182,9 @@ scalars = st.one_of(
     st.text(),
     st.sampled_from(["1e3", "007", "None", "true", "(1, 2)", "[a]", "~", "inf", "1_000", '""']),
 )
-values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=6)
+values = st.recursive(
+    scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text() | st.integers(-9, 9), inner), max_leaves=6
+)
 
 
 @given(values)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 from framework import DATASETS, MODELS, TRANSFORMS, Prefetcher, UserError, make_data_loader, train
 from tests.runs import REPOSITORY, config, losses, python
@@ -38,6 +39,7 @@ class MadeToOrder:
             "pil": lambda: (Image.new("L", (4, 4), 255), np.int64(1)),
             "array": lambda: (np.full((4, 4, 3), 255, np.uint8), torch.tensor(1)),
             "raises": lambda: (image, 1 // (index - 3) * 0),
+            "stops": lambda: next(iter(())),
             "bad label": lambda: (image, 2 * (index == 3)),
             "float label": lambda: (image, 0.5),
             "ragged": lambda: (image[:, : 3 + (index == 3)], 0),
@@ -149,6 +151,42 @@ def test_torchvisions_image_folder_plugs_in_as_it_is(toy):
     images, labels = next(loader)
     assert loader.classes == ["dark", "light"]
     assert images[:, 0, 0, 0].tolist() == (labels * 255).tolist()
+
+
+def test_one_folder_never_replaces_both_the_training_and_the_test_folder(toy):
+    DATASETS.register("image_folder")(ImageFolder)
+    sets = {split: [{"NAME": "image_folder", "ARGS": {"root": split}}] for split in ("TRAIN", "TEST")}
+    with pytest.raises(UserError, match="would put one folder in place of"):
+        train(toy("DATASETS", sets, "DATASETS.ROOT", "."))
+
+
+def test_a_stop_iteration_in_a_dataset_is_not_the_end_of_the_data(toy):
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(ordered(toy, "stops"))
+
+
+def test_float_images_pass_unchanged_with_one_warning(toy, caplog):
+    assert {int(images.max()) for images, _ in Prefetcher(ordered(toy, "pid"), "cpu")} == {os.getpid()}
+    assert caplog.text.count("DATASETS.TRAIN are floats") == 1
+
+
+def test_datasets_that_split_at_random_agree_on_the_split(toy):
+    @DATASETS.register("random_half")
+    class RandomHalf(list):
+        classes = ("a",)
+
+        def __init__(self, half: int):
+            self += torch.randperm(20).chunk(2)[half].tolist()
+
+    halves = [{"NAME": "random_half", "ARGS": {"half": half}} for half in (0, 1)]
+    assert sorted(make_data_loader(toy("DATASETS.TRAIN", halves)).dataset) == list(range(20))
+
+
+def test_torchvisions_rotation_takes_its_usual_argument(toy):
+    TRANSFORMS.register("stock_rotation")(v2.RandomRotation)
+    rotation = "{NAME: stock_rotation, ARGS: {degrees: 40, interpolation: bilinear}}"
+    rotated = next(make_data_loader(toy("INPUT.TRAIN_TRANSFORMS", rotation)))
+    assert not torch.equal(rotated.images, next(make_data_loader(toy())).images)
 
 
 def test_training_sets_are_joined_only_if_their_classes_agree(toy):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from framework import train
+from framework import UserError, build_hooks, train
 from framework.training import evaluate
 from tests.runs import TOY, TRAIN_NET, config, final_weights, losses, results, torchrun, train_net
 
@@ -58,6 +58,8 @@ def test_scaling_is_resolved_at_the_first_start_and_kept_on_resume(toy):
     scaling = ("SOLVER.SCALE_WITH_WORLD_SIZE", "batch_and_lr")
     printed = train_net("--config", TOY, "--num-procs", 2, *scaling, "SOLVER.MAX_ITER", 4)
     assert "The global batch is 10, and the learning rate 0.1." in printed
+    with pytest.raises(UserError, match="was scaled for 2 processes"):
+        build_hooks(toy(*scaling))
     train(toy(*scaling))
     assert_equals_one_process(toy("SOLVER.IMS_PER_BATCH", 10, "SOLVER.BASE_LR", 0.1, "OUTPUT_DIR", "one"))
     assert config("output/toy/config.yaml").SOLVER.IMS_PER_BATCH == 10
@@ -70,6 +72,16 @@ def test_unused_parameters_train_through_the_key_that_the_error_names(toy):
     assert "Traceback" not in printed
     train_net(*command, *re.search(r"set (\S+) (true)", printed).groups())
     assert_equals_one_process(toy("MODEL.ARGS.spare", True, "OUTPUT_DIR", "one"))
+
+
+def test_parameters_that_a_hook_thaws_and_freezes_stay_shared(toy):
+    train_net("--config", TOY, "--num-procs", 2, "HOOKS", "thaw")
+    assert_equals_one_process(toy("HOOKS", "thaw", "SOLVER.OPTIMIZER.ARGS.fused", False, "OUTPUT_DIR", "one"))
+
+
+def test_a_step_that_goes_around_the_wrapper_is_refused_with_that_message_last():
+    printed = train_net("--config", TOY, "--num-procs", 2, "SOLVER.STEP", "around_the_wrapper", status=2)
+    assert "did not call `model` itself" in printed.splitlines()[-1]
 
 
 @pytest.mark.parametrize("rank", [0, 1])

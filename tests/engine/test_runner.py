@@ -20,7 +20,8 @@ from framework import (
     train,
     train_step,
 )
-from tests.runs import config, final_weights, losses
+from framework.training import evaluate
+from tests.runs import config, final_weights, losses, results
 
 
 class Recorder(Hook):
@@ -133,6 +134,23 @@ def test_a_model_with_lazy_layers_trains_and_resumes(toy):
     train(toy("MODEL.NAME", "lazy_net"))
     train(toy("MODEL.NAME", "lazy_net", "OUTPUT_DIR", "in_one_go"))
     assert losses() == losses("in_one_go")
+    assert evaluate(toy("MODEL.NAME", "lazy_net")) == results()
+
+
+def test_a_runner_under_a_launcher_needs_the_process_group(toy, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="each would train alone"):
+        assembled(toy())
+
+
+def test_a_compiled_model_is_saved_under_its_own_names(toy):
+    cfg = toy("SOLVER.MAX_ITER", 1)
+    model = build_model(cfg)
+    runner = Runner(torch.compile(model, backend="eager"), train_step, cfg, "cpu", make_optimizer(cfg, model), None)
+    for hook in build_hooks(cfg):
+        runner.register_hook(hook)
+    run(runner)
+    assert final_weights().keys() == model.state_dict().keys()
 
 
 def test_any_iterable_trains_and_one_of_an_epoch_is_repeated(toy):

@@ -77,3 +77,28 @@ def test_weights_for_other_classes_are_not_evaluated(toy):
         evaluate(toy(*four))
     with pytest.raises(UserError, match="for another number of classes"):
         evaluate(toy(*four, "MODEL.WEIGHTS", "bare.pth"))
+
+
+def test_a_models_own_train_method_is_called_again_after_evaluation(toy):
+    calls = []
+
+    @HOOKS.register("watches_train")
+    class WatchesTrain(Hook):
+        def before_run(self, runner):
+            runner.model.dropout.train = calls.append
+
+    train(toy("HOOKS", "watches_train", "SOLVER.MAX_EPOCHS", 2))
+    assert calls == [False, True] * 2
+
+
+def test_evaluating_with_other_preprocessing_than_the_weights_had_is_warned_of(toy, capsys):
+    train(toy("SOLVER.MAX_ITER", 1))
+    evaluate(toy())
+    assert "WARNING" not in capsys.readouterr().out
+    evaluate(toy("MODEL.PIXEL_STD", "[20, 20, 20]"))
+    assert "WARNING: MODEL.PIXEL_STD is [20.0, 20.0, 20.0], but" in capsys.readouterr().out
+
+
+def test_two_results_of_one_name_are_refused(toy):
+    with pytest.raises(UserError, match="a result called 'top1'"):
+        evaluate(toy("TEST.EVALUATORS", "[accuracy, accuracy]"))

@@ -137,3 +137,12 @@ def test_auto_takes_bf16_on_a_cpu_only_where_the_hardware_has_it(monkeypatch, fe
 def test_auto_follows_a_gpus_generation(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert choose_precision("auto", torch.device("cuda")).name == expected
+
+
+def test_a_schedule_that_could_not_be_called_rightly_is_refused(toy):
+    LR_SCHEDULERS.register("no_length")(lambda step, gamma=0.9: gamma**step)
+    LR_SCHEDULERS.register("plateau")(lr_scheduler.ReduceLROnPlateau)
+    with pytest.raises(UserError, match=r"has to start with \(step, length\)"):
+        train(toy("SOLVER.LR_SCHEDULER", "no_length"))
+    with pytest.raises(UserError, match="from a hook's after_eval"):
+        train(toy("SOLVER.LR_SCHEDULER", "plateau"))
