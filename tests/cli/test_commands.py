@@ -8,7 +8,7 @@ import framework
 from framework import train
 from framework.cli import main
 from framework.registry import REGISTRIES
-from tests.runs import REPOSITORY, TOY, config, losses, python, results, train_net
+from tests.runs import REPOSITORY, TOY, config, losses, metrics, python, results, train_net
 
 QUICK = ["MODEL.BACKBONE.WEIGHTS", "", "INPUT.SIZE", "32", "MODEL.DEVICE", "cpu"]
 
@@ -85,6 +85,23 @@ def test_a_name_that_the_console_cannot_show_does_not_end_the_run():
     printed = train_net("--config", TOY, "OUTPUT_DIR", "été", env={"PYTHONIOENCODING": "ascii"})
     assert r"\xe9t\xe9" in printed
     assert "été" in Path("été/log.txt").read_text(encoding="utf-8")
+
+
+def test_a_model_dataset_optimizer_schedule_and_hook_in_one_outside_file_train():
+    solver = """
+from framework import LR_SCHEDULERS, OPTIMIZERS
+OPTIMIZERS.register("mine")(torch.optim.RMSprop)
+LR_SCHEDULERS.register("mine")(lambda step, length: 1 - step / length)
+"""
+    Path("mine.py").write_text(TOY.with_name("toy_plugin.py").read_text() + solver)
+    Path("mine.yaml").write_text(TOY.read_text().replace("toy_plugin.py", "mine.py"))
+    train_net(
+        "--config", "mine.yaml", "SOLVER.OPTIMIZER", "mine", "SOLVER.LR_SCHEDULER", "mine", "HOOKS", "step_counter"
+    )
+    lines = metrics("output/mine")
+    assert lines[10]["lr"] == pytest.approx(0.025)
+    assert lines[-1]["val/loss"] < lines[0]["total_loss"]
+    assert '"steps": 20' in Path("output/mine/counter.json").read_text()
 
 
 def test_data_is_found_in_the_default_folder(coco, monkeypatch):
