@@ -93,7 +93,11 @@ class Component:
         return name in self.signature.parameters
 
     def build(self, **supplied: Any) -> Any:
-        """Calls the constructor with `ARGS` and, of the rest of its parameters, those that are in `supplied`."""
+        """Calls the constructor with `ARGS` and, of the rest of its parameters, those that are in `supplied`.
+
+        A supplied value of None leaves its parameter at the constructor's own default.
+        """
+        supplied = {name: value for name, value in supplied.items() if value is not None}
         arguments = {name: supplied[name] for name in self.signature.supplied if name in supplied and self.takes(name)}
         for name, value in arguments.items():
             if isinstance(value, Path) and self.signature.annotation(name) in (str, str | None):

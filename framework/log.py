@@ -42,18 +42,14 @@ def progress_bar(label: str, total: int, initial: int = 0) -> "tqdm[Any]":
 
 
 @contextmanager
-def _attached(handler: logging.Handler) -> Iterator[None]:
-    """An inner block leaves alone a handler of the same kind that an outer one attached."""
+def _attached(handler: logging.Handler) -> Iterator[bool]:
+    """Yields whether it was attached: an inner block leaves alone an outer one's handler of the same kind."""
     if any(type(present) is type(handler) for present in logger.handlers):
-        yield
+        yield False
         return
     logger.addHandler(handler)
     try:
-        yield
-    except Exception:
-        if isinstance(handler, _LogFile):
-            handler.handle(logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info()))
-        raise
+        yield True
     finally:
         logger.removeHandler(handler)
 
@@ -86,5 +82,11 @@ def to_file(folder: Path, rank: int) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"OUTPUT_DIR: {folder} cannot be written to: {error.strerror}.") from None
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    with closing(handler), _attached(handler):
-        yield
+    with closing(handler), _attached(handler) as is_outermost:
+        try:
+            yield
+        except Exception:
+            if is_outermost:
+                failure = logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info())
+                handler.handle(failure)
+            raise

@@ -11,7 +11,7 @@ from framework import __version__, log
 from framework.checkpoint.resume import FINAL_WEIGHTS, continued_config, saved_record
 from framework.components import Component
 from framework.config.derived import output_dir, run_length
-from framework.config.node import Config, get_cfg
+from framework.config.node import Config, stored_cfg
 from framework.config.values import plain
 from framework.data.build import make_data_loader
 from framework.data.datasets import build_training_set
@@ -141,8 +141,7 @@ def _training_classes(cfg: Config) -> list[str] | None:
 def _warn_of_other_input(cfg: Config, weights: Weights) -> None:
     if weights.config is None:
         return
-    trained = get_cfg()
-    trained.merge_from_other_cfg(weights.config)
+    trained = stored_cfg(weights.config)
     for key in ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.SIZE", "INPUT.TEST_TRANSFORMS"):
         if cfg.at(key) != trained.at(key):
             logger.warning(f"{key} is {plain(cfg.at(key))}, but the weights' own run had {plain(trained.at(key))}.")

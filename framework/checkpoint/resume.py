@@ -9,7 +9,7 @@ from framework.checkpoint.store import CheckpointStore
 from framework.components import Component
 from framework.config.derived import output_dir, scaled
 from framework.config.keys import Key, flat_keys
-from framework.config.node import Config, get_cfg
+from framework.config.node import Config, stored_cfg
 from framework.config.values import plain
 from framework.data.location import path_arguments
 from framework.errors import UserError
@@ -53,8 +53,7 @@ def continued_config(cfg: Config, saved: RunRecord | None, world_size: int) -> C
     if saved is None:
         return scaled(cfg, world_size)
     cfg = scaled(cfg, saved.first_world_size)
-    earlier = get_cfg()  # a key that the saved run did not know has its default
-    earlier.merge_from_other_cfg(saved.config)
+    earlier = stored_cfg(saved.config)
     old, new = dict(_settings(earlier)), dict(_settings(cfg))
     schedule = Component(LR_SCHEDULERS, cfg.SOLVER.LR_SCHEDULER)
     if schedule.takes("optimizer") and schedule.takes("max_iters"):

@@ -23,6 +23,13 @@ def get_cfg() -> "Config":
     return Config(KEYS)
 
 
+def stored_cfg(stored: Mapping[str, Any]) -> "Config":
+    """The config in a checkpoint or weight file. A key that its run did not know has its default."""
+    cfg = get_cfg()
+    cfg.merge_from_other_cfg(stored)
+    return cfg
+
+
 class Config(CfgNode):
     """One section of the config. `keys` is its part of the key table, or None where any key is allowed."""
 

@@ -62,13 +62,13 @@ def build_dataset(cfg: Config, choices: Sequence[Config], classes: Sequence[str]
     parts = []
     for choice in choices:
         component = Component(DATASETS, choice)
-        supplied = {"root": dataset_root(cfg, component), "training_classes": classes}
-        if supplied["root"]:
+        root = dataset_root(cfg, component)
+        if root:
             component.args.pop("root", None)  # --data replaces it
         with keeping_random_state():
             # The same seed for all, so that datasets that each make one random split agree on it.
             reseed(cfg.SEED, "dataset")
-            part = component.build(**{name: value for name, value in supplied.items() if value is not None})
+            part = component.build(root=root, training_classes=classes)
         if not (hasattr(part, "__len__") and hasattr(part, "__getitem__") and len(part)):
             raise UserError(f"{choice.where('NAME')}: {component} is empty, or is not a sequence of samples.")
         own = _classes(cfg, part, component)

@@ -54,9 +54,11 @@ class SharedModel:
                 "The step function did not call `model` itself, so the processes did not share their gradients. "
                 "Move the work on its submodules into the model's forward."
             )
+        if ddp.find_unused_parameters:
+            return
         # DDP itself notices only at the next forward pass, with the ranks' weights already apart.
         unused = [name for name, weight in self._trained.items() if weight.grad is None]
-        if unused and not ddp.find_unused_parameters:
+        if unused:
             raise UserError(
                 f"These parameters got no gradient on rank {group.rank()}: {some_of(unused)}. To train such a model "
                 "on several processes, set DISTRIBUTED.FIND_UNUSED_PARAMETERS true."

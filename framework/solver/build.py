@@ -32,9 +32,9 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
         raise UserError(f"SOLVER sets a weight decay, but {optimizer} has no `weight_decay` parameter.")
 
     lr = base_lr(cfg, group.world_size())
-    supplied = {"params": parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, decay), "lr": lr}
+    groups = parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, decay)
     try:
-        return optimizer.build(**supplied, **({} if decay.default is None else {"weight_decay": decay.default}))
+        return optimizer.build(params=groups, lr=lr, weight_decay=decay.default)
     except ValueError as error:  # how PyTorch's optimizers refuse a setting
         raise UserError(f"{solver.OPTIMIZER.where('ARGS')}: {optimizer} refuses them: {error}") from None
 
@@ -45,7 +45,7 @@ def make_lr_scheduler(cfg: Config, optimizer: Optimizer, iters_per_epoch: int | 
     solver = cfg.SOLVER
     schedule = Component(LR_SCHEDULERS, solver.LR_SCHEDULER)
     length = run_length(cfg, iters_per_epoch or 0)
-    built = schedule.build(optimizer=optimizer, **({"max_iters": length} if length else {}))
+    built = schedule.build(optimizer=optimizer, max_iters=length or None)
     if isinstance(built, ReduceLROnPlateau):
         raise UserError(f"{schedule} needs a result, not a step. Step it from a hook's after_eval instead.")
     if schedule.takes("optimizer"):
