@@ -38,7 +38,9 @@ class Signature:
         if self.is_bare_function:
             parameters = parameters[len(call) :]
         # nn.Module's own (*args, **kwargs), which a class without a constructor inherits, accepts nothing.
-        inherits = getattr(getattr(entry.target, "__init__", None), "__qualname__", "") == "Module.__init__"
+        # It is told by the class that defines it, since torch.compile replaces the function itself.
+        owner = next((kind for kind in getattr(entry.target, "__mro__", ()) if "__init__" in vars(kind)), object)
+        inherits = (owner.__module__, owner.__name__) == ("torch.nn.modules.module", "Module")
         self.takes_any = not inherits and any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
         self.parameters = {
             p.name: p for p in parameters if p.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
