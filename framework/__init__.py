@@ -9,9 +9,11 @@ _EXPORTS = {
     "BACKBONES": "registry",
     "DATASETS": "registry",
     "EVALUATORS": "registry",
+    "HEADS": "registry",
     "HOOKS": "registry",
     "LR_SCHEDULERS": "registry",
     "MODELS": "registry",
+    "NECKS": "registry",
     "OPTIMIZERS": "registry",
     "STEPS": "registry",
     "TRANSFORMS": "registry",
@@ -44,9 +46,11 @@ if TYPE_CHECKING:
     from framework.registry import BACKBONES as BACKBONES
     from framework.registry import DATASETS as DATASETS
     from framework.registry import EVALUATORS as EVALUATORS
+    from framework.registry import HEADS as HEADS
     from framework.registry import HOOKS as HOOKS
     from framework.registry import LR_SCHEDULERS as LR_SCHEDULERS
     from framework.registry import MODELS as MODELS
+    from framework.registry import NECKS as NECKS
     from framework.registry import OPTIMIZERS as OPTIMIZERS
     from framework.registry import STEPS as STEPS
     from framework.registry import TRANSFORMS as TRANSFORMS

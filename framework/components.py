@@ -17,7 +17,11 @@ from framework.errors import UserError, suggest
 from framework.registry import Entry, Registry
 
 # Supplied parameters that ARGS may not replace, since the rest of the run relies on their keys.
-_SET_BY_KEY = {"num_classes": "MODEL.NUM_CLASSES", "lr": "SOLVER.BASE_LR"}
+_SET_BY_KEY = {
+    "num_classes": "MODEL.NUM_CLASSES",
+    "detections_per_image": "TEST.DETECTIONS_PER_IMAGE",
+    "lr": "SOLVER.BASE_LR",
+}
 
 
 class Signature:

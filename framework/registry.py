@@ -84,21 +84,42 @@ class Registry:
         return name in self.entries()
 
 
+def maker_name(part: str) -> str:
+    """The parameter by which a model gets the constructor of its MODEL.<part>."""
+    return f"make_{part.lower()}"
+
+
+NECKS = Registry("neck", built_in=("framework.modeling.fpn",), supplied=("in_channels", "levels"))
+HEADS = Registry(
+    "head",
+    built_in=("framework.modeling.dense_heads", "framework.modeling.roi_heads"),
+    supplied=("in_channels", "num_outputs", "num_anchors", "pooled_size"),
+)
+# The keys under MODEL that choose a part of a detector.
+PARTS = {
+    "NECK": NECKS,
+    **dict.fromkeys(
+        ("RPN_HEAD", "ROI_BOX_HEAD", "ROI_MASK_HEAD", "ROI_KEYPOINT_HEAD", "RETINANET_HEAD", "FCOS_HEAD"), HEADS
+    ),
+}
 MODELS = Registry(
     "model",
-    built_in=("framework.modeling.classifier",),
-    supplied=("num_classes", "backbone"),
-    options={"task": "classification", "channels_last": False},
+    built_in=("framework.modeling.classifier", "framework.modeling.one_stage", "framework.modeling.rcnn"),
+    supplied=("num_classes", "classes", "num_keypoints", "detections_per_image", "backbone", *map(maker_name, PARTS)),
+    options={"task": "classification", "channels_last": False, "masks": False, "keypoints": False},
 )
 BACKBONES = Registry("backbone", built_in=("framework.modeling.resnet", "framework.modeling.timm_backbone"))
 DATASETS = Registry(
     "dataset",
-    built_in=("framework.data.coco_first_label",),
+    built_in=("framework.data.coco_first_label", "framework.data.detection_dataset"),
     supplied=("root", "training_classes"),
-    options={"folder": ""},
+    options={"folder": "", "_supplied": ()},
 )
 TRANSFORMS = Registry(
-    "transform", built_in=("framework.data.transforms",), supplied=("input_size",), called_with=("sample",)
+    "transform",
+    built_in=("framework.data.transforms",),
+    supplied=("input_size", "short_sides", "longest_side"),
+    called_with=("sample",),
 )
 OPTIMIZERS = Registry("optimizer", built_in=("framework.solver.optimizers",), supplied=("params", "lr", "weight_decay"))
 LR_SCHEDULERS = Registry(
@@ -121,11 +142,18 @@ HOOKS = Registry(
     # What the default hooks alone are given. A plugin's `period` must keep its own default.
     options={"_supplied": ()},
 )
-EVALUATORS = Registry("evaluator", built_in=("framework.evaluation.accuracy",), supplied=("num_classes", "classes"))
+EVALUATORS = Registry(
+    "evaluator",
+    built_in=("framework.evaluation.accuracy", "framework.evaluation.coco"),
+    supplied=("num_classes", "classes"),
+    options={"_supplied": ()},
+)
 
 REGISTRIES = {
     "MODELS": MODELS,
     "BACKBONES": BACKBONES,
+    "NECKS": NECKS,
+    "HEADS": HEADS,
     "DATASETS": DATASETS,
     "TRANSFORMS": TRANSFORMS,
     "OPTIMIZERS": OPTIMIZERS,

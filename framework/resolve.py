@@ -21,6 +21,7 @@ from framework.registry import (
     LR_SCHEDULERS,
     MODELS,
     OPTIMIZERS,
+    PARTS,
     STEPS,
     TRANSFORMS,
 )
@@ -46,6 +47,7 @@ def _check_components(cfg: Config) -> None:
     uses = [
         (MODELS, [cfg.MODEL]),
         (BACKBONES, [cfg.MODEL.BACKBONE]),
+        *((registry, [cfg.MODEL[key]]) for key, registry in PARTS.items()),
         (DATASETS, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]),
         (TRANSFORMS, [*cfg.INPUT.TRAIN_TRANSFORMS, *cfg.INPUT.TEST_TRANSFORMS]),
         (OPTIMIZERS, [cfg.SOLVER.OPTIMIZER]),

@@ -14,7 +14,7 @@ from framework.config.derived import output_dir, run_length
 from framework.config.node import Config, stored_cfg
 from framework.config.values import plain
 from framework.data.build import make_data_loader
-from framework.data.datasets import build_training_set
+from framework.data.joining import build_training_set
 from framework.data.prefetcher import Prefetcher
 from framework.distributed import group
 from framework.distributed.device import choose_device
@@ -22,15 +22,16 @@ from framework.distributed.environment import placement
 from framework.engine.runner import Runner
 from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
-from framework.evaluation.evaluate import Results, describe_results, write_results
+from framework.evaluation.summary import Results, describe_results, write_results
 from framework.hooks.build import build_hooks
 from framework.log import logger
-from framework.modeling.build import build_model, build_trained_model, construct_model
+from framework.modeling.build import build_starting_model, build_trained_model, construct_model
 from framework.process import tune_malloc
 from framework.registry import STEPS
 from framework.resolve import resolved
 from framework.seeding import reseed
 from framework.solver.build import make_lr_scheduler, make_optimizer
+from framework.task import Vocabulary
 from framework.weights.weight_file import Weights, read_weights
 
 
@@ -57,15 +58,15 @@ def train(cfg: Config) -> Results:
 def _train(cfg: Config, device: torch.device, resuming: bool) -> Results:
     loader = make_data_loader(cfg)
     hooks = build_hooks(cfg, loader.dataset)
-    classes = loader.classes
-    model = construct_model(cfg, len(classes), pretrained=False) if resuming else build_model(cfg, classes)
+    vocabulary = loader.dataset.vocabulary
+    model = construct_model(cfg, vocabulary, pretrained=False) if resuming else build_starting_model(cfg, vocabulary)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer, loader.iters_per_epoch)
     runner = Runner(model, Component(STEPS, cfg.SOLVER.STEP).build(), cfg, device, optimizer, scheduler)
     for hook in hooks:
         runner.register_hook(hook, hook.priority)
     logger.info(
-        f"{len(loader.dataset):,} images of {len(classes)} classes, in batches of {cfg.SOLVER.IMS_PER_BATCH}: "
+        f"{len(loader.dataset):,} images of {len(loader.classes)} classes, in batches of {cfg.SOLVER.IMS_PER_BATCH}: "
         f"{loader.iters_per_epoch:,} steps an epoch, {run_length(cfg, loader.iters_per_epoch):,} in all. "
         f"Precision {runner.precision.name}; workers a process: {loader.num_workers}."
     )
@@ -85,20 +86,21 @@ def evaluate(cfg: Config) -> Results:
         with log.to_file(folder, group.rank()):
             _log_setting(device)
             weights = group.from_main(lambda: read_weights(source)) if source else None
-            evaluation, classes = build_evaluation(cfg, (weights and weights.classes) or _training_classes(cfg))
+            vocabulary = weights.vocabulary if weights and weights.vocabulary.classes else _training_vocabulary(cfg)
+            evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder)
             if weights:
                 _warn_of_other_input(cfg, weights)
-                model = build_trained_model(cfg, len(classes), weights)
+                model = build_trained_model(cfg, vocabulary, weights)
             else:
                 logger.warning(
                     f"There is no MODEL.WEIGHTS and no {FINAL_WEIGHTS}, so the model is evaluated as it is built. "
                     "Any part that it does not load by itself is untrained."
                 )
-                model = build_model(cfg, classes)
+                model = build_starting_model(cfg, vocabulary)
             with closing(evaluation):
                 results = evaluation(model)
-            logger.info(f"Evaluation: {describe_results(results)}")
-            if group.rank() == 0:
+            if results and group.rank() == 0:
+                logger.info(f"Evaluation: {describe_results(results, with_classes=True)}")
                 logger.info(f"The results are in {write_results(folder, results)}")
             return results
 
@@ -129,19 +131,20 @@ def _contents(folder: Path) -> tuple[bool, bool]:
     return (folder / FINAL_WEIGHTS).exists(), has_run
 
 
-def _training_classes(cfg: Config) -> list[str] | None:
+def _training_vocabulary(cfg: Config) -> Vocabulary:
     """What the outputs of a model mean, where its weight file does not say."""
     try:
-        return build_training_set(cfg).classes if cfg.DATASETS.TRAIN else None
+        return build_training_set(cfg).vocabulary if cfg.DATASETS.TRAIN else Vocabulary()
     except UserError as error:
         logger.warning(f"The classes are taken from the test set, as the training set cannot be read. {error}")
-        return None
+        return Vocabulary()
 
 
 def _warn_of_other_input(cfg: Config, weights: Weights) -> None:
     if weights.config is None:
         return
     trained = stored_cfg(weights.config)
-    for key in ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.SIZE", "INPUT.TEST_TRANSFORMS"):
+    inputs = ("SIZE", "MIN_SIZE_TEST", "MAX_SIZE_TEST", "TEST_TRANSFORMS")
+    for key in ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", *(f"INPUT.{name}" for name in inputs)):
         if cfg.at(key) != trained.at(key):
             logger.warning(f"{key} is {plain(cfg.at(key))}, but the weights' own run had {plain(trained.at(key))}.")

@@ -14,6 +14,8 @@ from framework.config.values import plain
 from framework.data.location import path_arguments
 from framework.errors import UserError
 from framework.registry import DATASETS, LR_SCHEDULERS
+from framework.task import Vocabulary
+from framework.weights.weight_file import stored_vocabulary
 
 FINAL_WEIGHTS = "model_final.pth"
 BEST_WEIGHTS = "model_best.pth"
@@ -33,7 +35,7 @@ class RunRecord:
 
     config: dict[str, Any]
     first_world_size: int
-    classes: list[str]
+    vocabulary: Vocabulary
     data: str
 
 
@@ -42,7 +44,9 @@ def saved_record(folder: Path) -> RunRecord | None:
     checkpoint = CheckpointStore(folder).load_newest(mmap=True)
     if checkpoint is not None:
         training = checkpoint["training"]
-        return RunRecord(checkpoint["config"], training["first_world_size"], checkpoint["classes"], training["data"])
+        return RunRecord(
+            checkpoint["config"], training["first_world_size"], stored_vocabulary(checkpoint), training["data"]
+        )
     if (folder / FINAL_WEIGHTS).exists():
         raise UserError(f"{folder} holds a finished run's weights, but no checkpoint to resume. {_advice(folder)}")
     return None

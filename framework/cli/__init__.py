@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from framework import __version__
-from framework.cli import download, list_components, train
+from framework.cli import download, list_components, score, train
 from framework.distributed.environment import placement
 from framework.errors import print_failure
 
-_COMMANDS = {"train": train, "list": list_components, "download": download}
+_COMMANDS = {"train": train, "score": score, "list": list_components, "download": download}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

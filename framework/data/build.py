@@ -1,6 +1,7 @@
 """Building the loaders from a config."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -8,18 +9,24 @@ from framework.components import Component
 from framework.config.derived import global_batch_size, run_length
 from framework.config.node import Config
 from framework.data.batch_maker import BatchMaker
-from framework.data.datasets import Dataset, build_training_set
+from framework.data.collate import collate_classification, collate_detection
+from framework.data.datasets import Dataset
+from framework.data.joining import build_training_set
+from framework.data.keypoints import flip_pairs
 from framework.data.loader import EvaluationLoader, TrainingLoader
 from framework.data.pixels import PixelFormat
-from framework.data.sampler import TrainingSampler, evaluation_plans
+from framework.data.sampler import TrainingSampler, evaluation_plans, repeat_factors
+from framework.data.samples import SampleMaker
 from framework.data.workers import Workers
 from framework.distributed import group
 from framework.distributed.device import choose_device
 from framework.distributed.environment import cores_per_process, placement
 from framework.errors import UserError
+from framework.log import logger
 from framework.plugins import import_plugins
 from framework.process import raise_open_file_limit
-from framework.registry import MODELS, TRANSFORMS
+from framework.registry import TRANSFORMS
+from framework.task import model_option, task_of
 
 _MAX_DEFAULT_WORKERS = 16
 
@@ -28,8 +35,10 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
     """The loader of DATASETS.TRAIN. Its workers start with the first batch."""
     import_plugins(cfg.PLUGINS)
     dataset = build_training_set(cfg)
-    sampler = TrainingSampler(len(dataset), global_batch_size(cfg, group.world_size()), cfg.SEED)
-    workers = _workers(cfg, dataset, cfg.INPUT.TRAIN_TRANSFORMS)
+    sampler = _sampler(cfg, dataset)
+    transforms = _transforms(cfg, cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN)
+    samples = _sample_maker(cfg, transforms, _flip_pairs(cfg, dataset))
+    workers = _workers(cfg, dataset, samples.for_detector if task_of(cfg).detects else samples.for_classifier)
     return TrainingLoader(
         dataset, sampler, workers, _pixel_format(cfg, "DATASETS.TRAIN"), run_length(cfg, sampler.iters_per_epoch)
     )
@@ -37,24 +46,44 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
 
 def make_evaluation_loader(cfg: Config, dataset: Dataset) -> EvaluationLoader:
     plans = evaluation_plans(len(dataset), cfg.TEST.IMS_PER_BATCH, cfg.SEED)
-    return EvaluationLoader(
-        plans, _workers(cfg, dataset, cfg.INPUT.TEST_TRANSFORMS), _pixel_format(cfg, "DATASETS.TEST")
-    )
-
-
-def model_task(cfg: Config) -> str:
-    return _model_option(cfg, "task")
+    transforms = _transforms(cfg, cfg.INPUT.TEST_TRANSFORMS, [cfg.INPUT.MIN_SIZE_TEST], cfg.INPUT.MAX_SIZE_TEST)
+    samples = _sample_maker(cfg, transforms, ())
+    workers = _workers(cfg, dataset, samples.for_detector_test if task_of(cfg).detects else samples.for_classifier)
+    return EvaluationLoader(plans, workers, _pixel_format(cfg, "DATASETS.TEST"))
 
 
 def memory_format(cfg: Config) -> torch.memory_format:
     """Channels-last is faster, but breaks a model that calls `view` on a feature map, so a model opts in."""
-    chosen = cfg.MODEL.CHANNELS_LAST
-    channels_last = _model_option(cfg, "channels_last") if chosen is None else chosen
+    channels_last = model_option(cfg, "channels_last", cfg.MODEL.CHANNELS_LAST)
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
-def _model_option(cfg: Config, name: str) -> str:
-    return Component(MODELS, cfg.MODEL).entry.options[name]
+def _sampler(cfg: Config, dataset: Dataset) -> TrainingSampler:
+    threshold = cfg.DATALOADER.REPEAT_THRESHOLD
+    sampler = TrainingSampler(
+        len(dataset),
+        global_batch_size(cfg, group.world_size()),
+        cfg.SEED,
+        groups=dataset.aspect_groups() if task_of(cfg).detects and cfg.DATALOADER.ASPECT_RATIO_GROUPING else None,
+        repeats=repeat_factors(dataset.image_labels(), threshold) if threshold else None,
+    )
+    if threshold:
+        logger.info(f"With rare classes repeated, an epoch shows {sampler.epoch_length:,} of {len(dataset):,} images.")
+    return sampler
+
+
+def _flip_pairs(cfg: Config, dataset: Dataset) -> list[tuple[int, int]]:
+    names, given = dataset.vocabulary.keypoints, cfg.INPUT.KEYPOINT_FLIP_PAIRS
+    pairs = flip_pairs(names, given) if names else []
+    if pairs:
+        shown = ", ".join(f"{names[first]} and {names[second]}" for first, second in pairs)
+        logger.info(f"Of the {len(names)} keypoints, these change places in a flip: {shown}.")
+    elif names and given is None:
+        logger.warning(
+            f"None of the {len(names)} keypoints is named left or right, so there are no flip pairs, and a flip swaps "
+            "none. If some are mirror images, list them in INPUT.KEYPOINT_FLIP_PAIRS; if not, set it to []."
+        )
+    return pairs
 
 
 def _pixel_format(cfg: Config, source: str) -> PixelFormat:
@@ -69,13 +98,25 @@ def _pixel_format(cfg: Config, source: str) -> PixelFormat:
     return PixelFormat(mean, std, memory_format(cfg), source)
 
 
-def _workers(cfg: Config, dataset: Dataset, transforms: Sequence[Config]) -> Workers:
+def _transforms(cfg: Config, choices: Sequence[Config], short_sides: list[int], longest_side: int) -> list[Any]:
+    sizes = {"input_size": list(cfg.INPUT.SIZE), "short_sides": list(short_sides), "longest_side": longest_side}
+    return [Component(TRANSFORMS, choice).build(**sizes) for choice in choices]
+
+
+def _sample_maker(cfg: Config, transforms: list[Any], pairs: Sequence[tuple[int, int]]) -> SampleMaker:
+    task = task_of(cfg)
+    return SampleMaker(
+        transforms, len(cfg.MODEL.PIXEL_MEAN), ["masks"] * task.masks + ["keypoints"] * task.keypoints, pairs
+    )
+
+
+def _workers(cfg: Config, dataset: Dataset, make_sample: Any) -> Workers:
     raise_open_file_limit()
-    built = [Component(TRANSFORMS, choice).build(input_size=list(cfg.INPUT.SIZE)) for choice in transforms]
     count = cfg.DATALOADER.NUM_WORKERS
     if count is None:
         cores = cores_per_process(placement().local_world_size)
         # On a CPU the model needs the cores, and is far slower than decoding.
         count = cores // 8 if choose_device(cfg).type == "cpu" else cores - 1
         count = min(max(count, 1), _MAX_DEFAULT_WORKERS)
-    return Workers(BatchMaker(dataset, built, model_task(cfg), len(cfg.MODEL.PIXEL_MEAN)), count)
+    collate = collate_detection if task_of(cfg).detects else collate_classification
+    return Workers(BatchMaker(dataset, make_sample, collate), count)

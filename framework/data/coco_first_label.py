@@ -55,6 +55,9 @@ class CocoFirstLabel:
     def file_name(self, position: int) -> str:
         return str(self._index.path(position))
 
+    def labels_of(self, position: int) -> list[int]:
+        return [int(self._labels[position])]
+
 
 def _raw_classes(index: Index, file: Path) -> list[str]:
     largest = max(index.categories)

@@ -1,125 +1,124 @@
 """Reading a COCO annotation file into the index."""
 
-import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from framework.data import coco_fields as fields
+from framework.data.coco_fields import Record
+from framework.data.coco_shapes import ShapeReader
 from framework.data.image_files import find_images
-from framework.data.index import Index, PackedPaths
+from framework.data.index import ImageId, Index, pack_ids, pack_names, starts_of
 from framework.errors import UserError, some_of
 from framework.log import logger
 
+T = TypeVar("T")
 
-def read_coco(file: Path, image_folder: Path) -> Index:
-    document = _parse(file)
+
+def read_coco(file: Path, image_folder: Path | None, shapes: ShapeReader | None = None) -> Index:
+    """Without `shapes`, only the objects' categories are read. With it, the file may be a bare list of images."""
+    document = fields.read_json(file, shapes.on_parsed if shapes else _without_mask)
     try:
-        names, sizes, positions = _images(_records(document, "images"))
-        categories = _categories(_records(document, "categories"))
-        annotations = _records(document, "annotations")
-        owners, category_ids = _objects(annotations, positions, categories)
+        return _index(document, file, image_folder, shapes)
     except ValueError as error:
         raise UserError(f"{file}: {error}") from None
-    if orphans := len(annotations) - len(owners):
+
+
+def _without_mask(record: Record) -> Record:
+    # Polygons are most of the file. Dropping each as it is parsed keeps gigabytes out of memory.
+    record.pop("segmentation", None)
+    return record
+
+
+def _index(document: Any, file: Path, image_folder: Path | None, shapes: ShapeReader | None) -> Index:
+    ids, names, sizes = zip(*_each(document, "images", _image), strict=True)
+    positions = _positions(ids)
+    categories = _categories(_each(document, "categories", _category))
+    if shapes:
+        shapes.start(document)
+
+    def read_object(record: Record) -> tuple[int, int]:
+        category_id = fields.whole(fields.field(record, "category_id"), "category_id")
+        if category_id not in categories:
+            raise ValueError(
+                f"has category_id {category_id}, which the file does not define. "
+                f"Its ids are {some_of(sorted(categories), 20)}."
+            )
+        if shapes:
+            shapes.read(record)
+        return positions.get(str(fields.image_id(record, "image_id")), -1), category_id
+
+    objects = [] if shapes and not document.get("annotations") else _each(document, "annotations", read_object)
+    owners, category_ids = np.array(objects, dtype=np.int64).reshape(-1, 2).T
+    orphans = int((owners < 0).sum())
+    if objects and orphans == len(objects):
+        raise ValueError(
+            "no annotation belongs to a listed image: the first has image_id "
+            f"{document['annotations'][0]['image_id']!r}, and the images' ids are {some_of(positions)}."
+        )
+    if orphans:
         logger.warning(f"{file}: {orphans} annotations belong to images that it does not list, and were left out.")
+    rows = np.argsort(owners, kind="stable")[orphans:]
     return Index(
+        source=file,
         folder=image_folder,
-        files=PackedPaths(find_images(names, image_folder, file)),
+        files=pack_names(find_images(list(names), image_folder, file) if image_folder else names),
+        image_ids=pack_ids(ids),
         sizes=np.array(sizes, dtype=np.int32),
-        starts=np.cumsum([0, *np.bincount(owners, minlength=len(names))], dtype=np.int64),
-        category_ids=np.array(category_ids, dtype=np.int64)[np.argsort(owners, kind="stable")],
+        starts=starts_of(owners[rows], len(names)),
+        category_ids=category_ids[rows],
         categories=categories,
+        headings=_headings(document["categories"], set(np.unique(category_ids).tolist())),
+        shapes=shapes.finish(rows, file) if shapes else None,
     )
 
 
-def _parse(file: Path) -> Any:
-    def without_mask(record: dict[str, Any]) -> dict[str, Any]:
-        # Polygons are most of the file. Dropping each as it is parsed keeps gigabytes out of memory.
-        record.pop("segmentation", None)
-        return record
-
-    try:
-        return json.loads(file.read_bytes(), object_hook=without_mask)
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8 text at byte {error.start}. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{file} is not valid JSON: {error}.") from None
-
-
-def _records(document: Any, name: str) -> list[dict[str, Any]]:
+def _each(document: Any, name: str, read: Callable[[Record], T]) -> list[T]:
     records = document.get(name) if isinstance(document, dict) else None
     if not records or not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise ValueError(f"it has no list of `{name}`. A COCO instances file has images, annotations and categories.")
-    return records
-
-
-def _field(record: dict[str, Any], name: str, where: str) -> Any:
-    if record.get(name) is None or isinstance(record[name], list | dict):
-        raise ValueError(f"{where} has no `{name}`.")
-    return record[name]
-
-
-def _whole(value: Any, name: str, where: str, limit: int) -> int:
+    values: list[T] = []
     try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = -1.0
-    if not (number.is_integer() and 0 <= number < limit):
-        raise ValueError(f"{where} has {name} {value!r}, which is not a whole number from 0 to {limit - 1:,}.")
-    return int(number)
+        values.extend(map(read, records))
+    except ValueError as error:
+        raise ValueError(f"{name}[{len(values)}] {error}") from None
+    return values
 
 
-def _image_id(value: Any) -> str:
-    """Ids are opaque, and matched by their text. A table tool turns 7 into 7.0."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def _image(record: Record) -> tuple[ImageId, str, list[int]]:
+    size = [fields.whole(record.get(side) or 0, side, 2**31) for side in ("height", "width")]
+    return fields.image_id(record, "id"), str(fields.field(record, "file_name")), size
 
 
-def _images(records: list[dict[str, Any]]) -> tuple[list[str], list[list[int]], dict[str, int]]:
-    names, sizes, positions = [], [], {}
-    for position, record in enumerate(records):
-        where = f"images[{position}]"
-        image_id = _image_id(_field(record, "id", where))
-        if image_id in positions:
-            raise ValueError(f"{where} repeats the image id {image_id}. Give each image its own.")
-        positions[image_id] = position
-        names.append(str(_field(record, "file_name", where)))
-        sizes.append([_whole(record.get(side) or 0, side, where, 2**31) for side in ("height", "width")])
-    return names, sizes, positions
+def _positions(ids: Sequence[ImageId]) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for position, image_id in enumerate(ids):
+        if positions.setdefault(str(image_id), position) != position:
+            raise ValueError(f"images[{position}] repeats the image id {image_id}. Give each image its own.")
+    return positions
 
 
-def _categories(records: list[dict[str, Any]]) -> dict[int, str]:
+def _category(record: Record) -> tuple[int, str]:
+    return fields.whole(fields.field(record, "id"), "id"), str(fields.field(record, "name"))
+
+
+def _categories(listed: list[tuple[int, str]]) -> dict[int, str]:
     categories: dict[int, str] = {}
-    for position, record in enumerate(records):
-        where = f"categories[{position}]"
-        category_id = _whole(_field(record, "id", where), "id", where, 2**53)
-        name = str(_field(record, "name", where))
+    for category_id, name in listed:
         if categories.setdefault(category_id, name) != name:
             raise ValueError(f"the category id {category_id} is both {categories[category_id]!r} and {name!r}.")
     return categories
 
 
-def _objects(
-    records: list[dict[str, Any]], positions: dict[str, int], categories: dict[int, str]
-) -> tuple[list[int], list[int]]:
-    owners, category_ids = [], []
-    for position, record in enumerate(records):
-        where = f"annotations[{position}]"
-        category_id = _whole(_field(record, "category_id", where), "category_id", where, 2**53)
-        if category_id not in categories:
-            raise ValueError(
-                f"{where} has category_id {category_id}, which the file does not define. "
-                f"Its ids are {some_of(sorted(categories), 20)}."
-            )
-        owner = positions.get(_image_id(_field(record, "image_id", where)))
-        if owner is not None:
-            owners.append(owner)
-            category_ids.append(category_id)
-    if not owners:
-        raise ValueError(
-            f"no annotation belongs to a listed image: the first has image_id {records[0]['image_id']!r}, "
-            f"and the images' ids are {some_of(positions)}."
-        )
-    return owners, category_ids
+def _headings(records: list[Record], used: set[int]) -> frozenset[int]:
+    """Roboflow declares the project's name as a category, and as the supercategory of all the others."""
+    parents = {_category(record)[0]: str(record.get("supercategory")) for record in records}
+    return frozenset(
+        category_id
+        for category_id, name in map(_category, records)
+        if category_id not in used
+        and len(parents) > 1
+        and all(parent == name for other, parent in parents.items() if other != category_id)
+    )

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from framework.data.frames import FramedTruth
 from framework.errors import UserError
-from framework.structures import ImageBatch
+from framework.structures import ImageBatch, map_tensors
 
 Sample = tuple[Tensor, Any]
 Namer = Callable[[int], str]  # from a sample's place in the batch to its name
+Collate = Callable[[Sequence[Sample], Namer, int], tuple[Any, Any]]
 
 
 def collate_classification(samples: Sequence[Sample], name: Namer, num_classes: int) -> tuple[Tensor, Tensor]:
@@ -34,28 +36,38 @@ def collate_classification(samples: Sequence[Sample], name: Namer, num_classes: 
 
 
 def collate_detection(samples: Sequence[Sample], name: Namer, num_classes: int) -> tuple[ImageBatch, list[Any]]:
-    """Padded images, and each image's dict as it is."""
+    """Padded images, and each image's target as it is."""
+    for place, (_, target) in enumerate(samples):
+        labels = (target.truth if isinstance(target, FramedTruth) else target)["labels"].tolist()
+        if wrong := [label for label in labels if not 0 <= label < num_classes]:
+            raise UserError(
+                f"{name(place)} has the label {wrong[0]}, but labels run from 0 to {num_classes - 1}, "
+                "with none for the background."
+            )
     images = [image for image, _ in samples]
     sizes = [(image.shape[1], image.shape[2]) for image in images]
-    return ImageBatch(_padded(images), sizes), [target for _, target in samples]
+    return ImageBatch(_padded(images), sizes), [_shared(target) for _, target in samples]
 
 
-COLLATE = {"classification": collate_classification, "detection": collate_detection}
+def _shared(target: Any) -> Any:
+    return map_tensors(lambda tensor: _in_shared_memory(tensor.contiguous()), target)
+
+
+def _in_shared_memory(tensor: Tensor) -> Tensor:
+    """In a worker. Left to the queue, this would fail on a thread that tells nobody, and the run would hang."""
+    try:
+        return tensor if get_worker_info() is None else tensor.share_memory_()
+    except RuntimeError as error:
+        raise UserError(
+            f"The workers have too little shared memory for {tensor.nbytes / 2**20:.0f} MiB more of a batch ({error}). "
+            "Enlarge /dev/shm (in Docker: --shm-size 8g), or set DATALOADER.NUM_WORKERS 0."
+        ) from None
 
 
 def _padded(images: list[Tensor]) -> Tensor:
     channels, height, width = (max(image.shape[axis] for image in images) for axis in range(3))
     batch = torch.zeros(len(images), height, width, channels, dtype=images[0].dtype)
-    if get_worker_info() is not None:
-        # Left to the queue, this would fail on a thread that tells nobody, and the run would hang.
-        try:
-            batch.share_memory_()
-        except RuntimeError as error:
-            raise UserError(
-                f"The workers have too little shared memory for a batch of {batch.nbytes / 2**20:.0f} MiB ({error}). "
-                "Enlarge /dev/shm (in Docker: --shm-size 8g), or set DATALOADER.NUM_WORKERS 0."
-            ) from None
-    batch = batch.permute(0, 3, 1, 2)
+    batch = _in_shared_memory(batch).permute(0, 3, 1, 2)
     for slot, image in zip(batch, images, strict=True):
         slot[:, : image.shape[1], : image.shape[2]] = image.as_subclass(Tensor)
     return batch

@@ -1,96 +1,108 @@
-"""Building the config's datasets, and giving them one interface."""
+"""Registered datasets, end to end, under one list of classes."""
 
 import bisect
 import hashlib
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from framework.components import Component
-from framework.config.node import Config
-from framework.data.location import dataset_root
-from framework.errors import UserError, some_of
-from framework.registry import DATASETS
-from framework.seeding import keeping_random_state, reseed
+import numpy as np
+from numpy.typing import NDArray
+
+from framework.data.detection_dataset import DetectionDataset
+from framework.data.ground_truth import Truth
+from framework.errors import UserError
+from framework.task import Vocabulary
+
+
+@dataclass(frozen=True)
+class Part:
+    """One registered dataset. `relabel` has the joined label of each of its own, or is None where they are the same."""
+
+    name: str
+    samples: Any
+    relabel: NDArray[np.int64] | None = None
+
+    def labels(self, own: Any) -> Any:
+        if self.relabel is None:
+            return own
+        own = np.asarray(own)
+        if own.size and not (own.dtype.kind in "iu" and 0 <= own.min() <= own.max() < len(self.relabel)):
+            raise UserError(f"it has the label {own.tolist()}, not an integer from 0 to {len(self.relabel) - 1}.")
+        return self.relabel[own.astype(np.int64)]
+
+    def relabelled(self, sample: Any) -> Any:
+        if self.relabel is None or not isinstance(sample, tuple | list) or len(sample) != 2:
+            return sample
+        image, target = sample
+        if isinstance(target, Mapping):
+            return image, {key: self.labels(value) if key == "labels" else value for key, value in target.items()}
+        return image, operator.index(self.labels(target))
 
 
 class Dataset:
-    """One or more registered datasets, end to end, with the same classes."""
-
-    def __init__(self, parts: Sequence[tuple[str, Any]], classes: list[str]) -> None:
-        self.classes = classes
-        self._parts = parts
-        self._starts = [0, *itertools.accumulate(len(part) for _, part in parts)]
+    def __init__(self, parts: Sequence[Part], vocabulary: Vocabulary) -> None:
+        self.parts, self.vocabulary, self.classes = parts, vocabulary, vocabulary.classes
+        self._starts = [0, *itertools.accumulate(len(part.samples) for part in parts)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        _, part, position = self._find(index)
-        return part[position]
+        part, position = self._find(index)
+        return part.relabelled(part.samples[position])
+
+    def image_and_truth(self, index: int) -> tuple[Any, Truth] | None:
+        """For scoring, where the dataset has an index: with the crowd regions, areas and ids that training omits."""
+        part, position = self._find(index)
+        if not isinstance(part.samples, DetectionDataset):
+            return None
+        return part.relabelled((part.samples.image(position), part.samples.truth.of_image(position)))
 
     def describe(self, index: int) -> str:
         """For messages: the sample's file, where its dataset can tell."""
-        name, part, position = self._find(index)
-        if hasattr(part, "file_name"):
-            return str(part.file_name(position))
+        part, position = self._find(index)
+        if hasattr(part.samples, "file_name"):
+            return str(part.samples.file_name(position))
         # torchvision's ImageFolder and its kin keep (path, label) pairs here.
-        if hasattr(part, "imgs") and hasattr(part, "samples"):
-            return str(part.samples[position][0])
-        return f"sample {position} of the dataset {name!r}"
+        if hasattr(part.samples, "imgs") and hasattr(part.samples, "samples"):
+            return str(part.samples.samples[position][0])
+        return f"sample {position} of the dataset {part.name!r}"
+
+    def aspect_groups(self) -> NDArray[np.int64]:
+        """For each sample, 1 if it is taller than wide, 0 if not, and 2 if its dataset does not tell."""
+        return np.array(
+            [
+                operator.gt(*part.samples.size_of(position)) if hasattr(part.samples, "size_of") else 2
+                for part in self.parts
+                for position in range(len(part.samples))
+            ],
+            dtype=np.int64,
+        )
+
+    def image_labels(self) -> list[list[int]]:
+        """The labels in each sample, without loading it."""
+        for part in self.parts:
+            if not hasattr(part.samples, "labels_of"):
+                raise UserError(
+                    f"DATALOADER.REPEAT_THRESHOLD needs the labels in each image, but the dataset {part.name!r} has "
+                    "no method `labels_of(index)`."
+                )
+        return [
+            list(map(int, part.labels(part.samples.labels_of(position))))
+            for part in self.parts
+            for position in range(len(part.samples))
+        ]
 
     @property
     def fingerprint(self) -> str:
         """Changes with the classes, a part's length, or the `fingerprint` that a part may have."""
-        facts = [self.classes, *((len(part), getattr(part, "fingerprint", "")) for _, part in self._parts)]
-        return hashlib.sha256(ascii(facts).encode()).hexdigest()
+        facts = [self.classes, *((len(part.samples), getattr(part.samples, "fingerprint", "")) for part in self.parts)]
+        return hashlib.sha256(ascii(facts + self.vocabulary.keypoints).encode()).hexdigest()
 
-    def _find(self, index: int) -> tuple[str, Any, int]:
+    def _find(self, index: int) -> tuple[Part, int]:
         index = range(len(self))[index]
         number = bisect.bisect_right(self._starts, index) - 1
-        return *self._parts[number], index - self._starts[number]
-
-
-def build_training_set(cfg: Config) -> Dataset:
-    if not cfg.DATASETS.TRAIN:
-        raise UserError("DATASETS.TRAIN is empty. Name a registered dataset; `visionrig list` shows them.")
-    return build_dataset(cfg, cfg.DATASETS.TRAIN)
-
-
-def build_dataset(cfg: Config, choices: Sequence[Config], classes: Sequence[str] | None = None) -> Dataset:
-    """`classes` are the ones that the labels have to mean. By default they are the first dataset's."""
-    parts = []
-    for choice in choices:
-        component = Component(DATASETS, choice)
-        root = dataset_root(cfg, component)
-        if root:
-            component.args.pop("root", None)  # --data replaces it
-        with keeping_random_state():
-            # The same seed for all, so that datasets that each make one random split agree on it.
-            reseed(cfg.SEED, "dataset")
-            part = component.build(root=root, training_classes=classes)
-        if not (hasattr(part, "__len__") and hasattr(part, "__getitem__") and len(part)):
-            raise UserError(f"{choice.where('NAME')}: {component} is empty, or is not a sequence of samples.")
-        own = _classes(cfg, part, component)
-        if classes is not None and own != list(classes):
-            raise UserError(
-                f"{choice.where('NAME')}: {component} has {len(own)} classes ({some_of(own)}), but the model's are "
-                f"{len(classes)} others or in another order ({some_of(classes)}). Their labels would not agree."
-            )
-        classes = own
-        parts.append((choice.NAME, part))
-    return Dataset(parts, list(classes or ()))
-
-
-def _classes(cfg: Config, part: Any, component: Component) -> list[str]:
-    count = cfg.MODEL.NUM_CLASSES
-    names = getattr(part, "classes", None)
-    names = [str(name) for name in (range(count) if names is None else names)]
-    if not names:
-        raise UserError(f"{component} has no `classes`. Give it a list of their names, or set MODEL.NUM_CLASSES.")
-    if 0 < count < len(names):
-        raise UserError(
-            f"{cfg.MODEL.where('NUM_CLASSES')} is {count}, but {component} has {len(names)} classes. "
-            "Leave the key at 0 to take the number from the data."
-        )
-    return names + [f"(unused {label})" for label in range(len(names), count)]
+        return self.parts[number], index - self._starts[number]

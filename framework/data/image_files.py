@@ -1,13 +1,21 @@
-"""Finding the image files that an annotation file names."""
+"""Finding the image files that an annotation file names, and what their headers say."""
 
 import functools
 import os
 import posixpath
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from PIL import ExifTags, Image
 
 from framework.errors import UserError, some_of
 from framework.log import logger
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 
 def find_images(names: list[str], folder: Path, source: Path) -> list[str]:
@@ -38,3 +46,22 @@ def find_images(names: list[str], folder: Path, source: Path) -> list[str]:
         )
     logger.warning(f"{source}: {len(found)} images are not at their recorded paths, and were found by name.")
     return [found.get(name, name) for name in names]
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"{path} cannot be read as an image: {error}. Replace it, or remove its record.") from None
+
+
+def is_turned(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+
+
+def shown_size(path: Path) -> tuple[int, int]:
+    """The (height, width) after EXIF rotation."""
+    with opened(path) as image:
+        return (image.width, image.height) if is_turned(image) else (image.height, image.width)

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 from torchvision import tv_tensors
 
+from framework.data.image_files import is_turned, opened
 from framework.errors import UserError
-
-_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
 
 def read_image(path: Path, size: tuple[int, int] | None = None) -> Image.Image:
@@ -18,14 +17,10 @@ def read_image(path: Path, size: tuple[int, int] | None = None) -> Image.Image:
 
     EXIF rotation is applied, unless only the unrotated image has that size.
     """
-    try:
-        with Image.open(path) as image:
-            image.load()
-            turns = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            if not (turns and size == (image.height, image.width) and image.height != image.width):
-                ImageOps.exif_transpose(image, in_place=True)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} cannot be read as an image: {error}. Replace it, or remove its record.") from None
+    with opened(path) as image:
+        image.load()
+        if not (is_turned(image) and size == (image.height, image.width) and image.height != image.width):
+            ImageOps.exif_transpose(image, in_place=True)
     if size is not None and size != (image.height, image.width):
         raise UserError(
             f"{path} is {image.width}x{image.height} pixels, but its record says {size[1]}x{size[0]}. "

@@ -1,5 +1,7 @@
 """Which samples make up a batch."""
 
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,11 +25,25 @@ class BatchPlan:
 
 
 class TrainingSampler:
-    """The global batch at a step as a function of the seed and that step. An epoch shows every sample once."""
+    """The global batch at a step as a function of the seed and that step.
 
-    def __init__(self, length: int, batch_size: int, seed: int) -> None:
-        self._length, self._batch_size, self._seed = length, batch_size, seed
-        self.iters_per_epoch = -(-length // batch_size)
+    Args:
+        groups: a number for each sample. A batch holds samples of one group, but for what is left over of each.
+        repeats: how often an epoch shows each sample, on average. By default that is once.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        batch_size: int,
+        seed: int,
+        groups: NDArray[np.int64] | None = None,
+        repeats: NDArray[np.float64] | None = None,
+    ) -> None:
+        self._samples, self._batch_size, self._seed = length, batch_size, seed
+        self._groups, self._repeats = groups, repeats
+        self.epoch_length = length if repeats is None else round(repeats.sum())
+        self.iters_per_epoch = -(-self.epoch_length // batch_size)
         self._epoch = -1
         self._order: NDArray[np.int64] = np.empty(0, dtype=np.int64)
 
@@ -35,7 +51,7 @@ class TrainingSampler:
         """A rank's slice. Slices differ by one sample at most, and the larger come first."""
         epoch, batch = divmod(step, self.iters_per_epoch)
         start = batch * self._batch_size
-        total = min(self._batch_size, self._length - start)
+        total = min(self._batch_size, self.epoch_length - start)
         each, extra = divmod(total, world_size)
         size = each + (rank < extra)
         # A rank with no samples still has to take part in the step, so it repeats the batch's first.
@@ -46,9 +62,43 @@ class TrainingSampler:
     def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
         if epoch != self._epoch:
             # RandomState, unlike Generator, promises the same numbers in every NumPy version.
-            self._order = np.random.RandomState(derive_seed(self._seed, "order", epoch)).permutation(self._length)
-            self._epoch = epoch
+            random = np.random.RandomState(derive_seed(self._seed, "order", epoch))
+            order = random.permutation(self._samples)
+            if self._repeats is not None:
+                order = random.permutation(np.repeat(order, _rounded(self._repeats[order], self.epoch_length, random)))
+            if self._groups is not None:
+                order = _grouped(order, self._groups, self._batch_size, random)
+            self._order, self._epoch = order, epoch
         return self._order
+
+
+def _rounded(repeats: NDArray[np.float64], total: int, random: np.random.RandomState) -> NDArray[np.int64]:
+    """Rounds each up or down by the odds of its fraction, and yet to a fixed total: every epoch is as long."""
+    counts = np.floor(repeats).astype(np.int64)
+    if spare := total - counts.sum():
+        ends = np.cumsum(repeats - counts)
+        marks = (np.arange(spare) + random.uniform()) * ends[-1] / spare
+        counts += np.bincount(np.searchsorted(ends[:-1], marks, side="right"), minlength=len(counts))
+    return counts
+
+
+def _grouped(
+    order: NDArray[np.int64], groups: NDArray[np.int64], batch_size: int, random: np.random.RandomState
+) -> NDArray[np.int64]:
+    members = [order[groups[order] == group] for group in np.unique(groups)]
+    whole, rests = zip(*(np.split(each, [len(each) - len(each) % batch_size]) for each in members), strict=True)
+    batches, last = np.split(np.concatenate([*whole, *rests]), [len(order) - len(order) % batch_size])
+    return np.concatenate([random.permutation(batches.reshape(-1, batch_size)).ravel(), last])
+
+
+def repeat_factors(labels: Sequence[Iterable[int]], threshold: float) -> NDArray[np.float64]:
+    """For each image, sqrt(threshold / f) and at least 1, where f is the share of images that have its rarest class.
+
+    This is the rule of LVIS (Gupta, Dollár and Girshick, 2019).
+    """
+    images_with = Counter(label for each in labels for label in set(each))
+    rarest = np.array([min((images_with[label] for label in each), default=np.inf) for each in labels])
+    return np.maximum(1, np.sqrt(threshold * len(labels) / rarest))
 
 
 def evaluation_plans(length: int, batch_size: int, seed: int) -> list[BatchPlan]:

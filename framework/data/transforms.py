@@ -1,14 +1,125 @@
-"""The built-in transforms."""
+"""The built-in transforms. Each takes an image's boxes, masks and keypoints along, and serves for a classifier too."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchvision import ops, tv_tensors
 from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional
 
+from framework.data.collate import Sample
 from framework.errors import UserError
 from framework.registry import TRANSFORMS
 
+_GREY = 128
+
 
 @TRANSFORMS.register("resize")
-def resize(input_size: list[int]) -> v2.Transform:
+def resize(sample: Sample, input_size: list[int]) -> Sample:
     """Resizes to exactly INPUT.SIZE, a height and a width; one number gives a square."""
+    return _resized(sample, *_height_and_width(input_size))
+
+
+@TRANSFORMS.register("resize_short_side")
+def resize_short_side(sample: Sample, short_sides: list[int], longest_side: int) -> Sample:
+    """Scales the short side to one of INPUT.MIN_SIZE_*, or less where the long one would pass INPUT.MAX_SIZE_*."""
+    if not short_sides or min(*short_sides, longest_side) < 1:
+        raise UserError(f"resize_short_side needs sizes above 0, not {short_sides} and {longest_side}.")
+    size = sample[0].shape[-2:]
+    short_side = short_sides[int(torch.randint(len(short_sides), ()))]
+    return _scaled(sample, min(short_side / min(size), longest_side / max(size)))
+
+
+@TRANSFORMS.register("flip")
+def flip(sample: Sample, p: float = 0.5) -> Sample:
+    """Mirrors left and right with the probability `p`. Left and right keypoints change places."""
+
+    def mirrored(part: Tensor) -> Tensor:
+        flipped = functional.horizontal_flip(part)
+        if isinstance(part, tv_tensors.KeyPoints):
+            flipped[..., 0] += 1  # torchvision mirrors boxes to W - x, but points to W - 1 - x
+        return flipped
+
+    return _moved(sample, mirrored) if torch.rand(()) < p else sample
+
+
+@TRANSFORMS.register("crop")
+def crop(sample: Sample, min_fraction: float = 0.7, p: float = 1.0) -> Sample:
+    """Cuts out a random part with the probability `p`. Each side keeps from `min_fraction` to all of its length."""
+    if not 0 < min_fraction <= 1:
+        raise UserError(f"crop's min_fraction is above 0 and at most 1, not {min_fraction}.")
+    if torch.rand(()) >= p:
+        return sample
+    height, width = (max(1, round(side * _uniform(min_fraction, 1))) for side in sample[0].shape[-2:])
+    return _cropped(sample, height, width)
+
+
+@TRANSFORMS.register("large_scale_jitter")
+def large_scale_jitter(sample: Sample, input_size: list[int], min_scale: float = 0.1, max_scale: float = 2.0) -> Sample:
+    """Fits the image into INPUT.SIZE times a random scale, and then crops it, or pads it with grey, to INPUT.SIZE."""
+    if not 0 < min_scale <= max_scale:
+        raise UserError(f"large_scale_jitter needs 0 < min_scale <= max_scale, not {min_scale} and {max_scale}.")
+    height, width = _height_and_width(input_size)
+    fit = min(height / sample[0].shape[-2], width / sample[0].shape[-1])
+    sample = _scaled(sample, fit * _uniform(min_scale, max_scale))
+    sample = _cropped(sample, min(height, sample[0].shape[-2]), min(width, sample[0].shape[-1]))
+    padding = [0, 0, width - sample[0].shape[-1], height - sample[0].shape[-2]]
+    image, grey = sample[0], 0 if sample[0].is_floating_point() else _GREY
+    return _moved(sample, lambda part: functional.pad(part, padding, fill=grey if part is image else 0))
+
+
+@TRANSFORMS.register("color_jitter")
+def color_jitter(brightness: float = 0.2, contrast: float = 0.2, saturation: float = 0.2, hue: float = 0.0) -> Any:
+    """Changes brightness, contrast, saturation and hue at random, each by up to that share."""
+    try:
+        return v2.ColorJitter(brightness, contrast, saturation, hue)
+    except ValueError as error:
+        raise UserError(f"color_jitter: {error}") from None
+
+
+def _height_and_width(input_size: list[int]) -> tuple[int, int]:
     if len(input_size) not in (1, 2):
         raise UserError(f"INPUT.SIZE is a height and a width, or one number for both, not {input_size}.")
-    return v2.Resize((input_size[0], input_size[-1]), antialias=True)
+    return input_size[0], input_size[-1]
+
+
+def _uniform(low: float, high: float) -> float:
+    return low + (high - low) * float(torch.rand(()))
+
+
+def _moved(sample: Sample, move: Callable[[Tensor], Tensor]) -> Sample:
+    image, target = sample
+    if isinstance(target, dict):
+        target = {key: move(part) if isinstance(part, tv_tensors.TVTensor) else part for key, part in target.items()}
+    return move(image), target
+
+
+def _resized(sample: Sample, height: int, width: int) -> Sample:
+    def resized(part: Tensor) -> Tensor:
+        if isinstance(part, tv_tensors.Mask):
+            # torchvision's own choice for masks, `nearest`, moves them by half a pixel against the image.
+            exact = functional.InterpolationMode.NEAREST_EXACT
+            return tv_tensors.Mask(functional.resize_image(part.as_subclass(Tensor), [height, width], exact))
+        return functional.resize(part, [height, width], antialias=True)
+
+    return _moved(sample, resized)
+
+
+def _scaled(sample: Sample, scale: float) -> Sample:
+    return _resized(sample, *(max(1, round(side * scale)) for side in sample[0].shape[-2:]))
+
+
+def _cropped(sample: Sample, height: int, width: int) -> Sample:
+    """At a random place. The box of an object that is cut shrinks to what is left of its mask."""
+    full_height, full_width = sample[0].shape[-2:]
+    top, left = int(torch.randint(full_height - height + 1, ())), int(torch.randint(full_width - width + 1, ()))
+    image, target = _moved(sample, lambda part: functional.crop(part, top, left, height, width))
+    if isinstance(target, dict) and "masks" in target:
+        before, after = (each["masks"].as_subclass(Tensor).count_nonzero((1, 2)) for each in (sample[1], target))
+        cut = (after < before) & (after > 0)
+        pixels = ops.masks_to_boxes(target["masks"].as_subclass(Tensor)[cut])
+        target["boxes"][cut] = pixels + torch.tensor([0, 0, 1, 1])
+        target["boxes"][(after == 0) & (before > 0)] = 0
+    return image, target

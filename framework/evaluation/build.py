@@ -1,43 +1,58 @@
 """Building the evaluation from a config."""
 
+import functools
+import re
 from collections import Counter
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from framework.components import Component
 from framework.config.node import Config
-from framework.data.build import make_evaluation_loader, model_task
-from framework.data.datasets import build_dataset
+from framework.data.build import make_evaluation_loader
+from framework.data.datasets import Dataset
+from framework.data.joining import build_test_set
 from framework.distributed.device import choose_device
-from framework.errors import UserError
+from framework.evaluation.coco import CocoEvaluator
 from framework.evaluation.evaluate import Evaluation, EvaluationSet
+from framework.evaluation.predicting import classify, detect
 from framework.registry import EVALUATORS
 from framework.solver.precision import choose_precision
+from framework.task import Vocabulary, task_of
 
-_DEFAULT_EVALUATORS = {"classification": "accuracy"}
 
+def build_evaluation(cfg: Config, vocabulary: Vocabulary, folder: Path) -> tuple[Evaluation, Vocabulary]:
+    """The evaluation of DATASETS.TEST, and its vocabulary: what is given, and else the first test set's.
 
-def build_evaluation(cfg: Config, classes: Sequence[str] | None) -> tuple[Evaluation, list[str]]:
-    """The evaluation of DATASETS.TEST, and its classes: those given, or else the first test set's."""
-    task = model_task(cfg)
-    if task not in _DEFAULT_EVALUATORS:
-        raise UserError(f"A {task} model cannot be evaluated yet. Set DATASETS.TEST [] to train it.")
-    choices = cfg.TEST.choices("EVALUATORS", cfg.TEST.EVALUATORS or [_DEFAULT_EVALUATORS[task]])
-    evaluators = [Component(EVALUATORS, choice) for choice in choices]
-
+    Evaluators write into `folder` and, for test sets after the first, into a folder in it of the set's name.
+    """
     sets: list[EvaluationSet] = []
     uses: Counter[str] = Counter()
     for choice in cfg.DATASETS.TEST:
-        dataset = build_dataset(cfg, [choice], classes)
-        classes = dataset.classes
+        dataset = build_test_set(cfg, choice, vocabulary)
+        vocabulary = dataset.vocabulary
         uses[choice.NAME] += 1
         name = choice.NAME if uses[choice.NAME] == 1 else f"{choice.NAME}_{uses[choice.NAME]}"
-        sets.append(
-            EvaluationSet(f"{name}/" if sets else "", make_evaluation_loader(cfg, dataset), dataset.fingerprint)
-        )
-    names = list(classes or ())
+        own_folder = folder / re.sub(r"[^\w-]", "_", name) if sets else folder
+        make_evaluators = functools.partial(_evaluators, cfg, dataset, own_folder)
+        for evaluator in make_evaluators():
+            if isinstance(evaluator, CocoEvaluator):
+                evaluator.announce()
+        loader = make_evaluation_loader(cfg, dataset)
+        sets.append(EvaluationSet(f"{name}/" if sets else "", loader, make_evaluators, dataset.fingerprint))
+    predict = functools.partial(detect, num_classes=len(vocabulary.classes)) if task_of(cfg).detects else classify
+    return Evaluation(sets, predict, choose_precision(cfg.SOLVER.PRECISION, choose_device(cfg))), vocabulary
 
-    def make_evaluators() -> list[Any]:
-        return [evaluator.build(num_classes=len(names), classes=names) for evaluator in evaluators]
 
-    return Evaluation(sets, make_evaluators, choose_precision(cfg.SOLVER.PRECISION, choose_device(cfg))), names
+def _evaluators(cfg: Config, dataset: Dataset, folder: Path) -> list[Any]:
+    task = task_of(cfg)
+    supplied = {
+        "num_classes": len(dataset.classes),
+        "classes": dataset.classes,
+        "test_set": dataset,
+        "task": task,
+        "results_folder": folder,
+        "cap": cfg.TEST.DETECTIONS_PER_IMAGE,
+        "sigmas": cfg.TEST.KEYPOINT_OKS_SIGMAS,
+    }
+    choices = cfg.TEST.choices("EVALUATORS", cfg.TEST.EVALUATORS or ["coco" if task.detects else "accuracy"])
+    return [Component(EVALUATORS, choice).build(**supplied) for choice in choices]

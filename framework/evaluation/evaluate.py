@@ -5,23 +5,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from framework.data.loader import EvaluationLoader
 from framework.data.prefetcher import Prefetcher
 from framework.distributed import group
 from framework.distributed.wrapping import share_buffers
 from framework.errors import UserError
-from framework.files import scalars_as_json, write_text
+from framework.evaluation.summary import Results
 from framework.log import progress_bar
 from framework.solver.precision import Precision
-from framework.structures import map_tensors
-
-Results = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,7 @@ class EvaluationSet:
 
     prefix: str
     loader: EvaluationLoader
+    make_evaluators: Callable[[], list[Any]]
     fingerprint: str
 
 
@@ -42,7 +39,7 @@ class Evaluation:
     """
 
     sets: Sequence[EvaluationSet]
-    make_evaluators: Callable[[], list[Any]]
+    predict: Callable[..., tuple[Any, Any]]
     precision: Precision
 
     def start(self) -> None:
@@ -56,10 +53,14 @@ class Evaluation:
 
     def metric_names(self) -> list[str] | None:
         """The results to come, if every evaluator declares its `metrics`."""
-        declared = [getattr(evaluator, "metrics", None) for evaluator in self.make_evaluators()]
-        if not all(declared):
+        declared = [
+            (test_set.prefix, getattr(evaluator, "metrics", None))
+            for test_set in self.sets
+            for evaluator in test_set.make_evaluators()
+        ]
+        if any(names is None for _, names in declared):
             return None
-        return [test_set.prefix + name for test_set in self.sets for names in declared for name in names or ()]
+        return [prefix + name for prefix, names in declared for name in names or ()]
 
     def __call__(self, model: nn.Module) -> Results:
         """Every process calls this, and gets the same results."""
@@ -71,13 +72,13 @@ class Evaluation:
         return results
 
     def _score(self, model: nn.Module, test_set: EvaluationSet) -> Results:
-        evaluators = self.make_evaluators()
+        evaluators = test_set.make_evaluators()
         batches = Prefetcher(test_set.loader, self.precision.device)
         rounds = itertools.zip_longest(range(test_set.loader.rounds), batches)
         try:
             with progress_bar("Evaluating", test_set.loader.rounds) as bar:
                 for _, batch in rounds:
-                    mine = None if batch is None else self._predict(model, *batch)
+                    mine = None if batch is None else self.predict(model, *batch, self.precision)
                     for predictions, targets in filter(None, group.gather(mine)):
                         for evaluator in evaluators:
                             evaluator.process(predictions, targets)
@@ -85,24 +86,6 @@ class Evaluation:
         finally:
             batches.stop()
         return group.from_main(lambda: _computed(evaluators))
-
-    def _predict(self, model: nn.Module, images: Any, targets: Any) -> tuple[Any, Any]:
-        with self.precision.autocast():
-            predictions = model(images)
-        return map_tensors(_on_host, (predictions, targets))
-
-
-def describe_results(results: Results) -> str:
-    return "  ".join(f"{name} {'n/a' if value is None else format(value, '.4g')}" for name, value in results.items())
-
-
-def write_results(folder: Path, results: Results) -> Path:
-    write_text(folder / "results.json", scalars_as_json(results, indent=2))
-    return folder / "results.json"
-
-
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", torch.float32) if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.cpu()
 
 
 def _computed(evaluators: list[Any]) -> Results:

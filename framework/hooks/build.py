@@ -6,13 +6,15 @@ from framework.checkpoint.resume import RunRecord, continued_config, refuse_chan
 from framework.components import Component
 from framework.config.derived import output_dir
 from framework.config.node import Config
-from framework.data.datasets import Dataset, build_training_set
+from framework.data.datasets import Dataset
+from framework.data.joining import build_training_set
 from framework.distributed import group
 from framework.engine.hook import Hook, priority_value
 from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
 from framework.registry import HOOKS
 from framework.resolve import resolved
+from framework.task import Vocabulary
 
 _DEFAULTS = ("finite_guard", "checkpoint", "evaluation", "throughput", "logger")
 
@@ -34,18 +36,18 @@ def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
     cfg = continued_config(cfg, saved, group.world_size())
     if dataset is None and cfg.DATASETS.TRAIN:
         dataset = build_training_set(cfg)
-    classes, fingerprint = ([], "") if dataset is None else (dataset.classes, dataset.fingerprint)
+    vocabulary, fingerprint = (Vocabulary(), "") if dataset is None else (dataset.vocabulary, dataset.fingerprint)
     evaluation = None
     if cfg.DATASETS.TEST:
-        evaluation, classes = build_evaluation(cfg, classes or None)
+        evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder)
         fingerprint = " ".join([fingerprint, *(test_set.fingerprint for test_set in evaluation.sets)])
     if saved:
         refuse_changed_data(saved, fingerprint, folder)
     first_world_size = saved.first_world_size if saved else group.world_size()
     supplied = {
         "output_dir": folder,
-        "classes": classes,
-        "record": RunRecord(cfg.to_dict(), first_world_size, classes, fingerprint),
+        "classes": vocabulary.classes,
+        "record": RunRecord(cfg.to_dict(), first_world_size, vocabulary, fingerprint),
         "log_interval": cfg.LOG_INTERVAL,
         "checkpoint_period": cfg.SOLVER.CHECKPOINT_PERIOD,
         "keep": cfg.CHECKPOINT.KEEP,

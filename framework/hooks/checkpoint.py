@@ -55,7 +55,7 @@ class Checkpoint(Hook):
         if runner.rank == 0:
             record = self._record
             training = training_state(runner) | {"first_world_size": record.first_world_size, "data": record.data}
-            checkpoint = weight_file_content(runner.model, record.config, record.classes) | {"training": training}
+            checkpoint = weight_file_content(runner.model, record.config, record.vocabulary) | {"training": training}
             self._store.save(checkpoint, self._keep)
 
     def after_run(self, runner: Runner) -> None:
@@ -63,5 +63,5 @@ class Checkpoint(Hook):
             return  # a shorter length than the run has passed: these weights are not that run's end
         runner.call("before_save")
         if runner.rank == 0:
-            write_weights(self._folder / FINAL_WEIGHTS, runner.model, self._record.config, self._record.classes)
+            write_weights(self._folder / FINAL_WEIGHTS, runner.model, self._record.config, self._record.vocabulary)
             runner.logger.info(f"The final weights are in {self._folder / FINAL_WEIGHTS}")

@@ -8,7 +8,8 @@ from framework.checkpoint.resume import BEST_WEIGHTS, RunRecord
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.errors import UserError, suggest
-from framework.evaluation.evaluate import Evaluation, Results, describe_results, write_results
+from framework.evaluation.evaluate import Evaluation
+from framework.evaluation.summary import Results, describe_results, is_lower_better, write_results
 from framework.registry import HOOKS
 from framework.weights.weight_file import write_weights
 
@@ -39,13 +40,9 @@ class Evaluate(Hook):
             return
         runner.call("before_eval")
         runner.results = self._latest = self._evaluation(runner.model)
-        runner.logger.info(f"Evaluation at step {runner.steps_done}: {describe_results(self._latest)}")
-        for name, value in self._latest.items():
-            if value is not None:
-                runner.add_scalar(f"val/{name}", value)
-        if runner.rank == 0:
-            write_results(self._folder, self._latest)
-        self._keep_if_best(runner)
+        if self._latest:  # a test set with no annotations gives none
+            self._report(runner)
+            self._keep_if_best(runner)
         runner.notify("after_eval")
 
     def close(self) -> None:
@@ -56,6 +53,15 @@ class Evaluate(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best, self._latest = state["best"], state["latest"]
+
+    def _report(self, runner: Runner) -> None:
+        described = describe_results(self._latest, with_classes=runner.finished)
+        runner.logger.info(f"Evaluation at step {runner.steps_done}: {described}")
+        for name, value in self._latest.items():
+            if value is not None:
+                runner.add_scalar(f"val/{name}", value)
+        if runner.rank == 0:
+            write_results(self._folder, self._latest)
 
     def _choose_metric(self, names: list[str]) -> None:
         self._metric = self._metric or next(iter(names), "")
@@ -68,9 +74,8 @@ class Evaluate(Hook):
         if value is None or not math.isfinite(value):
             runner.logger.warning(f"{self._metric} has no value, so it cannot choose {BEST_WEIGHTS}.")
             return
-        lower_is_better = any(word in self._metric.rpartition("/")[2].lower() for word in ("loss", "error"))
-        if self._best is None or (value < self._best if lower_is_better else value > self._best):
+        if self._best is None or (value < self._best if is_lower_better(self._metric) else value > self._best):
             self._best = value
             runner.call("before_save")
             if runner.rank == 0:
-                write_weights(self._folder / BEST_WEIGHTS, runner.model, self._record.config, self._record.classes)
+                write_weights(self._folder / BEST_WEIGHTS, runner.model, self._record.config, self._record.vocabulary)

@@ -1,20 +1,23 @@
 """Building a model from a config, with its first weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from framework.components import Component
-from framework.config.node import Config
+from framework.config.node import Config, get_cfg
 from framework.data.build import memory_format
-from framework.data.datasets import build_training_set
+from framework.data.joining import build_training_set
 from framework.distributed.device import choose_device
 from framework.errors import UserError, some_of
 from framework.log import logger
+from framework.modeling.freezing import freeze
 from framework.plugins import import_plugins
-from framework.registry import BACKBONES, MODELS
+from framework.registry import BACKBONES, MODELS, PARTS, maker_name
 from framework.seeding import reseed
+from framework.task import Vocabulary, task_of
 from framework.weights.matching import match_weights
 from framework.weights.weight_file import Weights, read_weights
 
@@ -22,40 +25,53 @@ from framework.weights.weight_file import Weights, read_weights
 def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
     """The model to train, on its device, with MODEL.WEIGHTS or else the backbone's weights.
 
-    Without `classes` or MODEL.NUM_CLASSES, the training set is read to count the classes.
+    The training set is read if the model needs its keypoints, or its classes and these are not given.
     """
     import_plugins(cfg.PLUGINS)
-    if classes is None and not cfg.MODEL.NUM_CLASSES and Component(MODELS, cfg.MODEL).takes("num_classes"):
-        classes = build_training_set(cfg).classes
-    num_classes = cfg.MODEL.NUM_CLASSES or len(classes or ())
+    model = Component(MODELS, cfg.MODEL)
+    needs_classes = model.takes("classes") or (model.takes("num_classes") and not cfg.MODEL.NUM_CLASSES)
+    if (classes is None and needs_classes) or (task_of(cfg).keypoints and model.takes("num_keypoints")):
+        found = build_training_set(cfg).vocabulary
+        return build_starting_model(cfg, Vocabulary(list(classes or found.classes), found.keypoints))
+    return build_starting_model(cfg, Vocabulary(list(classes or ())))
+
+
+def build_starting_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
     if not cfg.MODEL.WEIGHTS:
-        return construct_model(cfg, num_classes, pretrained=True)
+        return construct_model(cfg, vocabulary, pretrained=True)
 
     weights = read_weights(cfg.MODEL.WEIGHTS)
-    model = construct_model(cfg, num_classes, pretrained=False)
+    model = construct_model(cfg, vocabulary, pretrained=False)
     match = match_weights(model, weights)
     if match.missing and cfg.MODEL.BACKBONE.WEIGHTS:
-        model = construct_model(cfg, num_classes, pretrained=True)
+        model = construct_model(cfg, vocabulary, pretrained=True)
     match.load_into(model, "the model")
-    if classes and weights.classes and not match.resized and weights.classes != list(classes):
-        logger.warning(f"The head starts as it was trained for other classes: {some_of(weights.classes)}.")
+    trained_for = weights.vocabulary.classes
+    if vocabulary.classes and trained_for and not match.resized and trained_for != vocabulary.classes:
+        logger.warning(f"The head starts as it was trained for other classes: {some_of(trained_for)}.")
     return model
 
 
-def build_trained_model(cfg: Config, num_classes: int, weights: Weights) -> nn.Module:
+def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -> nn.Module:
     """The model to evaluate: every one of its tensors comes from `weights`."""
-    model = construct_model(cfg, num_classes, pretrained=False)
+    model = construct_model(cfg, vocabulary, pretrained=False)
     match = match_weights(model, weights)
     match.require_whole("Evaluate it with the config and the data that it was trained with.")
     match.load_into(model, "the model")
     return model
 
 
-def construct_model(cfg: Config, num_classes: int, pretrained: bool) -> nn.Module:
+def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool) -> nn.Module:
     """`pretrained` loads MODEL.BACKBONE.WEIGHTS, which is wasted where other weights are about to replace them."""
     component = Component(MODELS, cfg.MODEL)
     reseed(cfg.SEED, "model")
-    supplied: dict[str, object] = {"num_classes": num_classes}
+    supplied: dict[str, object] = {
+        "num_classes": cfg.MODEL.NUM_CLASSES or len(vocabulary.classes),
+        "classes": vocabulary.classes,
+        "num_keypoints": len(vocabulary.keypoints) or None,
+        "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
+        **_makers(cfg, component),
+    }
     if component.takes("backbone") and "backbone" not in component.args:
         supplied["backbone"] = _build_backbone(cfg, pretrained)
     elif cfg.MODEL.BACKBONE.WEIGHTS:
@@ -71,6 +87,19 @@ def construct_model(cfg: Config, num_classes: int, pretrained: bool) -> nn.Modul
     return model.to(choose_device(cfg))
 
 
+def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
+    """The constructors of the neck and the heads, which only the model can give their shapes."""
+    task, defaults = task_of(cfg), get_cfg().MODEL
+    switched_on = {"ROI_MASK_HEAD": task.masks, "ROI_KEYPOINT_HEAD": task.keypoints}
+    makers = {}
+    for key, registry in PARTS.items():
+        if switched_on.get(key, True) and model.takes(maker_name(key)):
+            makers[maker_name(key)] = Component(registry, cfg.MODEL[key]).build
+        elif cfg.MODEL[key] != defaults[key]:
+            logger.warning(f"MODEL.{key} is not used: {model} has no such part.")
+    return makers
+
+
 def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:
     choice = cfg.MODEL.BACKBONE
     backbone = Component(BACKBONES, choice).build()
@@ -82,4 +111,10 @@ def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:
         except UserError as error:
             raise UserError(f"{choice.where('WEIGHTS')}: {error}") from None
         match.load_into(backbone, "the backbone")
+    if (choice.FREEZE_AT or choice.FROZEN_BN) and pretrained and not (choice.WEIGHTS or cfg.MODEL.WEIGHTS):
+        logger.warning(
+            "Parts of the backbone are frozen at random values. To train it from scratch, set "
+            "MODEL.BACKBONE.FREEZE_AT 0 and MODEL.BACKBONE.FROZEN_BN false."
+        )
+    freeze(backbone, choice.FREEZE_AT, choice.FROZEN_BN)
     return backbone

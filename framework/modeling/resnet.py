@@ -4,7 +4,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable
 
-from torch import nn
+from torch import Tensor, nn
 from torchvision import models
 
 from framework.registry import BACKBONES
@@ -31,6 +31,18 @@ class ResNet(nn.Sequential):
 
     out_channels: int
     head_name = "fc"
+
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        """The outputs of the four stages, at strides of 4 to 32."""
+        maps = []
+        for name, layer in self.named_children():
+            images = layer(images)
+            maps += [images] * name.startswith("layer")
+        return maps
+
+    def stage_parameters(self) -> list[list[nn.Parameter]]:
+        stages = [("conv1", "bn1"), *((name,) for name in _CHILDREN[4:])]
+        return [[weight for name in names for weight in self.get_submodule(name).parameters()] for names in stages]
 
     def rename_weight(self, key: str) -> str:
         """Scripts often keep the children as `base_model = nn.Sequential(*children)`, which numbers them."""

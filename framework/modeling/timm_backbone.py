@@ -1,8 +1,10 @@
 """timm's models as backbones."""
 
+import functools
+from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from framework.errors import UserError, suggest
 from framework.registry import BACKBONES
@@ -10,7 +12,7 @@ from framework.registry import BACKBONES
 
 @BACKBONES.register("timm")
 def timm_backbone(name: str, **options: Any) -> nn.Module:
-    """Any timm model, up to its pooled features. Other ARGS go to timm.create_model."""
+    """Any timm model, up to its pooled features or its feature maps. Other ARGS go to timm.create_model."""
     try:
         import timm
     except ModuleNotFoundError as error:
@@ -25,4 +27,25 @@ def timm_backbone(name: str, **options: Any) -> nn.Module:
         raise UserError(f"MODEL.BACKBONE.ARGS: timm cannot make {name!r} from them: {error}") from None
     model.out_channels = getattr(model, "head_hidden_size", model.num_features)
     model.head_name = model.pretrained_cfg.get("classifier")
+    model.feature_maps = functools.partial(_feature_maps, model)
+    model.stage_parameters = functools.partial(_stage_parameters, model)
     return model
+
+
+def _feature_maps(model: Any, images: Tensor) -> list[Tensor]:
+    """timm's own `features_only` renames the layers, after which the model's weight files would not fit."""
+    if hasattr(model, "forward_intermediates"):
+        return model.forward_intermediates(images, norm=True, output_fmt="NCHW", intermediates_only=True)
+    maps: list[Tensor] = []
+    with ExitStack() as hooks:
+        for feature in model.feature_info:
+            layer = model.get_submodule(feature["module"])
+            hooks.enter_context(layer.register_forward_hook(lambda layer, inputs, output: maps.append(output)))
+        model.forward_features(images)
+    return maps
+
+
+def _stage_parameters(model: Any) -> list[list[nn.Parameter]]:
+    from timm.models import group_parameters
+
+    return list(group_parameters(model, model.group_matcher(coarse=True), output_values=True).values())

@@ -66,6 +66,7 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
     in_file = {_WRAPPERS.sub("", str(key)) for key in weights.state}
     prefix = prefix if any(prefix + name in in_file for name in own_names) else ""
     head = getattr(model, "head_name", None)  # a backbone's file usually has the head that the backbone left out
+    transposed = {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, nn.ConvTranspose2d)}
 
     state, resized, unused, surplus = {}, {}, [], []
     for original, value in weights.state.items():
@@ -85,7 +86,7 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
         ours = theirs if is_lazy(own[name]) else _shape(own[name])
         if theirs == ours:
             state[name] = value
-        elif len(theirs) == len(ours) and theirs[1:] == ours[1:]:
+        elif len(theirs) == len(ours) and _inputs(theirs, name in transposed) == _inputs(ours, name in transposed):
             resized[name] = f"{name} is {theirs} in the file and {ours} here"
         else:
             raise UserError(f"{weights.source} is for another model: {name} is {theirs} there and {ours} here.")
@@ -100,6 +101,11 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
 
 def _shape(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, Tensor) else ()
+
+
+def _inputs(shape: tuple[int, ...], is_transposed: bool) -> tuple[int, ...]:
+    """A weight's shape without its number of outputs, which a transposed convolution has second."""
+    return shape[:1] + shape[2:] if is_transposed else shape[1:]
 
 
 def _is_counter(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Reading weight files of any common shape, and writing ours."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from framework.errors import UserError, some_of
+from framework.task import Vocabulary
 from framework.weights.sources import locate
 from framework.weights.torch_file import check_format, load_plain, save_plain
 
@@ -19,11 +20,11 @@ _STATE_KEYS = ("model", "state_dict", "model_state_dict")
 
 @dataclass(frozen=True)
 class Weights:
-    """`classes` and `config` are known only for the files that Visionrig writes."""
+    """`vocabulary` and `config` are known only for the files that Visionrig writes."""
 
     source: str
     state: Mapping[str, Any]
-    classes: list[str] | None = None
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
     config: dict[str, Any] | None = None
 
 
@@ -40,19 +41,24 @@ def read_weights(source: str) -> Weights:
     if not (isinstance(content.get("format"), int) and {"model", "config", "classes"} <= content.keys()):
         return Weights(source, state)
     check_format(content, FORMAT, path)
-    return Weights(source, state, list(content["classes"]) or None, content["config"])
+    return Weights(source, state, stored_vocabulary(content), content["config"])
 
 
-def weight_file_content(model: nn.Module, config: dict[str, Any], classes: list[str]) -> dict[str, Any]:
+def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:
+    return Vocabulary(list(content["classes"]), list(content.get("keypoints", ())))
+
+
+def weight_file_content(model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
     state = model.state_dict()
     for key, value in state.items():
         # A file that opens on a machine with no GPU, with or without map_location.
         state[key] = value.cpu() if isinstance(value, Tensor) else value
-    return {"format": FORMAT, "model": state, "config": config, "classes": classes}
+    keypoints = {"keypoints": vocabulary.keypoints} if vocabulary.keypoints else {}
+    return {"format": FORMAT, "model": state, "config": config, "classes": vocabulary.classes, **keypoints}
 
 
-def write_weights(path: Path, model: nn.Module, config: dict[str, Any], classes: list[str]) -> None:
-    save_plain(weight_file_content(model, config, classes), path)
+def write_weights(path: Path, model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary) -> None:
+    save_plain(weight_file_content(model, config, vocabulary), path)
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:

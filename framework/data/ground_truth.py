@@ -1,0 +1,75 @@
+"""An index's objects, image by image, under labels from 0."""
+
+from typing import Any
+
+import numpy as np
+
+from framework.data.index import Index
+from framework.data.masks import as_rle, extent, rle_size
+
+# One image's objects for scoring, in its own pixels. docs/detection.md lists the keys. Beside them, `bbox` has the
+# boxes as the file does: a round trip through corners could move an overlap of exactly 0.5 across the threshold.
+Truth = dict[str, Any]
+
+
+class GroundTruth:
+    """Categories with one name are one class.
+
+    Attributes:
+        classes: the names, in the order of their ids.
+        category_ids: the id that results give each class.
+        label_of: the label of each of the source's ids, but for its headings.
+        labels: (M,), each object's.
+    """
+
+    def __init__(self, index: Index) -> None:
+        assert index.shapes is not None
+        self.index, self.shapes = index, index.shapes
+        categories = {key: name for key, name in sorted(index.categories.items()) if key not in index.headings}
+        self.classes = list(dict.fromkeys(categories.values()))
+        by_name = {name: label for label, name in enumerate(self.classes)}
+        self.label_of = {key: by_name[name] for key, name in categories.items()}
+        used, places = np.unique(index.category_ids, return_inverse=True)
+        self.labels = np.array([self.label_of[key] for key in used.tolist()], dtype=np.int64)[places]
+        preferred = {categories[key]: key for key in [*reversed(categories), *reversed(used.tolist())]}
+        self.category_ids = [preferred[name] for name in self.classes]
+
+    @property
+    def has_masks(self) -> bool:
+        return self.shapes.masks is not None and bool(self.shapes.masks.buffer)
+
+    @property
+    def has_keypoints(self) -> bool:
+        return self.shapes.keypoints is not None and bool((self.shapes.keypoints[..., 2] > 0).any())
+
+    def packed_masks(self, position: int) -> list[bytes]:
+        masks, rows = self.shapes.masks, self.index.rows(position)
+        return [] if masks is None else [masks[row] for row in range(rows.start, rows.stop)]
+
+    def size(self, position: int) -> tuple[int, int]:
+        """The image's (height, width) or, where nothing records it, a size that holds its masks."""
+        if size := self.index.size(position):
+            return size
+        masks = list(filter(None, self.packed_masks(position)))
+        boxes = np.array([[0, 0, 0, 0], *(extent(mask)[0] for mask in masks)])
+        width, height = (np.clip(boxes[:, :2] + boxes[:, 2:], 0, 2**15).max(0) + 2).astype(int).tolist()
+        return next(filter(None, map(rle_size, masks)), (height, width))
+
+    def of_image(self, position: int, size: tuple[int, int] | None = None) -> Truth:
+        shapes, rows, size = self.shapes, self.index.rows(position), size or self.size(position)
+        boxes = shapes.boxes[rows]
+        truth = {
+            "image_id": self.index.image_id(position),
+            "size": size,
+            "bbox": boxes,
+            "boxes": np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]).astype(np.float32),
+            "labels": self.labels[rows],
+            "area": shapes.areas[rows],
+            "iscrowd": shapes.crowd[rows],
+            "difficult": shapes.difficult[rows],
+        }
+        if shapes.masks is not None:
+            truth["masks"] = [as_rle(mask, size) if mask else None for mask in self.packed_masks(position)]
+        if shapes.keypoints is not None:
+            truth["keypoints"] = shapes.keypoints[rows]
+        return truth

@@ -1,0 +1,100 @@
+"""Instance masks: from the forms that COCO files hold, to bytes for the index, to run-length encodings (RLE)."""
+
+import struct
+from typing import Any
+
+import numpy as np
+from hotcoco import mask as rle_codec
+from numpy.typing import NDArray
+
+Rle = dict[str, Any]  # COCO's compressed form: {"size": [height, width], "counts": text}
+
+_POLYGONS, _RLE = b"P", b"R"
+_SIZE = struct.Struct("<II")
+_GAP = np.array([np.nan]).tobytes()
+
+
+def pack_mask(segmentation: Any) -> tuple[bytes, int]:
+    """The mask, which is empty if there is none, and how many of its parts were dropped for having under 3 points."""
+    if not segmentation:
+        return b"", 0
+    try:
+        if isinstance(segmentation, dict):
+            return _pack_rle(segmentation), 0
+        if isinstance(segmentation, list):
+            return _pack_polygons(segmentation)
+    except (KeyError, TypeError, ValueError, OverflowError, struct.error) as error:
+        raise ValueError(f"has a `segmentation` that is neither polygons nor a whole RLE: {error}.") from None
+    raise ValueError("has a `segmentation` that is neither a list of polygons nor an RLE.")
+
+
+def _pack_rle(rle: Rle) -> bytes:
+    height, width = (int(side) for side in rle["size"])
+    counts = rle["counts"]
+    if not counts:
+        return b""
+    if isinstance(counts, list):
+        counts = [int(count) for count in counts]
+        if sum(counts) != height * width:
+            raise ValueError(f"its runs add up to {sum(counts)}, not to {height} × {width}")
+    compressed = rle_codec.merge([{"size": [height, width], "counts": counts}])
+    return _RLE + _SIZE.pack(height, width) + compressed["counts"]
+
+
+def _pack_polygons(parts: list[Any]) -> tuple[bytes, int]:
+    is_one = not isinstance(parts[0], list) or (len(parts) > 2 and all(len(part) == 2 for part in parts))
+    polygons = [np.array(part, dtype=np.float64).ravel() for part in ([parts] if is_one else parts)]
+    kept = [polygon for polygon in polygons if len(polygon) >= 6]
+    if any(len(polygon) % 2 or not np.isfinite(polygon).all() for polygon in kept):
+        raise ValueError("a polygon is pairs of numbers")
+    short = sum(0 < len(polygon) < 6 for polygon in polygons)
+    return _POLYGONS + b"".join(polygon.tobytes() + _GAP for polygon in kept) if kept else b"", short
+
+
+def _polygons(packed: bytes) -> list[NDArray[np.float64]]:
+    numbers = np.frombuffer(packed[1:])
+    return [part[:-1] for part in np.split(numbers, np.flatnonzero(np.isnan(numbers))[:-1] + 1)]
+
+
+def rle_size(packed: bytes) -> tuple[int, int] | None:
+    """The (height, width) that an RLE was made for. Polygons have none."""
+    return _SIZE.unpack_from(packed, 1) if packed.startswith(_RLE) else None
+
+
+def as_rle(packed: bytes, size: tuple[int, int]) -> Rle:
+    """A mask that is not empty, in an image of that (height, width)."""
+    if packed.startswith(_RLE):
+        return {"size": list(size), "counts": packed[1 + _SIZE.size :].decode()}
+    return _as_text(rle_codec.merge([rle_codec.fr_poly(polygon.tolist(), *size) for polygon in _polygons(packed)]))
+
+
+def box_rle(box: list[float], size: tuple[int, int]) -> Rle:
+    return _as_text(rle_codec.fr_bbox(box, *size))
+
+
+def extent(packed: bytes) -> tuple[list[float], float]:
+    """The box, as x, y, width and height, and the area of a mask that is not empty."""
+    if size := rle_size(packed):
+        rle = as_rle(packed, size)
+        return rle_codec.to_bbox(rle).tolist(), float(rle_codec.area(rle))
+    polygons = [polygon.reshape(-1, 2) for polygon in _polygons(packed)]
+    points = np.concatenate(polygons)
+    area = sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in (polygon.T for polygon in polygons))
+    return [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()], float(area)
+
+
+def encode(bitmap: NDArray[np.uint8]) -> Rle:
+    """From (H, W) zeros and ones, which are read fastest in Fortran order."""
+    return _as_text(rle_codec.encode(bitmap))
+
+
+def decode(rle: Rle) -> NDArray[np.uint8]:
+    return rle_codec.decode(rle)
+
+
+def rle_area(rle: Rle) -> int:
+    return rle_codec.area(rle)
+
+
+def _as_text(rle: Rle) -> Rle:
+    return {"size": list(rle["size"]), "counts": rle["counts"].decode()}

@@ -1,0 +1,123 @@
+"""Checking the objects that a reader found, and mending what has one sensible reading."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framework.data.image_files import shown_size
+from framework.data.index import Index, Shapes
+from framework.data.masks import extent, rle_size
+from framework.errors import UserError, some_of
+from framework.log import logger
+
+
+def repaired(index: Index, crowd_as_instances: bool, crowd_option: str) -> Index:
+    """With every size known where the images are at hand, no empty box, and every area the object's own.
+
+    `crowd_option` is how the user turns `crowd_as_instances` on.
+    """
+    index = _without_empty_boxes(_with_sizes(index))
+    shapes = _shapes(index)
+    _check_masks(index)
+    crowd = np.zeros_like(shapes.crowd) if crowd_as_instances else shapes.crowd
+    if len(crowd) and crowd.all():
+        raise UserError(
+            f"{index.source}: all {len(crowd)} annotations are crowd regions, which are neither trained on nor scored. "
+            f"Some tools flag every RLE mask so. To treat them as objects, give {crowd_option}."
+        )
+    if crowd.any():
+        logger.info(f"{index.source}: {crowd.sum()} crowd regions are left out of training, and ignored in scoring.")
+    if index.headings:
+        names = some_of(repr(index.categories[heading]) for heading in index.headings)
+        logger.info(f"{index.source}: {len(index.headings)} category is only the others' parent, not a class: {names}.")
+    return replace(index, shapes=replace(shapes, areas=_areas(index), crowd=crowd))
+
+
+def clipped_corners(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.float64]:
+    """From x, y, width and height to x1, y1, x2 and y2 inside images of (height, width), where 0 is an unknown side."""
+    limits = np.where(sizes > 0, sizes, np.inf)[..., [1, 0, 1, 0]]
+    return np.clip(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]), 0, limits)
+
+
+def _shapes(index: Index) -> Shapes:
+    assert index.shapes is not None
+    return index.shapes
+
+
+def _images_of(index: Index, objects: NDArray[np.bool_]) -> str:
+    return some_of(map(index.name, np.unique(index.owners()[objects]).tolist()))
+
+
+def _with_sizes(index: Index) -> Index:
+    unknown = np.flatnonzero(index.sizes.min(1) == 0).tolist()
+    if not unknown or index.folder is None:
+        return index
+    sizes = index.sizes.copy()
+    sizes[unknown] = [shown_size(index.path(position)) for position in unknown]
+    logger.info(f"{index.source}: {len(unknown)} images have no recorded size, so it was read from their files.")
+    return replace(index, sizes=sizes)
+
+
+def _without_empty_boxes(index: Index) -> Index:
+    boxes, sizes = _shapes(index).boxes, index.sizes[index.owners()]
+    corners = clipped_corners(boxes, sizes)
+    sides = corners[:, 2:] - corners[:, :2]
+    empty = (sides <= 0).any(1)
+    far_outside = (boxes[:, 2:] - sides > np.maximum(1, 0.1 * boxes[:, 2:])).any(1)
+    bad = int((empty | far_outside).sum())
+    if len(boxes) and (empty.all() or bad > max(2, len(boxes) / 2)):
+        raise UserError(
+            f"{index.source}: {bad} of its {len(boxes)} boxes are empty or reach well outside their images, as in "
+            f"{_images_of(index, empty | far_outside)}. Are they in another format, or for images of another size? "
+            "COCO's are x, y, width and height, and VOC's are two corners, all in pixels."
+        )
+    if len(boxes) and (np.abs(boxes) <= 1.01).all() and (np.where(sizes > 0, sizes, np.inf) > 16).all():
+        raise UserError(f"{index.source}: no box has a value above 1, so they look like fractions. Give pixels.")
+    # Rounding to two decimals takes many a box past the edge by a hair.
+    outside = (boxes[:, 2:] - sides > 0.1).any(1) & ~empty
+    if outside.any():
+        logger.warning(
+            f"{index.source}: {outside.sum()} boxes reach outside their images, and are clipped for training: "
+            f"{_images_of(index, outside)}."
+        )
+    if not empty.any():
+        return index
+    logger.warning(f"{index.source}: {empty.sum()} boxes are empty, and were dropped: {_images_of(index, empty)}.")
+    return index.keeping(~empty)
+
+
+def _check_masks(index: Index) -> None:
+    masks = _shapes(index).masks
+    if masks is None:
+        return
+    for row, owner in enumerate(index.owners().tolist()):
+        size = rle_size(masks[row])
+        if size and size != (index.size(owner) or size):
+            raise UserError(
+                f"{index.source}: {index.name(owner)} has the height and width {index.size(owner)}, but one of its "
+                f"RLE masks has {size}. Export the masks at the image's size."
+            )
+    lacking = np.diff(masks.starts) == 0
+    if lacking.any() and not lacking.all():
+        logger.warning(
+            f"{index.source}: {lacking.sum()} objects have no mask, so they count for boxes alone: "
+            f"{_images_of(index, lacking)}."
+        )
+
+
+def _areas(index: Index) -> NDArray[np.float64]:
+    shapes = _shapes(index)
+    given, box_areas = shapes.areas, shapes.boxes[:, 2:].prod(1)
+    image_areas = index.sizes[index.owners()].prod(1, dtype=np.int64)
+    # Wide bounds, since COCO's own areas may count a polygon's overlapping parts twice, or be a sliver of the box.
+    wrong = (given > 2 * (shapes.boxes[:, 2:] + 1).prod(1)) | (given < 1e-4 * box_areas)
+    wrong |= (given == image_areas) & (box_areas < 0.95 * image_areas)
+    if wrong.any():
+        logger.warning(f"{index.source}: {wrong.sum()} areas cannot be their objects', and were recomputed.")
+    redone = wrong | np.isnan(given)
+    areas = np.where(redone, box_areas, given)
+    if shapes.masks is not None:
+        for row in np.flatnonzero(redone).tolist():
+            areas[row] = (shapes.masks[row] and extent(shapes.masks[row])[1]) or areas[row]
+    return areas

@@ -1,0 +1,93 @@
+"""One sample's way from its dataset through the transforms, for each task."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from framework.data import frames, objects
+from framework.data.collate import Sample
+from framework.data.datasets import Dataset
+from framework.data.ground_truth import Truth
+from framework.data.images import as_tensor
+from framework.data.masks import encode, rle_area
+from framework.errors import UserError
+
+
+@dataclass(frozen=True)
+class SampleMaker:
+    """`needs` are the keys beyond boxes and labels that a detector's targets must have."""
+
+    transforms: Sequence[Callable[[Sample], Any]]
+    channels: int
+    needs: Sequence[str] = ()
+    flip_pairs: Sequence[tuple[int, int]] = ()
+
+    def for_classifier(self, dataset: Dataset, index: int) -> Sample:
+        sample = self._pair(dataset[index], "the dataset")
+        for transform in self.transforms:
+            sample = self._pair(transform(sample), "a transform")
+        return self._finished(*sample)
+
+    def for_detector(self, dataset: Dataset, index: int) -> Sample:
+        image, target = self._pair(dataset[index], "the dataset")
+        target = self._with_needs(objects.for_transforms(target, _size(image)))
+        image, target = self._transformed(image, target)
+        return self._finished(image, objects.for_model(target, _size(image), self.flip_pairs))
+
+    def for_detector_test(self, dataset: Dataset, index: int) -> Sample:
+        """The target stays in the image's own pixels."""
+        if scored := dataset.image_and_truth(index):
+            image, truth = self._pair(scored, "the dataset")
+        else:
+            image, target = self._pair(dataset[index], "the dataset")
+            truth = _truth(self._with_needs(objects.checked(target, _size(image))), index, _size(image))
+        size = _size(image)
+        image, probe = self._transformed(image, frames.probe(size))
+        return self._finished(image, frames.FramedTruth(frames.frame_of(probe, size), truth))
+
+    def _transformed(self, image: Tensor, target: objects.Target) -> Sample:
+        for transform in self.transforms:
+            size = _size(image)
+            image, after = self._pair(transform((image, dict(target))), "a transform")
+            target = objects.after_transform(target, after, size, _size(image))
+        return image, target
+
+    def _with_needs(self, target: objects.Target) -> objects.Target:
+        for key in self.needs:
+            if key not in target:
+                raise UserError(f"its target has no `{key}`, which the model needs.")
+        return target
+
+    def _pair(self, sample: Any, source: str) -> Sample:
+        if not isinstance(sample, tuple | list) or len(sample) != 2:
+            raise UserError(f"{source} returned a {type(sample).__name__}, not a pair (image, target).")
+        return as_tensor(sample[0], self.channels), sample[1]
+
+    def _finished(self, image: Tensor, target: Any) -> Sample:
+        if not image.is_floating_point() and len(image) != self.channels:
+            raise UserError(f"its image has {len(image)} channels, but MODEL.PIXEL_MEAN has {self.channels} values.")
+        return image, target
+
+
+def _size(image: Tensor) -> objects.Size:
+    return image.shape[-2], image.shape[-1]
+
+
+def _truth(target: objects.Target, index: int, size: objects.Size) -> Truth:
+    """What a dataset that has no index says of an image, with the rest filled in."""
+    truth = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in target.items()}
+    corners = truth["boxes"].astype(np.float64)
+    truth["bbox"] = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    areas = truth["bbox"][:, 2:].prod(1)
+    if "masks" in truth:
+        truth["masks"] = [encode(mask) if mask.any() else None for mask in truth["masks"]]
+        areas = [rle_area(mask) if mask else area for mask, area in zip(truth["masks"], areas, strict=True)]
+    return truth | {
+        "image_id": np.asarray(truth.get("image_id", index)).item(),
+        "size": size,
+        "area": np.asarray(truth.get("area", areas), dtype=np.float64),
+        **{key: np.asarray(truth.get(key, [False] * len(corners)), dtype=bool) for key in ("iscrowd", "difficult")},
+    }

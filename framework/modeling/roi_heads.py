@@ -1,0 +1,52 @@
+"""The built-in heads that predict for each region, from its pooled features of the shape (R, C, S, S)."""
+
+from collections import OrderedDict
+
+from torch import nn
+from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
+
+from framework.modeling.norms import NORM_LAYERS, Norm
+from framework.registry import HEADS
+
+
+@HEADS.register("two_fc")
+def two_fc(in_channels: int, pooled_size: int, num_outputs: int, width: int = 1024) -> nn.Module:
+    """For MODEL.ROI_BOX_HEAD: two linear layers, and then class logits and a box for each class."""
+    features = faster_rcnn.TwoMLPHead(in_channels * pooled_size**2, width)
+    return _head(features, faster_rcnn.FastRCNNPredictor(width, num_outputs))
+
+
+@HEADS.register("conv_fc")
+def conv_fc(
+    in_channels: int,
+    pooled_size: int,
+    num_outputs: int,
+    convs: int = 4,
+    channels: int = 256,
+    width: int = 1024,
+    norm: Norm = "none",
+) -> nn.Module:
+    """For MODEL.ROI_BOX_HEAD: convolutions and one linear layer, and then the same outputs as two_fc."""
+    shape = (in_channels, pooled_size, pooled_size)
+    features = faster_rcnn.FastRCNNConvFCHead(shape, [channels] * convs, [width], NORM_LAYERS[norm])
+    return _head(features, faster_rcnn.FastRCNNPredictor(width, num_outputs))
+
+
+@HEADS.register("conv_mask")
+def conv_mask(
+    in_channels: int, num_outputs: int, convs: int = 4, channels: int = 256, norm: Norm = "none"
+) -> nn.Module:
+    """For MODEL.ROI_MASK_HEAD: convolutions, and then a mask of twice the pooled size for each class."""
+    features = mask_rcnn.MaskRCNNHeads(in_channels, [channels] * convs, 1, NORM_LAYERS[norm])
+    return _head(features, mask_rcnn.MaskRCNNPredictor(channels if convs else in_channels, channels, num_outputs))
+
+
+@HEADS.register("conv_keypoint")
+def conv_keypoint(in_channels: int, num_outputs: int, convs: int = 8, channels: int = 512) -> nn.Module:
+    """For MODEL.ROI_KEYPOINT_HEAD: convolutions, and then a heat map of four times the pooled size for each point."""
+    features = keypoint_rcnn.KeypointRCNNHeads(in_channels, [channels] * convs)
+    return _head(features, keypoint_rcnn.KeypointRCNNPredictor(channels if convs else in_channels, num_outputs))
+
+
+def _head(features: nn.Module, predictor: nn.Module) -> nn.Module:
+    return nn.Sequential(OrderedDict(features=features, predictor=predictor))

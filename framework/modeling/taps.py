@@ -1,0 +1,74 @@
+"""Taking feature maps of given strides from any backbone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from framework.errors import UserError
+
+_PROBE_SIZE = (128, 192)
+
+
+@dataclass(frozen=True)
+class Taps:
+    """For each stride, which of the backbone's maps serves, and its channels."""
+
+    strides: list[int]
+    picks: list[int]
+    channels: list[int]
+
+    def read(self, backbone: nn.Module, images: Tensor) -> list[Tensor]:
+        """A map of another stride, as all of a plain ViT's are, is resized."""
+        maps = _feature_maps(backbone, images)
+        sizes = [(images.shape[-2] // stride, images.shape[-1] // stride) for stride in self.strides]
+        return [
+            maps[pick] if maps[pick].shape[-2:] == size else functional.interpolate(maps[pick], size, mode="bilinear")
+            for pick, size in zip(self.picks, sizes, strict=True)
+        ]
+
+
+def find_taps(backbone: nn.Module, strides: Sequence[int]) -> Taps:
+    """Runs the backbone once, to find the last map that is nearest to each stride.
+
+    Parameters that none of those maps depends on are frozen, or several processes would wait for their gradients.
+    """
+    first_layer = next((layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)), None)
+    backbone.eval()
+    with torch.enable_grad():
+        try:
+            maps = _feature_maps(backbone, torch.zeros(1, getattr(first_layer, "in_channels", 0) or 3, *_PROBE_SIZE))
+        except (AssertionError, RuntimeError) as error:
+            raise UserError(
+                f"MODEL.BACKBONE: a detector's backbone has to take images of any size, and this one fails: {error} "
+                "timm's ViTs need `dynamic_img_size: true` in ARGS, and its Swins `strict_img_size: false`."
+            ) from None
+        found = [math.log2(_PROBE_SIZE[0] / each.shape[-2]) for each in maps]
+        places = range(len(maps) - 1, -1, -1)
+        picks = [min(places, key=lambda place: abs(found[place] - math.log2(stride))) for stride in strides]
+        _freeze_unused(backbone, torch.stack([maps[pick].sum() for pick in picks]).sum())
+    backbone.train()
+    return Taps(list(strides), picks, [maps[pick].shape[1] for pick in picks])
+
+
+def _feature_maps(backbone: nn.Module, images: Tensor) -> list[Tensor]:
+    output = getattr(backbone, "feature_maps", backbone)(images)
+    maps = [output] if isinstance(output, Tensor) else list(output.values() if isinstance(output, Mapping) else output)
+    if not maps or any(each.ndim != 4 for each in maps):
+        raise UserError(
+            f"MODEL.BACKBONE: a detector needs (N, C, H, W) maps from its backbone's `feature_maps` or `forward`, but "
+            f"{type(backbone).__name__} gives {[tuple(each.shape) for each in maps]}."
+        )
+    return maps
+
+
+def _freeze_unused(backbone: nn.Module, output: Tensor) -> None:
+    weights = [weight for weight in backbone.parameters() if weight.requires_grad]
+    gradients = (
+        torch.autograd.grad(output, weights, allow_unused=True) if output.requires_grad else [None] * len(weights)
+    )
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.requires_grad_(gradient is not None)
