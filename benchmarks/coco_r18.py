@@ -1,19 +1,16 @@
 """Trains coco_r18 and the plain loop in turn, and compares their images a second and their memory."""
 
 import argparse
-import json
 import os
-import platform
 import statistics
 import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from benchmarks.runs import TRAIN_NET, write_record
 from benchmarks.trial import Trial, measure
 
 HERE = Path(__file__).resolve().parent
@@ -27,7 +24,7 @@ def plain_loop(data: Path, epochs: int, workers: int) -> Trial:
 
 
 def visionrig(data: Path, epochs: int) -> Trial:
-    command = [HERE.parent / "tools" / "train_net.py", "--config", "coco_r18", "--data", data]
+    command = [TRAIN_NET, "--config", "coco_r18", "--data", data]
     with tempfile.TemporaryDirectory() as folder:
         # The plain loop never evaluates, so this does only at the end: within its memory, and outside its time.
         overrides = ["OUTPUT_DIR", folder, "SOLVER.MAX_EPOCHS", epochs, "TEST.EVAL_PERIOD", 10**9]
@@ -54,10 +51,7 @@ def main() -> int:
     speedup = statistics.median(ours.images_per_second / plain.images_per_second for ours, plain in rounds)
     memory = statistics.median(ours.peak_mib / plain.peak_mib for ours, plain in rounds)
 
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     record = {
-        "machine": {"cores": cores, "cpu": torch.cpu.get_capabilities().get("cpu_name"), "gpu": gpu},
-        "versions": {"python": platform.python_version(), "torch": torch.__version__},
         "epochs": args.epochs,
         "plain_loop_by_workers": {count: asdict(trial) for count, trial in search.items()},
         "plain_loop_workers": workers,
@@ -65,8 +59,7 @@ def main() -> int:
         "speedup": round(speedup, 3),
         "memory_ratio": round(memory, 3),
     }
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    args.output.write_text(json.dumps(record, indent=2) + "\n")
+    write_record(args.output, record)
     print(f"Visionrig trains {speedup:.2f}× the plain loop's images a second, in {memory:.2f}× its memory.")
     return 0 if speedup >= TARGET_SPEEDUP and memory <= 1 else 1
 

@@ -1,0 +1,41 @@
+"""Running the training command, and keeping a benchmark's record."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+TRAIN_NET = REPOSITORY / "tools" / "train_net.py"
+
+
+def scored_run(*arguments: object) -> dict[str, float]:
+    """The AP and AP50 of each kind that `train` gives with these arguments, and the seconds that it took in all."""
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        subprocess.run([sys.executable, TRAIN_NET, *map(str, arguments), "OUTPUT_DIR", folder], check=True)
+        seconds = round(time.perf_counter() - started)
+        results = json.loads(Path(folder, "results.json").read_text(encoding="utf-8"))
+    return {name: round(value, 2) for name, value in results.items() if name.endswith(("/AP", "/AP50"))} | {
+        "seconds": seconds
+    }
+
+
+def write_record(file: Path, figures: dict[str, Any]) -> None:
+    import torch
+
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    record = {
+        "machine": {"cores": os.cpu_count(), "cpu": torch.cpu.get_capabilities().get("cpu_name"), "gpu": gpu},
+        "versions": {"python": platform.python_version(), "torch": metadata.version("torch")},
+        **figures,
+    }
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(record, indent=2) + "\n")
+    print(json.dumps(figures, indent=2))
