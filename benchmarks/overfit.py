@@ -15,7 +15,7 @@ from benchmarks.runs import scored_run, write_record
 TARGET_AP50, IMAGES, SHORT_SIDE = 80, 4, 160
 _RCNN = "{anchor_scale: 4, candidates: [300, 300], proposals: [100, 100], regions_per_image: 64}"
 # The result that counts, the recipe, and what differs from it.
-FAMILIES = {
+FAMILIES: dict[str, tuple[str, str, list[Any]]] = {
     "fcos": ("bbox", "fcos_r18_small", []),
     "retinanet": (
         "bbox",

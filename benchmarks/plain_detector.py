@@ -95,7 +95,7 @@ def train(model: nn.Module, data: Voc, steps: int) -> None:
     for batch in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
         losses = model([image for image, _ in batch], [target for _, target in batch])
         optimizer.zero_grad()
-        sum(losses.values()).backward()
+        torch.stack(list(losses.values())).sum().backward()
         optimizer.step()
         schedule.step()
 

@@ -11,7 +11,7 @@ from framework import __version__, log
 from framework.checkpoint.resume import FINAL_WEIGHTS, continued_config, saved_record
 from framework.components import Component
 from framework.config.derived import output_dir, run_length
-from framework.config.node import Config, stored_cfg
+from framework.config.node import Config, get_cfg, stored_cfg
 from framework.config.values import plain
 from framework.data.build import make_data_loader
 from framework.data.joining import build_training_set
@@ -70,6 +70,8 @@ def _train(cfg: Config, device: torch.device, resuming: bool) -> Results:
         f"{loader.iters_per_epoch:,} steps an epoch, {run_length(cfg, loader.iters_per_epoch):,} in all. "
         f"Precision {runner.precision.name}; workers a process: {loader.num_workers}."
     )
+    if cfg.SOLVER.MAX_ITER and get_cfg().SOLVER.MAX_EPOCHS != cfg.SOLVER.MAX_EPOCHS:
+        logger.info("SOLVER.MAX_ITER decides the length. To count in SOLVER.MAX_EPOCHS, set it to 0.")
     runner.run(Prefetcher(loader, device), loader.iters_per_epoch)
     return runner.results
 

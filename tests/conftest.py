@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from framework.distributed.environment import _CLUSTER_VARIABLES
 from framework.plugins import import_plugins
+from tests.block_files import write_blocks
 from tests.coco_files import write_split
-from tests.runs import TOY, config
+from tests.runs import BLOCKS, TOY, config
 
 settings.register_profile(
     "seeded",
@@ -25,7 +26,7 @@ settings.load_profile("seeded")
 # Tests run two at a time, and threads that wait for a busy core are far slower than one.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
-import_plugins([str(TOY.with_name("toy_plugin.py"))])
+import_plugins([str(TOY.with_name(name)) for name in ("toy_plugin.py", "blocks_plugin.py")])
 
 _DATA = os.environ.get("VISIONRIG_TEST_DATA") and Path(os.environ["VISIONRIG_TEST_DATA"]).resolve()
 
@@ -61,6 +62,13 @@ def coco(tmp_path):
     for split in ("train2017", "val2017"):
         write_split(tmp_path / "coco", split)
     return tmp_path / "coco"
+
+
+@pytest.fixture
+def blocks(tmp_path):
+    """The config of a tiny detector on generated blocks, with overrides."""
+    write_blocks(tmp_path / "blocks")
+    return lambda *overrides: config(BLOCKS, *overrides)
 
 
 class _Files(http.server.BaseHTTPRequestHandler):

@@ -12,6 +12,7 @@ from framework import get_cfg
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TOY = REPOSITORY / "tests" / "toy.yaml"
+BLOCKS = REPOSITORY / "tests" / "blocks.yaml"
 TRAIN_NET = REPOSITORY / "tools" / "train_net.py"
 
 

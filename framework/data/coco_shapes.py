@@ -16,7 +16,7 @@ from framework.data.masks import extent, pack_mask
 from framework.errors import some_of
 from framework.log import logger
 
-_NO_BOX = (None, [], [0, 0, 0, 0])
+_NO_BOX: tuple[Any, ...] = (None, [], [0, 0, 0, 0])
 
 
 class ShapeReader:

@@ -58,7 +58,7 @@ class GroundTruth:
     def of_image(self, position: int, size: tuple[int, int] | None = None) -> Truth:
         shapes, rows, size = self.shapes, self.index.rows(position), size or self.size(position)
         boxes = shapes.boxes[rows]
-        truth = {
+        truth: Truth = {
             "image_id": self.index.image_id(position),
             "size": size,
             "bbox": boxes,

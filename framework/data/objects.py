@@ -84,6 +84,10 @@ def after_transform(before: Target, after: Any, old_size: Size, size: Size) -> T
     counts = {key: len(target[key]) for key in ("boxes", "labels", "masks", "keypoints", "visibility") if key in target}
     if len(set(counts.values())) > 1:
         raise UserError(f"a transform left different numbers of {counts}. Empty boxes are dropped for you.")
+    if "visibility" in target:
+        # Now, because padding could bring a point that has been cut off back onto the canvas.
+        points = _tensor(target["keypoints"])
+        target["visibility"] = target["visibility"] * _inside(points, size)
     return _wrapped(target, size, getattr(before["boxes"], "clamping_mode", "soft"))
 
 
@@ -94,7 +98,7 @@ def for_model(target: Target, size: Size, flip_pairs: Sequence[tuple[int, int]])
     boxes = target["boxes"] = target["boxes"].float().clamp(min=0).minimum(limits.repeat(2))
     if "keypoints" in target:
         points = target["keypoints"]
-        visibility = target.pop("visibility") * ((points >= 0) & (points <= limits)).all(-1)
+        visibility = target.pop("visibility") * _inside(points, size)
         keypoints = torch.cat([points, visibility[..., None]], -1) * (visibility > 0)[..., None]
         corner, *ends = target.pop("handedness")
         if len(keypoints) and torch.det(torch.stack(ends) - corner) < 0:
@@ -104,6 +108,10 @@ def for_model(target: Target, size: Size, flip_pairs: Sequence[tuple[int, int]])
             keypoints = keypoints[:, order]
         target["keypoints"] = keypoints
     return _keeping(target, (boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE).all(1))
+
+
+def _inside(points: Tensor, size: Size) -> Tensor:
+    return ((points >= 0) & (points <= points.new_tensor(size[::-1]))).all(-1)
 
 
 def _tensor(values: Any) -> Tensor:

@@ -63,8 +63,8 @@ def _without_empty_boxes(index: Index) -> Index:
     boxes, sizes = _shapes(index).boxes, index.sizes[index.owners()]
     corners = clipped_corners(boxes, sizes)
     sides = corners[:, 2:] - corners[:, :2]
-    empty = (sides <= 0).any(1)
-    far_outside = (boxes[:, 2:] - sides > np.maximum(1, 0.1 * boxes[:, 2:])).any(1)
+    empty = sides.min(1) <= 0
+    far_outside = (boxes[:, 2:] - sides - np.maximum(1, 0.1 * boxes[:, 2:])).max(1) > 0
     bad = int((empty | far_outside).sum())
     if len(boxes) and (empty.all() or bad > max(2, len(boxes) / 2)):
         raise UserError(
@@ -75,7 +75,7 @@ def _without_empty_boxes(index: Index) -> Index:
     if len(boxes) and (np.abs(boxes) <= 1.01).all() and (np.where(sizes > 0, sizes, np.inf) > 16).all():
         raise UserError(f"{index.source}: no box has a value above 1, so they look like fractions. Give pixels.")
     # Rounding to two decimals takes many a box past the edge by a hair.
-    outside = (boxes[:, 2:] - sides > 0.1).any(1) & ~empty
+    outside = ((boxes[:, 2:] - sides).max(1) > 0.1) & ~empty
     if outside.any():
         logger.warning(
             f"{index.source}: {outside.sum()} boxes reach outside their images, and are clipped for training: "

@@ -91,7 +91,8 @@ class Scorer:
 
 def _mean(values: NDArray[np.float64]) -> float | None:
     known = values[values > -1]
-    return 100 * float(known.mean()) if known.size else None
+    # Rounded, as the epsilon in COCO's precision leaves a perfect score just under 100.
+    return round(100 * float(known.mean()), 10) if known.size else None
 
 
 def _document(truths: Sequence[Truth], classes: int, kind: str) -> dict[str, Any]:

@@ -91,12 +91,14 @@ def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
     """The constructors of the neck and the heads, which only the model can give their shapes."""
     task, defaults = task_of(cfg), get_cfg().MODEL
     switched_on = {"ROI_MASK_HEAD": task.masks, "ROI_KEYPOINT_HEAD": task.keypoints}
-    makers = {}
+    makers, unused = {}, []
     for key, registry in PARTS.items():
         if switched_on.get(key, True) and model.takes(maker_name(key)):
             makers[maker_name(key)] = Component(registry, cfg.MODEL[key]).build
         elif cfg.MODEL[key] != defaults[key]:
-            logger.warning(f"MODEL.{key} is not used: {model} has no such part.")
+            unused.append(f"MODEL.{key}")
+    if unused:
+        logger.warning(f"{model} has no use for {', '.join(unused)}.")
     return makers
 
 

@@ -16,6 +16,7 @@ _STRIDES = (8, 16, 32, 64, 128)
 class OneStage(Detector):
     head: nn.Module
     anchor_generator: Anchors
+    compute_loss: Any
     postprocess_detections: Any
 
     def attach(self, pyramid: Pyramid) -> None:

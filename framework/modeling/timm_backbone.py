@@ -48,4 +48,5 @@ def _feature_maps(model: Any, images: Tensor) -> list[Tensor]:
 def _stage_parameters(model: Any) -> list[list[nn.Parameter]]:
     from timm.models import group_parameters
 
-    return list(group_parameters(model, model.group_matcher(coarse=True), output_values=True).values())
+    stages = group_parameters(model, model.group_matcher(coarse=True)).values()
+    return [[model.get_parameter(name) for name in names] for names in stages]

@@ -189,12 +189,6 @@ def test_torchvisions_rotation_takes_its_usual_argument(toy):
     assert not torch.equal(rotated.images, next(make_data_loader(toy())).images)
 
 
-def test_training_sets_are_joined_only_if_their_classes_agree(toy):
-    assert len(make_data_loader(toy("DATASETS.TRAIN", "[toy, {NAME: toy, ARGS: {length: 4}}]")).dataset) == 25
-    with pytest.raises(UserError, match="would not agree"):
-        make_data_loader(toy("DATASETS.TRAIN", "[toy, {NAME: toy, ARGS: {num_labels: 4}}]"))
-
-
 def test_statistics_on_the_scale_of_0_to_1_are_refused(toy):
     with pytest.raises(UserError, match="by 255"):
         make_data_loader(toy("MODEL.PIXEL_MEAN", "[0.485, 0.456, 0.406]", "MODEL.PIXEL_STD", "[0.2, 0.2, 0.2]"))

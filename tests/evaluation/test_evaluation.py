@@ -73,7 +73,7 @@ def test_weights_for_other_classes_are_not_evaluated(toy):
     train(toy("SOLVER.MAX_ITER", 1))
     torch.save(final_weights(), "bare.pth")
     four = ("DATASETS.TRAIN.0.ARGS.num_labels", 4, "DATASETS.TEST.0.ARGS.num_labels", 4)
-    with pytest.raises(UserError, match="has 4 classes"):
+    with pytest.raises(UserError, match="classes that training does not declare"):
         evaluate(toy(*four))
     with pytest.raises(UserError, match="for another number of classes"):
         evaluate(toy(*four, "MODEL.WEIGHTS", "bare.pth"))
