@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from framework import get_cfg
+from framework import get_cfg, train
 from framework.config.aliases import ALIASES
 from framework.config.keys import flat_keys
-from tests.runs import REPOSITORY, config, losses, metrics, python, results
+from framework.resolve import resolved
+from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results
 
 DOCS = REPOSITORY / "docs"
 
@@ -17,7 +18,7 @@ def code_blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```$", (DOCS / page).read_text(encoding="utf-8"), re.M | re.S)
 
 
-def test_every_example_of_adding_a_component_runs():
+def test_every_example_of_adding_a_component_runs(blocks):
     for language, code in code_blocks("extending.md"):
         if language == "sh":
             program, *arguments = shlex.split(code)
@@ -36,10 +37,22 @@ def test_every_example_of_adding_a_component_runs():
     assert metrics("output/all_mine")[4]["lr"] == pytest.approx(1e-2 * (1 - 9 / 20) ** 2)
     assert max(losses("output/by_hand")) == 10
 
+    brief = ("DATASETS.ROOT", "blocks", "SOLVER.MAX_ITER", 1, "INPUT", {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64})
+    train(config("projects/laterals/laterals.yaml", *brief))
+    assert final_weights("output/laterals")["neck.2.weight"].shape == (64, 512, 1, 1)
+
 
 def test_the_example_config_loads():
     Path("a.yaml").write_text(code_blocks("config.md")[0][1])
     assert config("a.yaml").SOLVER.LR_SCHEDULER.NAME == "cosine"
+
+
+def test_the_detection_examples_name_real_components():
+    examples = [code for language, code in code_blocks("detection.md") if language == "yaml"]
+    assert examples
+    for code in examples:
+        Path("a.yaml").write_text(code)
+        assert resolved(config("a.yaml")).MODEL.NAME == "mask_rcnn"
 
 
 def test_the_reference_has_every_key_with_its_default_and_whether_it_may_change():
@@ -58,7 +71,7 @@ def test_every_alias_is_documented():
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [REPOSITORY / "README.md", REPOSITORY / "projects" / "README.md", *DOCS.glob("*.md")]
+    pages = [REPOSITORY / "README.md", *(REPOSITORY / "projects").rglob("README.md"), *DOCS.glob("*.md")]
     links = [page.parent / to for page in pages for to in re.findall(r"\]\(([^:)#]+)[)#]", page.read_text("utf-8"))]
     assert links
     assert [link for link in links if not link.exists()] == []

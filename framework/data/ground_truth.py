@@ -7,7 +7,7 @@ import numpy as np
 from framework.data.index import Index
 from framework.data.masks import as_rle, extent, rle_size
 
-# One image's objects for scoring, in its own pixels. docs/detection.md lists the keys. Beside them, `bbox` has the
+# One image's objects for scoring, in its own pixels. docs/extending.md lists the keys. Beside them, `bbox` has the
 # boxes as the file does: a round trip through corners could move an overlap of exactly 0.5 across the threshold.
 Truth = dict[str, Any]
 

@@ -75,9 +75,11 @@ def test_torchvisions_weights_load_and_give_its_detections_and_losses(family):
             "keypoints": torch.tensor([[[30.0, 40, 2], [50, 60, 1]]]),
         }
         one, shifted = ImageBatch(images[0][None], [(100, 140)]), {"labels": target["labels"] + int("rcnn" in family)}
-        torch.manual_seed(1)
+        sampling = torch.get_rng_state()
+        # Its transform draws a size, so the regions are sampled alike only from the state after that.
+        theirs.transform.register_forward_hook(lambda *_: torch.set_rng_state(sampling))
         expected = theirs.train()(images[:1], [target | shifted])
-        torch.manual_seed(1)
+        torch.set_rng_state(sampling)
         torch.testing.assert_close(ours.train()(one, [target]), expected)
 
 
