@@ -94,6 +94,7 @@ HEADS = Registry(
     "head",
     built_in=("framework.modeling.dense_heads", "framework.modeling.roi_heads"),
     supplied=("in_channels", "num_outputs", "num_anchors", "pooled_size"),
+    options={"_for": ""},
 )
 # The keys under MODEL that choose a part of a detector.
 PARTS = {
@@ -113,7 +114,7 @@ DATASETS = Registry(
     "dataset",
     built_in=("framework.data.coco_first_label", "framework.data.detection_dataset"),
     supplied=("root", "training_classes"),
-    options={"folder": "", "_supplied": ()},
+    options={"folder": "", "_supplied": (), "_replaces_root": ""},
 )
 TRANSFORMS = Registry(
     "transform",

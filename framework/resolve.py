@@ -8,7 +8,7 @@ from framework.config.derived import output_dir
 from framework.config.node import Config
 from framework.config.sources import locate_plugin
 from framework.config.values import plain
-from framework.data.location import dataset_root, is_nowhere, path_arguments
+from framework.data.location import dataset_root, is_nowhere, path_arguments, uses_root
 from framework.engine.hook import priority_value
 from framework.errors import UserError, some_of
 from framework.log import logger
@@ -69,9 +69,12 @@ def _check_components(cfg: Config) -> None:
 def _locate_data(cfg: Config) -> None:
     training = [Component(DATASETS, choice) for choice in cfg.DATASETS.TRAIN]
     testing = [Component(DATASETS, choice) for choice in cfg.DATASETS.TEST]
-    roots = {root for dataset in training + testing if (root := dataset_root(cfg, dataset))}
+    roots = {root for dataset in training + testing if (root := dataset_root(cfg, dataset)) and uses_root(dataset)}
     if cfg.DATASETS.ROOT and not roots:
-        raise UserError("--data or DATASETS.ROOT is given, but none of the config's datasets has a `root` parameter.")
+        raise UserError(
+            "--data or DATASETS.ROOT is given, but no dataset of the config would use it: each has no `root` "
+            "parameter, or names its own `annotations`."
+        )
     own_roots = {str(dataset.args["root"]) for dataset in training + testing if "root" in dataset.args}
     if cfg.DATASETS.ROOT and len(own_roots) > 1:
         raise UserError(

@@ -27,7 +27,7 @@ from framework.hooks.build import build_hooks
 from framework.log import logger
 from framework.modeling.build import build_starting_model, build_trained_model, construct_model
 from framework.process import tune_malloc
-from framework.registry import STEPS
+from framework.registry import PARTS, STEPS
 from framework.resolve import resolved
 from framework.seeding import reseed
 from framework.solver.build import make_lr_scheduler, make_optimizer
@@ -84,14 +84,20 @@ def evaluate(cfg: Config) -> Results:
         folder = output_dir(cfg)
         has_final, has_run = group.from_main(lambda: _contents(folder))
         source = cfg.MODEL.WEIGHTS or (str(folder / FINAL_WEIGHTS) if has_final else "")
+        is_start = has_final and cfg.MODEL.WEIGHTS and group.from_main(lambda: _start_of(folder) == source)
         folder = folder / "eval" if has_run else folder
         with log.to_file(folder, group.rank()):
             _log_setting(device)
+            if is_start:
+                logger.warning(
+                    f"This evaluates {source}, the weights that the run STARTED from. For its final ones, "
+                    'add MODEL.WEIGHTS "" to the command.'
+                )
             weights = group.from_main(lambda: read_weights(source)) if source else None
             vocabulary = weights.vocabulary if weights and weights.vocabulary.classes else _training_vocabulary(cfg)
             evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder)
             if weights:
-                _warn_of_other_input(cfg, weights)
+                _warn_of_other_settings(cfg, weights)
                 model = build_trained_model(cfg, vocabulary, weights)
             else:
                 logger.warning(
@@ -104,6 +110,8 @@ def evaluate(cfg: Config) -> Results:
             if results and group.rank() == 0:
                 logger.info(f"Evaluation: {describe_results(results, with_classes=True)}")
                 logger.info(f"The results are in {write_results(folder, results)}")
+            elif group.rank() == 0:
+                (folder / "results.json").unlink(missing_ok=True)  # it is not of the detections now beside it
             return results
 
 
@@ -133,6 +141,11 @@ def _contents(folder: Path) -> tuple[bool, bool]:
     return (folder / FINAL_WEIGHTS).exists(), has_run
 
 
+def _start_of(folder: Path) -> str:
+    config = read_weights(str(folder / FINAL_WEIGHTS)).config
+    return stored_cfg(config or {}).MODEL.WEIGHTS
+
+
 def _training_vocabulary(cfg: Config) -> Vocabulary:
     """What the outputs of a model mean, where its weight file does not say."""
     try:
@@ -142,11 +155,13 @@ def _training_vocabulary(cfg: Config) -> Vocabulary:
         return Vocabulary()
 
 
-def _warn_of_other_input(cfg: Config, weights: Weights) -> None:
+def _warn_of_other_settings(cfg: Config, weights: Weights) -> None:
+    """Those that change the predictions, and need not change the shape of any weight."""
     if weights.config is None:
         return
     trained = stored_cfg(weights.config)
     inputs = ("SIZE", "MIN_SIZE_TEST", "MAX_SIZE_TEST", "TEST_TRANSFORMS")
-    for key in ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", *(f"INPUT.{name}" for name in inputs)):
+    model = ("PIXEL_MEAN", "PIXEL_STD", "ARGS", "BACKBONE.ARGS", *PARTS)
+    for key in (*(f"MODEL.{name}" for name in model), *(f"INPUT.{name}" for name in inputs)):
         if cfg.at(key) != trained.at(key):
             logger.warning(f"{key} is {plain(cfg.at(key))}, but the weights' own run had {plain(trained.at(key))}.")

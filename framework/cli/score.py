@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> int:
     from framework.evaluation.results_file import score_file
     from framework.evaluation.summary import describe_results
 
-    if args.max_detections is not None and args.max_detections < 1:
-        raise UserError(f"--max-detections must be at least 1, not {args.max_detections}.")
+    if args.max_detections is not None and not 1 <= args.max_detections <= 10**9:
+        raise UserError(f"--max-detections must be from 1 to 1,000,000,000, not {args.max_detections}.")
     annotations, results = (convert(path, Path) for path in (args.annotations, args.results))
     with redirect_stdout(sys.stderr), log.to_console():
         scores = score_file(annotations, results, args.max_detections, args.sigmas, args.crowd_as_instances)

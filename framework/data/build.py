@@ -26,6 +26,7 @@ from framework.log import logger
 from framework.plugins import import_plugins
 from framework.process import raise_open_file_limit
 from framework.registry import TRANSFORMS
+from framework.seeding import keeping_random_state
 from framework.task import model_option, task_of
 
 _MAX_DEFAULT_WORKERS = 16
@@ -48,6 +49,10 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset) -> EvaluationLoader:
     plans = evaluation_plans(len(dataset), cfg.TEST.IMS_PER_BATCH, cfg.SEED)
     transforms = _transforms(cfg, cfg.INPUT.TEST_TRANSFORMS, [cfg.INPUT.MIN_SIZE_TEST], cfg.INPUT.MAX_SIZE_TEST)
     samples = _sample_maker(cfg, transforms, ())
+    if task_of(cfg).detects and transforms:
+        # Transforms that cannot be undone are refused now, and not at the first evaluation.
+        with keeping_random_state():
+            BatchMaker(dataset, samples.for_detector_test, collate_detection)(plans[0])
     workers = _workers(cfg, dataset, samples.for_detector_test if task_of(cfg).detects else samples.for_classifier)
     return EvaluationLoader(plans, workers, _pixel_format(cfg, "DATASETS.TEST"))
 

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def read_coco(file: Path, image_folder: Path | None, shapes: ShapeReader | None = None) -> Index:
-    """Without `shapes`, only the objects' categories are read. With it, the file may be a bare list of images."""
+    """Without `shapes`, only the objects' categories are read. With it, the file may have no annotations."""
     document = fields.read_json(file, shapes.on_parsed if shapes else _without_mask)
     try:
         return _index(document, file, image_folder, shapes)
@@ -33,7 +33,7 @@ def _without_mask(record: Record) -> Record:
 
 
 def _index(document: Any, file: Path, image_folder: Path | None, shapes: ShapeReader | None) -> Index:
-    ids, names, sizes = zip(*_each(document, "images", _image), strict=True)
+    ids, names, sizes = zip(*_each(document, "images", lambda record: _image(record, image_folder)), strict=True)
     positions = _positions(ids)
     categories = _categories(_each(document, "categories", _category))
     if shapes:
@@ -87,9 +87,11 @@ def _each(document: Any, name: str, read: Callable[[Record], T]) -> list[T]:
     return values
 
 
-def _image(record: Record) -> tuple[ImageId, str, list[int]]:
+def _image(record: Record, folder: Path | None) -> tuple[ImageId, str, list[int]]:
     size = [fields.whole(record.get(side) or 0, side, 2**31) for side in ("height", "width")]
-    return fields.image_id(record, "id"), str(fields.field(record, "file_name")), size
+    image_id = fields.image_id(record, "id")
+    name = fields.field(record, "file_name") if folder else record.get("file_name", f"image {image_id}")
+    return image_id, str(name), size
 
 
 def _positions(ids: Sequence[ImageId]) -> dict[str, int]:

@@ -20,7 +20,7 @@ from framework.log import logger
 from framework.registry import DATASETS
 
 
-@DATASETS.register("detection", folder="coco", _supplied=("with_masks", "with_keypoints"))
+@DATASETS.register("detection", folder="coco", _supplied=("with_masks", "with_keypoints"), _replaces_root="annotations")
 class DetectionDataset:
     """Boxes, masks and keypoints: a split of a COCO or Pascal VOC folder, or one COCO file as `annotations`."""
 
@@ -36,6 +36,10 @@ class DetectionDataset:
     ) -> None:
         if images and not images.is_dir():
             raise UserError(f"There is no image folder {images}.")
+        if annotations and split not in ("train", "val"):  # those two may be left over from a recipe
+            raise UserError(
+                f"The split {split!r} is asked for, but `annotations` names the file {annotations}. Keep one."
+            )
         if annotations:
             index = read_coco(annotations, images or annotations.parent, ShapeReader(with_masks, with_keypoints))
         else:
@@ -44,6 +48,7 @@ class DetectionDataset:
         self.truth = GroundTruth(self.index)
         self.classes = self.truth.classes
         self.keypoint_names = self.truth.shapes.keypoint_names
+        self._has_keypoints = with_keypoints
         self.is_annotated = bool(len(self.truth.labels))
         if self.is_annotated and with_masks and not self.truth.has_masks:
             raise UserError(f"{index.source} has no masks, which the model needs. Choose a model for boxes.")
@@ -72,6 +77,8 @@ class DetectionDataset:
                     slot.copy_(torch.from_numpy(decode(as_rle(mask, size))))
         if shapes.keypoints is not None:
             target["keypoints"] = torch.from_numpy(shapes.keypoints[rows][kept]).float()
+        elif self._has_keypoints:
+            target["keypoints"] = torch.zeros(0, len(self.keypoint_names), 3)
         return image, target
 
     def image(self, position: int) -> Image.Image:

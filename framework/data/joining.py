@@ -24,15 +24,21 @@ def build_training_set(cfg: Config) -> Dataset:
     parts: list[Part] = []
     classes: list[str] = []
     keypoints: list[str] = []
+    backgrounds: list[DetectionDataset] = []
     for choice in cfg.DATASETS.TRAIN:
         samples = _construct(cfg, choice, classes or None)
-        if isinstance(samples, DetectionDataset) and not samples.is_annotated and len(cfg.DATASETS.TRAIN) == 1:
+        is_background = isinstance(samples, DetectionDataset) and not samples.is_annotated
+        backgrounds += [samples] * is_background
+        if len(backgrounds) == len(cfg.DATASETS.TRAIN):
             raise UserError(f"{samples.index.source} has no annotations, so there is nothing to train on.")
         own = _own_classes(cfg, choice, samples, classes)
         known = set(classes)
         classes = classes + [name for name in own if name not in known]
-        keypoints = _keypoint_names(cfg, choice, samples, keypoints)
+        if not is_background or samples.keypoint_names:
+            keypoints = _keypoint_names(cfg, choice, samples, keypoints)
         parts.append(_part(choice, samples, own, classes))
+    for samples in backgrounds:
+        samples.keypoint_names = tuple(keypoints)
     return Dataset(parts, Vocabulary(_padded(cfg, classes), keypoints))
 
 

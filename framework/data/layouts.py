@@ -49,7 +49,17 @@ def _matching(files: list[Path], pattern: str) -> list[Path]:
 def _coco_images(root: Path, split: str) -> Path:
     """test-dev2017's images are in test2017."""
     name = split.replace("-dev", "")
-    return next((folder for folder in (root / "images" / name, root / name, root / "images") if folder.is_dir()), root)
+    for folder in (root / "images" / name, root / name):
+        if folder.is_dir():
+            return folder
+    shared = root / "images" if (root / "images").is_dir() else root
+    # Images are also found by their base names, which here would take training's for this split's.
+    if not name.lower().startswith("train") and any(folder.is_dir() for folder in shared.glob("train*")):
+        own = [folder for folder in shared.iterdir() if folder.is_dir() and folder.name[:3].lower() == name[:3].lower()]
+        if len(own) != 1:
+            raise UserError(f"There is no image folder {shared / name}. The dataset's `images` may name another.")
+        return own[0]
+    return shared
 
 
 def _folder(folder: Path) -> Path:

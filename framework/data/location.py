@@ -29,6 +29,11 @@ def dataset_root(cfg: Config, dataset: Component) -> Path | None:
     return None if has_default or "root" in dataset.args else default_root(dataset)
 
 
+def uses_root(dataset: Component) -> bool:
+    """Not if its `ARGS` have the one that, by its registration, says all that `root` would."""
+    return not dataset.args.get(dataset.entry.options["_replaces_root"])
+
+
 def path_arguments(dataset: Component) -> list[str]:
     """Those of its `ARGS` that say where its files are."""
     return [name for name, value in dataset.args.items() if name == "root" or isinstance(value, Path)]

@@ -35,10 +35,23 @@ def _pack_rle(rle: Rle) -> bytes:
         return b""
     if isinstance(counts, list):
         counts = [int(count) for count in counts]
-        if sum(counts) != height * width:
-            raise ValueError(f"its runs add up to {sum(counts)}, not to {height} × {width}")
+    total = sum(counts) if isinstance(counts, list) else _pixels_in(counts)
+    if total != height * width:
+        raise ValueError(f"its runs add up to {total}, not to {height} × {width}")
     compressed = rle_codec.merge([{"size": [height, width], "counts": counts}])
     return _RLE + _SIZE.pack(height, width) + compressed["counts"]
+
+
+def _pixels_in(counts: str) -> int:
+    """A run is characters of five bits, lowest first. From the fourth on, it is the change from two runs before."""
+    codes = np.frombuffer(str.encode(counts), np.uint8).astype(np.int64) - 48
+    ends = np.flatnonzero(codes & 0x20 == 0)
+    if not len(ends) or ends[-1] != len(codes) - 1:
+        raise ValueError("its text is cut short")
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, ends - starts + 1))
+    runs = np.add.reduceat((codes & 0x1F) << shifts, starts) - ((codes[ends] & 0x10) << (shifts[ends] + 1))
+    return int(runs[0] + runs[1::2].cumsum().sum() + runs[2::2].cumsum().sum())
 
 
 def _pack_polygons(parts: list[Any]) -> tuple[bytes, int]:

@@ -11,6 +11,8 @@ from framework.data.masks import extent, rle_size
 from framework.errors import UserError, some_of
 from framework.log import logger
 
+_AGREEMENT_SAMPLE = 500
+
 
 def repaired(index: Index, crowd_as_instances: bool, crowd_option: str) -> Index:
     """With every size known where the images are at hand, no empty box, and every area the object's own.
@@ -20,6 +22,7 @@ def repaired(index: Index, crowd_as_instances: bool, crowd_option: str) -> Index
     index = _without_empty_boxes(_with_sizes(index))
     shapes = _shapes(index)
     _check_masks(index)
+    _check_agreement(index)
     crowd = np.zeros_like(shapes.crowd) if crowd_as_instances else shapes.crowd
     if len(crowd) and crowd.all():
         raise UserError(
@@ -104,6 +107,30 @@ def _check_masks(index: Index) -> None:
             f"{index.source}: {lacking.sum()} objects have no mask, so they count for boxes alone: "
             f"{_images_of(index, lacking)}."
         )
+
+
+def _check_agreement(index: Index) -> None:
+    """Masks and keypoints that mostly lie away from their boxes mean that one or the other is in another format."""
+    shapes = _shapes(index)
+    rows = range(0, len(shapes.boxes), len(shapes.boxes) // _AGREEMENT_SAMPLE + 1)
+    is_away: dict[str, list[bool]] = {"masks": [], "keypoints": []}
+    for row in rows:
+        corner, sides = np.split(shapes.boxes[row], 2)
+        if shapes.masks is not None and shapes.masks[row]:
+            start, span = np.split(np.array(extent(shapes.masks[row])[0]), 2)
+            shared = np.maximum(np.minimum(corner + sides, start + span) - np.maximum(corner, start) + 1, 0).prod()
+            # A box that is given by its centre shares a quarter. A mask may fill little of a hidden object's box.
+            is_away["masks"].append(shared < 0.4 * (span + 1).prod() or span.max() <= 1 < sides.min() / 4)
+        if shapes.keypoints is not None and len(points := shapes.keypoints[row, shapes.keypoints[row, :, 2] > 0, :2]):
+            is_away["keypoints"].append(
+                (np.abs(points - corner - sides / 2) > sides + 2).any(1).all() or points.max() <= 1
+            )
+    for kind, flags in is_away.items():
+        if sum(flags) > max(2, len(flags) / 2):
+            raise UserError(
+                f"{index.source}: the {kind} of most objects lie away from their boxes. All have to be in pixels, "
+                "and a box is its top left corner, not its centre, and then its width and height."
+            )
 
 
 def _areas(index: Index) -> NDArray[np.float64]:

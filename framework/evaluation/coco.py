@@ -13,7 +13,7 @@ from framework.data.datasets import Dataset
 from framework.data.detection_dataset import DetectionDataset
 from framework.data.ground_truth import Truth
 from framework.data.keypoints import oks_sigmas
-from framework.errors import UserError
+from framework.errors import UserError, some_of
 from framework.evaluation.coco_metrics import Scorer
 from framework.evaluation.restoring import Detections
 from framework.files import write_text
@@ -54,6 +54,15 @@ class CocoEvaluator:
             pairs = zip(self._keypoint_names, self._scorer.sigmas, strict=True)
             shown = ", ".join(f"{name} {sigma:g}" for name, sigma in pairs)
             logger.info(f"Keypoints are scored with these sigmas, which TEST.KEYPOINT_OKS_SIGMAS sets: {shown}.")
+        lacking = [repr(name) for name, key in zip(self._scorer.classes, self._ids, strict=True) if key is None]
+        if lacking and self._source and not self._is_annotated:
+            problem = (
+                f"{self._source.index.source} has no category for {len(lacking)} of the model's classes, so their "
+                f"detections cannot be written: {some_of(lacking)}. It has {some_of(map(repr, self._source.classes))}."
+            )
+            if len(lacking) == len(self._ids):
+                raise UserError(problem)
+            logger.warning(problem)
         if self._source:
             self._warn_of_crowding([len(self._source.labels_of(position)) for position in range(len(self._source))])
 
@@ -119,4 +128,6 @@ def _category_ids(test_set: Dataset, source: DetectionDataset | None) -> list[in
     if source is None:
         return list(range(len(test_set.classes)))
     by_name = dict(zip(source.classes, source.truth.category_ids, strict=True))
+    if not by_name:  # a Pascal VOC split with no objects, numbered as one with all of them would be
+        by_name = {name: number for number, name in enumerate(sorted(test_set.classes), 1)}
     return [by_name.get(name) for name in test_set.classes]

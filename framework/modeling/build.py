@@ -8,12 +8,14 @@ from torch.nn.parameter import is_lazy
 
 from framework.components import Component
 from framework.config.node import Config, get_cfg
+from framework.config.values import plain
 from framework.data.build import memory_format
 from framework.data.joining import build_training_set
 from framework.distributed.device import choose_device
 from framework.errors import UserError, some_of
 from framework.log import logger
 from framework.modeling.freezing import freeze
+from framework.modeling.one_stage import OneStage
 from framework.plugins import import_plugins
 from framework.registry import BACKBONES, MODELS, PARTS, maker_name
 from framework.seeding import reseed
@@ -92,14 +94,34 @@ def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
     task, defaults = task_of(cfg), get_cfg().MODEL
     switched_on = {"ROI_MASK_HEAD": task.masks, "ROI_KEYPOINT_HEAD": task.keypoints}
     makers, unused = {}, []
+    if task.detects:
+        _check_sizes(model)
     for key, registry in PARTS.items():
         if switched_on.get(key, True) and model.takes(maker_name(key)):
-            makers[maker_name(key)] = Component(registry, cfg.MODEL[key]).build
+            part = Component(registry, cfg.MODEL[key])
+            if (slot := part.entry.options.get("_for") or key) != key:
+                raise UserError(f"{cfg.MODEL[key].where('NAME')}: {part} is for MODEL.{slot}.")
+            _check_sizes(part)
+            makers[maker_name(key)] = part.build
+        elif switched_on.get(key) and isinstance(model.entry.target, type) and issubclass(model.entry.target, OneStage):
+            raise UserError(f"{model} predicts boxes alone. MODEL.MASK_ON and MODEL.KEYPOINT_ON are for the R-CNNs.")
         elif cfg.MODEL[key] != defaults[key]:
             unused.append(f"MODEL.{key}")
     if unused:
         logger.warning(f"{model} has no use for {', '.join(unused)}.")
     return makers
+
+
+def _check_sizes(component: Component) -> None:
+    """Of a built-in detector or part. torchvision takes these values, and fails in the first step."""
+    if not component.entry.source.startswith("framework."):
+        return
+    for name, value in component.args.items():
+        may_be_zero = name == "convs" or name.endswith(("_threshold", "_iou"))
+        numbers = [each for each in (value if isinstance(value, tuple) else [value]) if isinstance(each, int | float)]
+        if value == () or any(number < 0 or (number == 0 and not may_be_zero) for number in numbers):
+            least = "at least 0" if may_be_zero else "above 0"
+            raise UserError(f"{component.choice.ARGS.where(name)} has to be {least}, not {plain(value)}.")
 
 
 def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:

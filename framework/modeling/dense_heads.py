@@ -7,13 +7,13 @@ from framework.modeling.norms import NORM_LAYERS, Norm
 from framework.registry import HEADS
 
 
-@HEADS.register("rpn")
+@HEADS.register("rpn", _for="RPN_HEAD")
 def rpn_head(in_channels: int, num_anchors: int, convs: int = 1) -> nn.Module:
     """For MODEL.RPN_HEAD: convolutions, and then each anchor's objectness and box."""
     return rpn.RPNHead(in_channels, num_anchors, conv_depth=convs)
 
 
-@HEADS.register("retinanet_towers")
+@HEADS.register("retinanet_towers", _for="RETINANET_HEAD")
 def retinanet_head(
     in_channels: int, num_anchors: int, num_outputs: int, convs: int = 4, norm: Norm = "none"
 ) -> nn.Module:
@@ -26,7 +26,7 @@ def retinanet_head(
     return head
 
 
-@HEADS.register("fcos_towers")
+@HEADS.register("fcos_towers", _for="FCOS_HEAD")
 def fcos_head(in_channels: int, num_outputs: int, convs: int = 4, norm: Norm = "group") -> nn.Module:
     """For MODEL.FCOS_HEAD: one tower of convolutions for classes, and one for boxes and centre-ness."""
     norm_layer = NORM_LAYERS[norm] or nn.Identity

@@ -1,5 +1,6 @@
 """DETR from Hugging Face transformers, as a Visionrig model."""
 
+import logging
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -10,6 +11,26 @@ from torchvision.ops import box_convert
 from framework import MODELS, ImageBatch, UserError
 
 Objects = dict[str, Tensor]
+
+
+class ClassHead(nn.Linear):
+    """A logit for each of the data's classes, from its row of the trained layer if it has one, and one for "no object".
+
+    The trained classes that the data lacks count as no object. Dropped, their share would go to the others.
+    """
+
+    def __init__(self, trained: nn.Linear, rows: list[int | None]) -> None:
+        others = [row for row in range(trained.out_features) if row not in rows]
+        super().__init__(trained.in_features, len(rows) + len(others))
+        self._classes = len(rows)
+        with torch.no_grad():
+            for place, row in enumerate([*rows, *others]):
+                if row is not None:
+                    self.weight[place], self.bias[place] = trained.weight[row], trained.bias[row]
+
+    def forward(self, features: Tensor) -> Tensor:
+        classes, others = super().forward(features).tensor_split([self._classes], -1)
+        return torch.cat([classes, others.logsumexp(-1, keepdim=True)], -1)
 
 
 @MODELS.register("detr", task="detection", channels_last=True)
@@ -29,19 +50,12 @@ class Detr(nn.Module):
         except (OSError, ValueError) as error:
             raise UserError(f"MODEL.ARGS.pretrained: {pretrained} cannot be loaded. {error}") from None
         self._limit = detections_per_image
-        self._take_classes(classes)
-
-    @torch.no_grad()
-    def _take_classes(self, classes: Sequence[str]) -> None:
-        config, trained = self.detr.config, self.detr.class_labels_classifier
-        rows = {name.casefold(): int(row) for row, name in (config.id2label or {}).items()}
-        head = nn.Linear(trained.in_features, len(classes) + 1)
-        # The last output is "no object".
-        for label, row in enumerate([*(rows.get(name.casefold()) for name in classes), -1]):
-            if row is not None:
-                head.weight[label], head.bias[label] = trained.weight[row], trained.bias[row]
-        self.detr.class_labels_classifier = head
-        config.id2label = dict(enumerate(classes))
+        known = {name.casefold(): int(row) for row, name in (self.detr.config.id2label or {}).items()}
+        if new := [name for name in classes if name.casefold() not in known]:
+            logging.getLogger("visionrig").warning(f"{pretrained} has not learnt {len(new)} classes, as {new[:10]}.")
+        rows = [known.get(name.casefold()) for name in classes]
+        self.detr.class_labels_classifier = ClassHead(self.detr.class_labels_classifier, rows)
+        self.detr.config.id2label = dict(enumerate(classes))
 
     def forward(self, images: ImageBatch, targets: list[Objects] | None = None) -> Objects | list[Objects]:
         pixel_mask = torch.zeros_like(images.tensors[:, 0], dtype=torch.int64)

@@ -14,6 +14,7 @@ from pycocotools.coco import COCO
 from framework import UserError
 from framework.data.detection_dataset import DetectionDataset
 from framework.data.keypoints import flip_pairs, oks_sigmas
+from framework.data.masks import pack_mask
 from tests.block_files import CORNERS, block_record
 
 BLOCKS = [(2, 3, 20, 10), (15, 8, 12, 16), (30, 1, 9, 9)]
@@ -231,3 +232,34 @@ def test_real_coco_gives_what_pycocotools_gives(real_data, kind):
             )
             assert np.array_equal(target["masks"][place], reference.annToMask(record))
             assert "keypoints" not in record or target["keypoints"][place].flatten().tolist() == record["keypoints"]
+
+
+@pytest.mark.parametrize(
+    ("change", "kind"),
+    [
+        (lambda record: {"segmentation": [[value / 40 for value in record["segmentation"][0]]]}, "masks"),
+        (
+            lambda record: {"keypoints": [v if n % 3 == 2 else v / 40 for n, v in enumerate(record["keypoints"])]},
+            "keypoints",
+        ),
+        (lambda record: {"bbox": [record["bbox"][n] + (n < 2) * record["bbox"][n - 2] / 2 for n in range(4)]}, "masks"),
+    ],
+    ids=["polygons as fractions", "keypoints as fractions", "boxes by their centres"],
+)
+def test_masks_or_keypoints_in_another_format_than_their_boxes_are_refused(change, kind):
+    def in_larger_images(document):
+        each(change)(document)
+        each(lambda image: {"height": 60, "width": 60}, "images")(document)
+
+    with pytest.raises(UserError, match=f"the {kind} of most objects lie away from their boxes"):
+        read(in_larger_images)
+
+
+@given(st.integers(0, 1000), st.floats(0.001, 0.999))
+@settings(max_examples=30)
+def test_a_compressed_rle_has_to_cover_its_image(seed, density):
+    bitmap = np.asfortranarray(np.random.RandomState(seed).rand(300, 40) < density**4, dtype=np.uint8)
+    counts = coco_mask.encode(bitmap)["counts"].decode()
+    assert pack_mask({"size": [300, 40], "counts": counts})[0]
+    with pytest.raises(ValueError, match="add up to 12000, not to 301 × 40"):
+        pack_mask({"size": [301, 40], "counts": counts})

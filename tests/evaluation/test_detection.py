@@ -182,3 +182,58 @@ def test_one_cap_serves_the_model_and_the_evaluator(blocks, caplog):
     assert len(written("bbox")) == 2 * 7
     assert {name for name in scores if name[7:].isdigit()} == {"bbox/AP50", "bbox/AP75", "bbox/AR1", "bbox/AR2"}
     assert "more than 2 objects, up to 3" in Path("output/blocks/log.txt").read_text()
+
+
+def test_detections_that_an_image_list_has_no_category_for_are_not_dropped_silently(blocks):
+    evaluate(blocks(*FINDER))
+    edit_blocks("val", lambda document: (document.pop("annotations"), document["categories"][0].update(name="Red")))
+    evaluate(blocks(*FINDER))
+    assert "no category for 1 of the model's classes" in Path("output/blocks/log.txt").read_text()
+    assert not Path("output/blocks/results.json").exists()
+    edit_blocks("val", lambda document: document.update(categories=document["categories"][:1]))
+    with pytest.raises(UserError, match="no category for 3 of the model's classes"):
+        evaluate(blocks(*FINDER))
+
+
+def test_evaluating_a_runs_first_weights_or_with_other_arguments_is_warned_of(blocks):
+    train(blocks("OUTPUT_DIR", "first", "SOLVER.MAX_ITER", 1))
+    tuned = ("MODEL.WEIGHTS", "first/model_final.pth", "SOLVER.MAX_ITER", 1)
+    train(blocks(*tuned))
+    log = Path("output/blocks/eval/log.txt")
+    evaluate(blocks(*tuned, "MODEL.WEIGHTS", "", "MODEL.ARGS.nms_threshold", 0.1))
+    assert "MODEL.ARGS is {'nms_threshold': 0.1}, but the weights' own run had {}" in log.read_text()
+    assert "STARTED" not in log.read_text()
+    evaluate(blocks(*tuned))
+    assert "the weights that the run STARTED from" in log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (("INPUT.TEST_TRANSFORMS", "{NAME: flip, ARGS: {p: 1}}"), "may only resize, pad and crop"),
+        (("MODEL.MASK_ON", True), "predicts boxes alone"),
+        (("MODEL.FCOS_HEAD", "retinanet_towers"), "is for MODEL.RETINANET_HEAD"),
+        (("MODEL.NECK.ARGS.channels", 0), "channels has to be above 0"),
+        (("MODEL.NAME", "retinanet", "MODEL.ARGS.aspect_ratios", "[]"), "aspect_ratios has to be above 0"),
+        (("DATASETS", {"TRAIN": [], "TEST": [{"NAME": "detection", "ARGS": {"annotations": TRUTH}}]}), "--data or"),
+        (("DATASETS.TEST.0.ARGS", {"annotations": TRUTH, "split": "test-dev"}), "Keep one"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_before_the_first_step(blocks, overrides, message):
+    with pytest.raises(UserError, match=message):
+        train(blocks(*overrides))
+    assert not Path("output/blocks/metrics.jsonl").exists()
+
+
+def test_trainings_images_never_stand_in_for_a_missing_folder(blocks):
+    Path("blocks/val").rename("blocks/validation")
+    assert evaluate(blocks(*FINDER))["bbox/AP50"] == 100
+    Path("blocks/validation").rename("elsewhere")
+    with pytest.raises(UserError, match=r"no image folder .*val"):
+        evaluate(blocks(*FINDER))
+
+
+def test_ground_truth_needs_no_file_names_to_be_scored_against(blocks):
+    scores = evaluate(blocks(*FINDER))
+    edit_blocks("val", lambda document: [image.pop("file_name") for image in document["images"]])
+    assert score_file(TRUTH, Path("output/blocks/detections_bbox.json"))["bbox/AP"] == scores["bbox/AP"]

@@ -254,3 +254,12 @@ def test_a_detector_trains_and_is_scored_on_a_gpu(blocks, family, precision):
     )
     assert 0 <= scores["bbox/AP"] <= 100
     assert all(map(math.isfinite, losses("output/blocks").values()))
+
+
+def test_a_set_of_backgrounds_joins_keypoint_training(blocks):
+    edit_blocks("val", lambda document: document.update(annotations=[], categories=[{"id": 1, "name": "red"}]))
+    sets = [{"NAME": "detection", "ARGS": {"split": split}} for split in ("val", "train")]
+    cfg = blocks(*options("keypoint_rcnn"), "DATASETS", {"TRAIN": sets, "TEST": []}, "SOLVER.MAX_ITER", 9)
+    assert {target["keypoints"].shape[1:] for _, targets in make_data_loader(cfg) for target in targets} == {(4, 3)}
+    with pytest.raises(UserError, match="nothing to train on"):
+        make_data_loader(blocks("DATASETS.TRAIN", [sets[0]] * 2))

@@ -1,4 +1,5 @@
 import ast
+import inspect
 import json
 import math
 from pathlib import Path
@@ -7,7 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from framework import train
+from framework import MODELS, train
+from framework.plugins import import_plugins
 from framework.training import evaluate
 from tests.runs import REPOSITORY, config, losses
 
@@ -55,6 +57,15 @@ def test_the_written_detections_are_those_of_transformers_own_processor(real_dat
     assert [found["category_id"] for found in ours] == theirs["labels"][order].tolist()
     for found, (x1, y1, x2, y2) in zip(ours, theirs["boxes"][order].tolist(), strict=True):
         assert found["bbox"] == pytest.approx([x1, y1, x2 - x1, y2 - y1], abs=1)
+
+
+def test_classes_that_the_data_lacks_leave_the_others_scores_as_they_were():
+    import_plugins([str(PROJECT / "model.py")])
+    ClassHead = inspect.getmodule(MODELS.entries()["detr"].target).ClassHead
+    trained, features = torch.nn.Linear(8, 6), torch.randn(5, 8)
+    torch.testing.assert_close(
+        ClassHead(trained, [4, 1])(features).softmax(-1)[:, :2], trained(features).softmax(-1)[:, [4, 1]]
+    )
 
 
 def test_it_is_fine_tuned_on_other_classes_and_images_with_no_objects(blocks):
