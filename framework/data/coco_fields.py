@@ -6,6 +6,7 @@ A faulty one raises a ValueError that reads on from the record's name: `annotati
 import json
 import math
 import reprlib
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -83,3 +84,8 @@ def keypoint_list(record: Record, count: int) -> list[float]:
     if isinstance(values, list) and all(isinstance(point, list) and len(point) == 3 for point in values):
         values = [value for point in values for value in point]
     return numbers(values, "keypoints", 3 * count)
+
+
+def class_name(value: Any) -> str:
+    """Sets are joined by name, so names that look the same have to be the same."""
+    return unicodedata.normalize("NFC", str(value).strip())

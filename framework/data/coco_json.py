@@ -103,7 +103,7 @@ def _positions(ids: Sequence[ImageId]) -> dict[str, int]:
 
 
 def _category(record: Record) -> tuple[int, str]:
-    return fields.whole(fields.field(record, "id"), "id"), str(fields.field(record, "name"))
+    return fields.whole(fields.field(record, "id"), "id"), fields.class_name(fields.field(record, "name"))
 
 
 def _categories(listed: list[tuple[int, str]]) -> dict[int, str]:
@@ -116,7 +116,7 @@ def _categories(listed: list[tuple[int, str]]) -> dict[int, str]:
 
 def _headings(records: list[Record], used: set[int]) -> frozenset[int]:
     """Roboflow declares the project's name as a category, and as the supercategory of all the others."""
-    parents = {_category(record)[0]: str(record.get("supercategory")) for record in records}
+    parents = {_category(record)[0]: fields.class_name(record.get("supercategory")) for record in records}
     return frozenset(
         category_id
         for category_id, name in map(_category, records)

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from framework.data.coco_fields import flag, number
+from framework.data.coco_fields import class_name, flag, number
 from framework.data.image_files import IMAGE_SUFFIXES, find_images
 from framework.data.index import Index, Shapes, pack_ids, pack_names
 from framework.errors import UserError, some_of
@@ -114,7 +114,7 @@ def _object(element: ElementTree.Element) -> _Object:
     corners = [number(_text(element, f"bndbox/{corner}"), corner) for corner in _CORNERS]
     difficult = _text(element, "difficult")
     is_difficult = difficult.lower() != "unspecified" and flag(difficult, "difficult")
-    return _Object(_text(element, "name"), corners, is_difficult)
+    return _Object(class_name(_text(element, "name")), corners, is_difficult)
 
 
 def _image_names(stems: list[str], pages: list[_Page], folder: Path) -> list[str]:

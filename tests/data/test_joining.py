@@ -22,6 +22,19 @@ def test_training_sets_are_joined_by_class_name(blocks):
     assert joined == [names[record["category_id"]] for record in document["annotations"]]
 
 
+def test_names_that_look_the_same_are_one_class(blocks):
+    def naming(*names):
+        def rename(document):
+            for category, name in zip(document["categories"], names, strict=True):
+                category["name"] = name
+
+        return rename
+
+    edit_blocks("train", naming("red", "green", "caf\u00e9"))
+    edit_blocks("val", naming(" red", "green ", "cafe\u0301"))
+    assert make_data_loader(blocks(*BOTH)).classes == ["red", "green", "caf\u00e9"]
+
+
 def test_a_classifiers_sets_are_joined_too_but_a_test_set_adds_no_class(toy):
     from framework import build_hooks
 
