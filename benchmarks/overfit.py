@@ -79,7 +79,6 @@ def overfit(family: str, coco: Path, steps: int) -> dict[str, float]:
             "INPUT.MIN_SIZE_TRAIN": SHORT_SIDE,
             "INPUT.MIN_SIZE_TEST": SHORT_SIDE,
             "SOLVER.MAX_ITER": steps,
-            "SOLVER.BASE_LR": 2e-3,
         }
         figures = scored_run("--config", recipe, *overrides, *(word for pair in settings.items() for word in pair))
     return {"objects": len(document["annotations"]), **figures}

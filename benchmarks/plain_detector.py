@@ -145,7 +145,8 @@ def main() -> None:
     started = time.perf_counter()
     train(model, data, args.steps)
     seconds = time.perf_counter() - started
-    print(json.dumps(score(model, Voc(args.data, "val", data.classes)) | {"training_seconds": seconds}))
+    val, test = (score(model, Voc(args.data, split, data.classes)) for split in ("val", "test"))
+    print(json.dumps(val | {f"test/{name}": value for name, value in test.items()} | {"training_seconds": seconds}))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,15 @@ from benchmarks.runs import REPOSITORY, scored_run, write_record
 
 FAMILIES = ("fcos", "faster_rcnn")
 TARGET_AP = 50  # on BCCD, in 300 steps
-SEED_NOISE = 1.0  # how far under the plain loop one run may be, in points of AP
+
+
+def visionrig(family: str, data: Path, steps: int) -> dict[str, float]:
+    """The recipes were chosen on the val split, so the test split is scored too."""
+    splits = json.dumps([{"NAME": "detection", "ARGS": {"split": split}} for split in ("val", "test")])
+    figures = scored_run(
+        "--config", f"{family}_r18_small", "--data", data, "SOLVER.MAX_ITER", steps, "DATASETS.TEST", splits
+    )
+    return {name.replace("detection_2/", "test/"): value for name, value in figures.items()}
 
 
 def plain_loop(family: str, data: Path, steps: int) -> dict[str, float]:
@@ -29,16 +37,11 @@ def main() -> int:
     args = parser.parse_args()
 
     figures = {
-        family: {
-            "visionrig": scored_run(
-                "--config", f"{family}_r18_small", "--data", args.data, "SOLVER.MAX_ITER", args.steps
-            ),
-            "plain_loop": plain_loop(family, args.data, args.steps),
-        }
+        family: {run.__name__: run(family, args.data, args.steps) for run in (visionrig, plain_loop)}
         for family in FAMILIES
     }
     write_record(args.output, {"steps": args.steps, **figures})
-    floors = {family: max(TARGET_AP, each["plain_loop"]["bbox/AP"] - SEED_NOISE) for family, each in figures.items()}
+    floors = {family: max(TARGET_AP, each["plain_loop"]["bbox/AP"]) for family, each in figures.items()}
     return 0 if all(figures[family]["visionrig"]["bbox/AP"] >= floor for family, floor in floors.items()) else 1
 
 

@@ -2,4 +2,7 @@
 _BASE_: bases/r18_small.yaml
 MODEL:
   NAME: fcos
-  FCOS_HEAD: {NAME: fcos_towers, ARGS: {convs: 2}}
+  NECK: {ARGS: {norm: group}}
+  FCOS_HEAD: {NAME: fcos_towers, ARGS: {convs: 2, first_distance: 4}}
+SOLVER:
+  OPTIMIZER: {ARGS: {betas: [0.9, 0.95]}}

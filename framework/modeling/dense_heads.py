@@ -27,10 +27,16 @@ def retinanet_head(
 
 
 @HEADS.register("fcos_towers", _for="FCOS_HEAD")
-def fcos_head(in_channels: int, num_outputs: int, convs: int = 4, norm: Norm = "group") -> nn.Module:
-    """For MODEL.FCOS_HEAD: one tower of convolutions for classes, and one for boxes and centre-ness."""
+def fcos_head(
+    in_channels: int, num_outputs: int, convs: int = 4, norm: Norm = "group", first_distance: float = 0.0
+) -> nn.Module:
+    """For MODEL.FCOS_HEAD: one tower of convolutions for classes, and one for boxes and centre-ness.
+
+    An untrained box's sides are `first_distance` strides away. Targets reach 8, which is far from 0 for a short run.
+    """
     norm_layer = NORM_LAYERS[norm] or nn.Identity
     head = fcos.FCOSHead(in_channels, 1, num_outputs, num_convs=0)  # its own towers have no choice of norm
     head.classification_head = fcos.FCOSClassificationHead(in_channels, 1, num_outputs, convs, norm_layer=norm_layer)
     head.regression_head = fcos.FCOSRegressionHead(in_channels, 1, convs, norm_layer)
+    nn.init.constant_(head.regression_head.bbox_reg.bias, first_distance)
     return head
