@@ -12,6 +12,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from framework import HEADS, NECKS, ImageBatch, Prefetcher, UserError, build_model, make_data_loader, train
 from framework.modeling.build import build_trained_model, construct_model
+from framework.modeling.dense_heads import fcos_head
 from framework.task import Vocabulary
 from framework.training import evaluate
 from framework.weights.weight_file import read_weights
@@ -263,3 +264,9 @@ def test_a_set_of_backgrounds_joins_keypoint_training(blocks):
     assert {target["keypoints"].shape[1:] for _, targets in make_data_loader(cfg) for target in targets} == {(4, 3)}
     with pytest.raises(UserError, match="nothing to train on"):
         make_data_loader(blocks("DATASETS.TRAIN", [sets[0]] * 2))
+
+
+@pytest.mark.parametrize("distance", [0, 4])
+def test_an_untrained_fcos_head_starts_from_its_first_distance(distance):
+    head = fcos_head(32, 3, convs=1, first_distance=distance)
+    assert head([torch.randn(1, 32, 8, 8)])["bbox_regression"].mean().item() == pytest.approx(distance, abs=0.25)
