@@ -2,6 +2,7 @@
 _BASE_: bases/r18_small.yaml
 MODEL:
   NAME: faster_rcnn
+  BACKBONE: {FREEZE_AT: 1}  # its finest level comes from the first stage
   ARGS:
     anchor_scale: 4
     candidates: [500, 500]
