@@ -51,7 +51,7 @@ def test_list_shows_every_name_with_its_arguments_and_help(capsys):
         ([], {"VISIONRIG_DATASETS": "gone"}, "There is no annotation file"),
         ([], {"WORLD_SIZE": "1"}, "visionrig download coco"),
         ([], {"SLURM_JOB_ID": "1"}, "visionrig download coco"),
-        (["--config", str(TOY), "--data", "."], {}, "none of the config's datasets has a `root`"),
+        (["--config", str(TOY), "--data", "."], {}, "no dataset of the config would use it"),
     ],
 )
 def test_a_mistake_exits_2_with_a_message_and_never_means_the_sample(

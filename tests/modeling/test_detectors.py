@@ -21,6 +21,7 @@ from tests.runs import BLOCKS, config, final_weights, losses, metrics, results, 
 
 FAMILIES = ("faster_rcnn", "mask_rcnn", "keypoint_rcnn", "retinanet", "fcos")
 THREE = Vocabulary(["a", "b", "c"], ["p", "q"])
+ROUNDING = {"rtol": 1e-5, "atol": 1e-5}  # some layers compute the same values by other steps than torchvision's
 FEW_REGIONS = ("MODEL.ARGS", "{proposals: [20, 10], regions_per_image: 16}")
 
 
@@ -67,7 +68,8 @@ def test_torchvisions_weights_load_and_give_its_detections_and_losses(family):
     with torch.no_grad():
         for found, expected in zip(ours.eval()(batch), theirs.eval()(images), strict=True):
             assert len(found["boxes"]) == 6
-            torch.testing.assert_close(found, expected | {"labels": expected["labels"] - int("rcnn" in family)})
+            expected["labels"] -= int("rcnn" in family)
+            torch.testing.assert_close(found, expected, **ROUNDING)
 
         target = {
             "boxes": torch.tensor([[10.0, 20, 70, 90]]),
@@ -114,7 +116,7 @@ def test_the_shape_of_torchvisions_second_version_is_a_matter_of_config():
     with torch.no_grad():
         (found,), (expected,) = ours.eval()(ImageBatch(image, [(64, 64)])), theirs.eval()(image)
     assert len(found["boxes"])
-    torch.testing.assert_close(found, expected | {"labels": expected["labels"] - 1})
+    torch.testing.assert_close(found, expected | {"labels": expected["labels"] - 1}, **ROUNDING)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -150,18 +152,9 @@ def test_boxes_stay_in_fp32_under_autocast(blocks, family):
 
 
 def test_a_detector_learns_and_its_weights_score_the_same_again(blocks):
-    cfg = blocks(
-        "SOLVER.MAX_ITER",
-        150,
-        "SOLVER.BASE_LR",
-        0.01,
-        "SOLVER.LR_SCHEDULER",
-        "one_cycle",
-        "TEST.EVAL_PERIOD",
-        150,
-        "SOLVER.CHECKPOINT_PERIOD",
-        150,
-    )
+    solver = {"MAX_ITER": 300, "BASE_LR": 0.005, "LR_SCHEDULER": "one_cycle", "CHECKPOINT_PERIOD": 300}
+    model = {"NECK": {"ARGS": {"channels": 32}}, "FCOS_HEAD": {"ARGS": {"first_distance": 1.5}}}
+    cfg = blocks("SOLVER", solver, "MODEL", model, "TEST.EVAL_PERIOD", 300, "LOG_INTERVAL", 50)
     scores = train(cfg)
     assert scores["bbox/AP50"] > 80
     assert evaluate(cfg) == scores == results("output/blocks/eval")
@@ -223,7 +216,7 @@ def test_what_is_frozen_does_not_change_and_the_rest_does(blocks, freezing, froz
 
 
 def test_a_neck_and_a_head_of_ones_own_are_chosen_in_the_config(blocks):
-    @NECKS.register("laterals")
+    @NECKS.register("of_one_width")
     class Laterals(nn.ModuleList):
         def __init__(self, in_channels, width: int):
             super().__init__(nn.Conv2d(channels, width, 1) for channels in in_channels)
@@ -240,7 +233,7 @@ def test_a_neck_and_a_head_of_ones_own_are_chosen_in_the_config(blocks):
         def forward(self, pooled):
             return super().forward(pooled.mean((2, 3))).tensor_split([self.out_features // 5], dim=1)
 
-    parts = ("MODEL.NECK", "{NAME: laterals, ARGS: {width: 6}}", "MODEL.ROI_BOX_HEAD", "pooled_linear")
+    parts = ("MODEL.NECK", "{NAME: of_one_width, ARGS: {width: 6}}", "MODEL.ROI_BOX_HEAD", "pooled_linear")
     train(blocks(*options("faster_rcnn"), *parts, "MODEL.ARGS.strides", "[8, 16]"))
     assert final_weights("output/blocks")["roi_heads.box.head.weight"].shape == (20, 6)
     assert metrics("output/blocks")[-1]["loss_classifier"] > 0
