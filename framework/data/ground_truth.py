@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from framework.data.boxes import to_corners
 from framework.data.index import Index
 from framework.data.masks import as_rle, extent, rle_size
 
@@ -62,7 +63,7 @@ class GroundTruth:
             "image_id": self.index.image_id(position),
             "size": size,
             "bbox": boxes,
-            "boxes": np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]).astype(np.float32),
+            "boxes": to_corners(boxes).astype(np.float32),
             "labels": self.labels[rows],
             "area": shapes.areas[rows],
             "iscrowd": shapes.crowd[rows],

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.data.boxes import to_corners
 from framework.data.image_files import shown_size
 from framework.data.index import Index, Shapes
 from framework.data.masks import extent, rle_size
@@ -40,7 +41,7 @@ def repaired(index: Index, crowd_as_instances: bool, crowd_option: str) -> Index
 def clipped_corners(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.float64]:
     """From x, y, width and height to x1, y1, x2 and y2 inside images of (height, width), where 0 is an unknown side."""
     limits = np.where(sizes > 0, sizes, np.inf)[..., [1, 0, 1, 0]]
-    return np.clip(np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]), 0, limits)
+    return np.clip(to_corners(boxes), 0, limits)
 
 
 def _shapes(index: Index) -> Shapes:

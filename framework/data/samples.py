@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from framework.data import frames, objects
+from framework.data.boxes import from_corners
 from framework.data.collate import Sample
 from framework.data.datasets import Dataset
 from framework.data.ground_truth import Truth
@@ -80,7 +81,7 @@ def _truth(target: objects.Target, index: int, size: objects.Size) -> Truth:
     """What a dataset that has no index says of an image, with the rest filled in."""
     truth = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in target.items()}
     corners = truth["boxes"].astype(np.float64)
-    truth["bbox"] = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+    truth["bbox"] = from_corners(corners)
     areas = truth["bbox"][:, 2:].prod(1)
     if "masks" in truth:
         truth["masks"] = [encode(mask) if mask.any() else None for mask in truth["masks"]]

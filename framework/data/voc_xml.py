@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from framework.data.boxes import from_corners
 from framework.data.coco_fields import class_name, flag, number
 from framework.data.image_files import IMAGE_SUFFIXES, find_images
 from framework.data.index import Index, Shapes, pack_ids, pack_names
@@ -57,7 +58,7 @@ def read_voc(split_file: Path, annotation_folder: Path, image_folder: Path) -> I
         category_ids=np.array([ids[item.name] for item in objects], dtype=np.int64),
         categories={number: name for name, number in ids.items()},
         shapes=Shapes(
-            boxes=np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]),
+            boxes=from_corners(corners),
             areas=np.full(len(objects), np.nan),
             crowd=np.zeros(len(objects), dtype=bool),
             difficult=np.array([item.difficult for item in objects], dtype=bool),

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from framework.data.boxes import from_corners
 from framework.data.coco_fields import Record
 from framework.data.datasets import Dataset
 from framework.data.detection_dataset import DetectionDataset
@@ -107,9 +106,7 @@ class CocoEvaluator:
     def _bodies(self, found: Detections, kind: str) -> list[Record]:
         if kind == "bbox":
             corners = found["boxes"].double().numpy()
-            return [
-                {"bbox": box} for box in np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(3).tolist()
-            ]
+            return [{"bbox": box} for box in from_corners(corners).round(3).tolist()]
         key = _KEY_OF_KIND[kind]
         if key not in found:
             raise UserError(f"MODEL.{key[:-1].upper()}_ON is true, but the model predicts no `{key}`.")

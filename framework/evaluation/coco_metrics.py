@@ -3,7 +3,6 @@
 hotcoco does the matching, and the tests hold it to pycocotools.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,7 +65,7 @@ class Scorer:
     def crowding(self, counts: Sequence[int], kind: str, setting: str) -> str | None:
         """A warning if the cap is under some image's number of objects. `setting` is how the user raises it."""
         cap = self._caps(kind)[-1]
-        if over := Counter(count > cap for count in counts)[True]:
+        if over := sum(count > cap for count in counts):
             return (
                 f"{over} images have more than {cap} objects, up to {max(counts)}, but {kind} scores count {cap} "
                 f"detections at most. Raise {setting} to count more."
