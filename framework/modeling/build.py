@@ -117,7 +117,7 @@ def _check_sizes(component: Component) -> None:
     if not component.entry.source.startswith("framework."):
         return
     for name, value in component.args.items():
-        may_be_zero = name == "convs" or name.endswith(("_threshold", "_iou"))
+        may_be_zero = name in ("convs", "first_distance") or name.endswith(("_threshold", "_iou"))
         numbers = [each for each in (value if isinstance(value, tuple) else [value]) if isinstance(each, int | float)]
         if value == () or any(number < 0 or (number == 0 and not may_be_zero) for number in numbers):
             least = "at least 0" if may_be_zero else "above 0"

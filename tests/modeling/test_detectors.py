@@ -12,7 +12,6 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from framework import HEADS, NECKS, ImageBatch, Prefetcher, UserError, build_model, make_data_loader, train
 from framework.modeling.build import build_trained_model, construct_model
-from framework.modeling.dense_heads import fcos_head
 from framework.task import Vocabulary
 from framework.training import evaluate
 from framework.weights.weight_file import read_weights
@@ -260,6 +259,7 @@ def test_a_set_of_backgrounds_joins_keypoint_training(blocks):
 
 
 @pytest.mark.parametrize("distance", [0, 4])
-def test_an_untrained_fcos_head_starts_from_its_first_distance(distance):
-    head = fcos_head(32, 3, convs=1, first_distance=distance)
+def test_an_untrained_fcos_head_starts_from_its_first_distance(blocks, distance):
+    cfg = blocks("MODEL.NECK.ARGS.channels", 32, "MODEL.FCOS_HEAD.ARGS.first_distance", distance)
+    head = build_model(cfg).head
     assert head([torch.randn(1, 32, 8, 8)])["bbox_regression"].mean().item() == pytest.approx(distance, abs=0.25)
