@@ -1,27 +1,67 @@
 """The error that stands for a user's mistake, and phrases that its messages share."""
 
 import difflib
+import errno
+import os
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
 
 
 class UserError(Exception):
     """A mistake in the user's config, data or weights. A command prints it without a traceback, and exits 2."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A run that a signal has stopped in good order. `status` is the exit status that shells give for that signal."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number
+
+
+@contextmanager
+def naming_a_full_disk(folder: object) -> Iterator[None]:
+    """`folder` is named where the error does not know its file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"The disk is full: {error.filename or folder} cannot be written to ({error.strerror}). The checkpoints "
+            "saved so far are whole. Free some space, and run the same command again."
+        ) from None
+
+
+@contextmanager
+def flushed(stream: TextIO) -> Iterator[None]:
+    """Ctrl-C also ends a `| tee`. The run still has to save, so from then on its output is dropped."""
+    try:
+        yield
+        stream.flush()
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def print_failure(error: BaseException) -> int:
     """Prints what ended a command, and returns its exit status."""
-    sys.stdout.flush()
+    with flushed(sys.stdout):
+        pass
     if isinstance(error, UserError):
         text, status = f"error: {error}\n", 2
+    elif isinstance(error, Interrupted):
+        text, status = f"{error}\n", error.status
     elif isinstance(error, KeyboardInterrupt):
         text, status = "Interrupted.\n", 130
     else:
         text, status = "".join(traceback.format_exception(error)), 1
     # One write, so that another process's output cannot land inside it.
-    sys.stderr.write(text)
-    sys.stderr.flush()
+    with flushed(sys.stderr):
+        sys.stderr.write(text)
     return status
 
 

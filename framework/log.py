@@ -3,13 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from framework.errors import UserError
+from framework.errors import Interrupted, UserError, flushed
 
 logger = logging.getLogger("visionrig")
 
@@ -27,12 +27,21 @@ class _Console(logging.Handler):
         # A file or class name that the console cannot show must not end a run.
         encoding = sys.stdout.encoding or "utf-8"
         line = f"{label}{record.getMessage()}\n".encode(encoding, "backslashreplace").decode(encoding)
-        tqdm.write(line, file=sys.stdout, end="")
-        sys.stdout.flush()
+        with flushed(sys.stdout):
+            tqdm.write(line, file=sys.stdout, end="")
 
 
 class _LogFile(logging.FileHandler):
     """A kind of its own, so that a file handler of the user's is not taken for it."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the save that it stops, and not with a traceback for every line."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 def progress_bar(label: str, total: int, initial: int = 0) -> "tqdm[Any]":
@@ -85,6 +94,10 @@ def to_file(folder: Path, rank: int) -> Iterator[None]:
     with closing(handler), _attached(handler) as is_outermost:
         try:
             yield
+        except Interrupted as stop:
+            if is_outermost:
+                handler.handle(logger.makeRecord(logger.name, logging.INFO, "", 0, str(stop), (), None))
+            raise
         except Exception:
             if is_outermost:
                 failure = logger.makeRecord(logger.name, logging.ERROR, "", 0, "The run failed.", (), sys.exc_info())

@@ -105,14 +105,24 @@ PARTS = {
 }
 MODELS = Registry(
     "model",
-    built_in=("framework.modeling.classifier", "framework.modeling.one_stage", "framework.modeling.rcnn"),
+    built_in=(
+        "framework.modeling.classifier",
+        "framework.modeling.one_stage",
+        "framework.modeling.rcnn",
+        "framework.modeling.small_cnns",
+    ),
     supplied=("num_classes", "classes", "num_keypoints", "detections_per_image", "backbone", *map(maker_name, PARTS)),
     options={"task": "classification", "channels_last": False, "masks": False, "keypoints": False},
 )
 BACKBONES = Registry("backbone", built_in=("framework.modeling.resnet", "framework.modeling.timm_backbone"))
 DATASETS = Registry(
     "dataset",
-    built_in=("framework.data.coco_first_label", "framework.data.detection_dataset"),
+    built_in=(
+        "framework.data.coco_first_label",
+        "framework.data.detection_dataset",
+        "framework.data.cifar10",
+        "framework.data.mnist",
+    ),
     supplied=("root", "training_classes"),
     options={"folder": "", "_supplied": (), "_replaces_root": ""},
 )
@@ -137,6 +147,7 @@ HOOKS = Registry(
         "framework.hooks.evaluation",
         "framework.hooks.finite_guard",
         "framework.hooks.logger",
+        "framework.hooks.native_call",
         "framework.hooks.throughput",
     ),
     supplied=("output_dir", "classes"),

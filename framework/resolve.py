@@ -36,11 +36,23 @@ def resolved(cfg: Config) -> Config:
     _check_components(cfg)
     _locate_data(cfg)
     cfg.OUTPUT_DIR = os.path.abspath(output_dir(cfg))
+    _locate_outputs(cfg.CHECKPOINT)
     for section in (cfg.MODEL, cfg.MODEL.BACKBONE):
         if section.WEIGHTS and is_local(section.WEIGHTS):
             section.WEIGHTS = os.path.abspath(os.path.expanduser(section.WEIGHTS))
     cfg.freeze()
     return cfg
+
+
+def _locate_outputs(section: Config) -> None:
+    for key in ("DIR", "MODEL_FILE"):
+        section[key] = section[key] and os.path.abspath(os.path.expanduser(section[key]))
+    if section.MODEL_FILE:
+        # Now, and not once the run is over.
+        file = Path(section.MODEL_FILE)
+        folder = next(parent for parent in file.parents if parent.exists())
+        if file.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise UserError(f"CHECKPOINT.MODEL_FILE: {file} is a folder, or cannot be written to. Name a file.")
 
 
 def _check_components(cfg: Config) -> None:

@@ -1,8 +1,10 @@
 """What travels from the loader to the model."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 
@@ -56,3 +58,14 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         items = [map_tensors(function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return value
+
+
+def host_copy(state: Any) -> Any:
+    """A deep copy with its tensors on the CPU."""
+    tensors: list[Tensor] = []
+    map_tensors(tensors.append, state)
+    # Copies from a GPU go into pinned memory, all queued at once.
+    copies = {id(each): each.detach().to("cpu", non_blocking=each.is_cuda, copy=True) for each in tensors}
+    for device in {each.device for each in tensors if each.is_cuda}:
+        torch.cuda.synchronize(device)
+    return copy.deepcopy(state, copies)

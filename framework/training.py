@@ -1,14 +1,14 @@
 """Putting a run together from a config."""
 
-import platform
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 
-from framework import __version__, log
-from framework.checkpoint.resume import FINAL_WEIGHTS, continued_config, saved_record
+from framework import log
+from framework.checkpoint.lock import only_run
+from framework.checkpoint.resume import FINAL_WEIGHTS, RunRecord, continued_config, first_world_size, saved_record
 from framework.components import Component
 from framework.config.derived import output_dir, run_length
 from framework.config.node import Config, get_cfg, stored_cfg
@@ -18,19 +18,21 @@ from framework.data.joining import build_training_set
 from framework.data.prefetcher import Prefetcher
 from framework.distributed import group
 from framework.distributed.device import choose_device
-from framework.distributed.environment import placement
+from framework.distributed.environment import elastic_advice, placement
 from framework.engine.runner import Runner
-from framework.errors import UserError
+from framework.errors import UserError, naming_a_full_disk
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
-from framework.hooks.build import build_hooks
+from framework.hooks.build import hooks_of_run
 from framework.log import logger
 from framework.modeling.build import build_starting_model, build_trained_model, construct_model
 from framework.process import tune_malloc
+from framework.provenance import describe_setting
 from framework.registry import PARTS, STEPS
 from framework.resolve import resolved
 from framework.seeding import reseed
 from framework.solver.build import make_lr_scheduler, make_optimizer
+from framework.solver.kernels import chosen_kernels
 from framework.task import Vocabulary
 from framework.weights.weight_file import Weights, read_weights
 
@@ -40,26 +42,28 @@ def train(cfg: Config) -> Results:
 
     Under torchrun, every process calls this. `cfg` itself is left unchanged.
     """
-    with _started(cfg) as (given, device):
-        folder = output_dir(given)
-        saved = group.from_main(lambda: saved_record(folder))
-        cfg = continued_config(given, saved, group.world_size())
-        with log.to_file(folder, group.rank()):
+    with _started(cfg) as (given, device), only_run(given):
+        saved = saved_record(given)
+        first_size = first_world_size(given, saved)
+        cfg = continued_config(given, saved, first_size)
+        with log.to_file(output_dir(cfg), group.rank()):
             _log_setting(device)
+            if advice := elastic_advice():
+                logger.warning(advice)
             if given.SOLVER.SCALE_WITH_WORLD_SIZE != "none":
                 logger.info(
                     f"SOLVER.SCALE_WITH_WORLD_SIZE is {given.SOLVER.SCALE_WITH_WORLD_SIZE}: the batch of "
                     f"{given.SOLVER.IMS_PER_BATCH} is per process. The global batch is {cfg.SOLVER.IMS_PER_BATCH}, "
                     f"and the learning rate {cfg.SOLVER.BASE_LR:g}."
                 )
-            return _train(cfg, device, resuming=saved is not None)
+            return _train(cfg, device, saved, first_size)
 
 
-def _train(cfg: Config, device: torch.device, resuming: bool) -> Results:
+def _train(cfg: Config, device: torch.device, saved: RunRecord | None, first_size: int) -> Results:
     loader = make_data_loader(cfg)
-    hooks = build_hooks(cfg, loader.dataset)
+    hooks = hooks_of_run(cfg, loader.dataset, saved, first_size)
     vocabulary = loader.dataset.vocabulary
-    model = construct_model(cfg, vocabulary, pretrained=False) if resuming else build_starting_model(cfg, vocabulary)
+    model = construct_model(cfg, vocabulary, pretrained=False) if saved else build_starting_model(cfg, vocabulary)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer, loader.iters_per_epoch)
     runner = Runner(model, Component(STEPS, cfg.SOLVER.STEP).build(), cfg, device, optimizer, scheduler)
@@ -123,16 +127,13 @@ def _started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
         reseed(cfg.SEED, "start")
         if device.type == "cpu":
             tune_malloc()
-        with group.process_group(device):
+        with naming_a_full_disk(output_dir(cfg)), chosen_kernels(cfg), group.process_group(device):
             yield cfg, device
 
 
 def _log_setting(device: torch.device) -> None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"threads: {torch.get_num_threads()}"
-    logger.info(
-        f"Visionrig {__version__}, PyTorch {torch.__version__}, Python {platform.python_version()}. "
-        f"Device: {device} ({name}). Processes: {group.world_size()}."
-    )
+    if group.rank() == 0:
+        logger.info(describe_setting(device, group.world_size()))
 
 
 def _contents(folder: Path) -> tuple[bool, bool]:

@@ -42,7 +42,7 @@ def pytest_runtest_setup(item):
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch_home"))
-    for name in ("VISIONRIG_DATASETS", *_CLUSTER_VARIABLES):
+    for name in ("VISIONRIG_DATASETS", "PROCESSOR", *_CLUSTER_VARIABLES):
         monkeypatch.delenv(name, raising=False)
 
 

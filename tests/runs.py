@@ -14,6 +14,14 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 TOY = REPOSITORY / "tests" / "toy.yaml"
 BLOCKS = REPOSITORY / "tests" / "blocks.yaml"
 TRAIN_NET = REPOSITORY / "tools" / "train_net.py"
+NOISY = (
+    *("MODEL.ARGS", "{batch_norm: true, dropout: 0.3}", "INPUT.TRAIN_TRANSFORMS", "toy_flip"),
+    *("SOLVER.LR_SCHEDULER", "cosine", "SOLVER.OPTIMIZER", "adam", "SOLVER.CHECKPOINT_PERIOD", 2, "LOG_INTERVAL", 3),
+)
+
+
+def sabotage(how, step=3, **arguments):
+    return "HOOKS", {"NAME": "sabotage", "ARGS": {"how": how, "step": step, **arguments}}
 
 
 def config(base, *overrides):

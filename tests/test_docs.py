@@ -66,7 +66,7 @@ def test_the_reference_has_every_key_with_its_default_and_whether_it_may_change(
 
 
 def test_every_alias_is_documented():
-    page = (DOCS / "coco_r18.md").read_text(encoding="utf-8")
+    page = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("coco_r18.md", "small_cnns.md"))
     assert all(f"| `{alias.flag} {alias.metavar}` | `{alias.key}` |" in page for alias in ALIASES)
 
 

@@ -1,9 +1,14 @@
 """Small components for the tests, written as a user would write them."""
 
+import ctypes
 import json
+import multiprocessing
 import os
+import resource
 import signal
+import threading
 import time
+import zlib
 from pathlib import Path
 
 import torch
@@ -51,16 +56,19 @@ class ToyNet(nn.Module):
 
 @HOOKS.register("sabotage")
 class Sabotage(Hook):
-    """Goes wrong before step `step` on one rank. With `marker`, only until that file exists."""
+    """Goes wrong at `event` of step `step` on one rank. With `marker`, only until that file has its process id."""
 
-    def __init__(self, how: str, step: int, rank: int = 0, marker: Path | None = None):
+    def __init__(self, how: str, step: int, rank: int = 0, marker: Path | None = None, event="before_train_iter"):
         self.how, self.step, self.rank, self.marker = how, step, rank, marker
+        self.steps_ahead = event == "before_train_iter"
+        setattr(self, event, self.go_wrong)
 
-    def before_train_iter(self, runner):
-        if (runner.iter + 1, runner.rank) != (self.step, self.rank) or (self.marker and self.marker.exists()):
+    def go_wrong(self, runner):
+        is_spent = self.marker and self.marker.exists()
+        if (runner.iter + self.steps_ahead, runner.rank) != (self.step, self.rank) or is_spent:
             return
         if self.marker:
-            self.marker.touch()
+            self.marker.write_text(str(os.getpid()))
         if self.how == "raise":
             raise ZeroDivisionError("planted")
         if self.how == "kill":
@@ -71,6 +79,18 @@ class Sabotage(Hook):
             runner.request_stop()
         if self.how == "sleep":
             time.sleep(600)
+        if self.how == "hang":  # in native code, which no signal interrupts
+            mutex, libc = ctypes.create_string_buffer(64), ctypes.CDLL(None)
+            libc.pthread_mutex_lock(mutex)
+            libc.pthread_mutex_lock(mutex)
+        while self.how == "wait" and not runner._received:
+            time.sleep(0.01)
+        if self.how == "terminate":
+            signal.raise_signal(signal.SIGTERM)
+        if self.how == "fill_disk":  # no file may pass 6 kB from here on, which only a checkpoint would
+            while any(thread.name.startswith("checkpoint") for thread in threading.enumerate()):
+                time.sleep(0.01)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (6000, resource.RLIM_INFINITY))
 
 
 @HOOKS.register("step_counter")
@@ -102,12 +122,79 @@ class StepCounter(Hook):
         self.counts = state
 
 
+@HOOKS.register("own_tally")
+class OwnTally(Hook):
+    """Counts this process's images."""
+
+    count = 0
+
+    def after_train_iter(self, runner):
+        self.count += runner.batch.size
+
+    def after_run(self, runner):
+        Path(f"tally_{runner.rank}").write_text(str(self.count))
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@HOOKS.register("records_images")
+class RecordsImages(Hook):
+    def __init__(self, output_dir: Path):
+        self.folder = output_dir
+
+    def before_train_iter(self, runner):
+        images = runner.batch[0][: runner.batch.size]
+        with (self.folder / f"seen_{runner.rank}").open("a") as file:
+            print(json.dumps([runner.iter + 1, [zlib.crc32(image.numpy().tobytes()) for image in images]]), file=file)
+
+
+@HOOKS.register("swaps_weights")
+class SwapsWeights(Hook):
+    """Evaluates other weights than it trains, as a moving average does, and draws on the random numbers."""
+
+    def before_eval(self, runner):
+        self.bias = runner.model.head.bias.data
+        runner.model.head.bias.data = torch.randn_like(self.bias)
+
+    def after_eval(self, runner):
+        runner.model.head.bias.data = self.bias
+
+
+@HOOKS.register("dawdles")
+class Dawdles(Hook):
+    """Keeps a short run going until the file `hurry` exists."""
+
+    def after_train_iter(self, runner):
+        if not Path("hurry").exists():
+            time.sleep(1.5 if runner.world_size == 1 else 0.3)
+
+
 @HOOKS.register("thaw")
 class Thaw(Hook):
     """Trains the backbone on steps 4 to 12 alone."""
 
     def before_train_iter(self, runner):
         runner.model.backbone.requires_grad_(3 <= runner.iter < 12)
+
+
+@HOOKS.register("forks")
+class Forks(Hook):
+    """Has two processes of its own, and ends one as a pool does."""
+
+    def before_run(self, runner):
+        context = multiprocessing.get_context("fork")
+        started = context.Barrier(3)
+        children = [context.Process(target=lambda: (started.wait(), time.sleep(90)), daemon=True) for _ in range(2)]
+        for child in children:
+            child.start()
+        started.wait()
+        children[0].terminate()
+        children[0].join(20)
+        assert children[0].exitcode == -signal.SIGTERM
 
 
 @STEPS.register("around_the_wrapper")

@@ -2,16 +2,19 @@
 
 import argparse
 import functools
+import os
 import re
 from pathlib import Path
 
-from framework.config.aliases import ALIASES, alias_overrides
+from framework.config.aliases import ALIASES, alias_overrides, processor_override
+from framework.config.keys import KEYS
 from framework.config.node import Config, get_cfg
 from framework.config.sources import find_config
-from framework.distributed.environment import placement
+from framework.distributed.environment import placement, torchrun_launch
 from framework.distributed.launch import launch
 from framework.errors import UserError
 from framework.process import ask_for_huge_pages
+from framework.signals import exiting_at_second_interrupt, stop_with_parent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="the dataset's folder (default: under $VISIONRIG_DATASETS)")
     parser.add_argument("--num-procs", type=int, default=1, metavar="N", help="processes to start, one a GPU")
     parser.add_argument("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS, or the run's final weights")
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to set: SOLVER.BASE_LR 1e-4")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY VALUE", help="config keys to set: SOLVER.BASE_LR 1e-4. A folder is --data"
+    )
     # By its own rule, argparse takes -1e-3 for a flag.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     aliases = parser.add_argument_group("flags of the scripts that the recipes replace")
@@ -28,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    overrides = _overrides(args)
     cfg = get_cfg()
     cfg.merge_from_file(args.config)
+    overrides = _overrides(args, cfg.MODEL.NAME)
     cfg.merge_from_list(overrides)
     cfg.freeze()
     if args.num_procs < 1:
@@ -40,22 +45,39 @@ def run(args: argparse.Namespace) -> int:
 
     ask_for_huge_pages()
     work = functools.partial(_run_here, cfg, args.eval_only, overrides, find_config(args.config))
-    if args.num_procs > 1:
-        return launch(work, args.num_procs)
-    work()
+    if torchrun_launch():
+        stop_with_parent()
+    with exiting_at_second_interrupt():
+        if args.num_procs > 1:
+            return launch(work, args.num_procs)
+        work()
     return 0
 
 
-def _overrides(args: argparse.Namespace) -> list[str]:
+def _overrides(args: argparse.Namespace, model: str) -> list[str]:
     """The flags as KEY VALUE pairs, and then the pairs that were typed."""
-    if args.data == "":
-        raise UserError("--data is empty. Is a shell variable unset?")
-    flags = alias_overrides(vars(args)) | ({} if args.data is None else {"DATASETS.ROOT": args.data})
-    words = [word for key, value in flags.items() for word in (key, value)]
+    data: str | None = args.data
+    typed: list[str] = []
     for word in args.overrides:
-        is_key = len(words) % 2 == 0
-        words += word.split("=", 1) if is_key else [word]
-    return words
+        if len(typed) % 2:
+            typed.append(word)
+        elif data is None and _is_folder(word):
+            data = word
+        else:
+            typed += word.split("=", 1)
+    if data == "":
+        raise UserError("--data is empty. Is a shell variable unset?")
+    flags = processor_override(model) | alias_overrides(vars(args)) | ({"DATASETS.ROOT": data} if data else {})
+    return [word for key, value in flags.items() for word in (key, value)] + typed
+
+
+def _is_folder(word: str) -> bool:
+    """Whether a word in a key's place is the data folder. A folder that is missing must not pass for a key."""
+    key = word.partition("=")[0]
+    if key.partition(".")[0] in KEYS and "/" not in key:
+        return False
+    looks_like_key = "=" in word or key.isupper() or re.fullmatch(r"\w+(\.\w+)+", key) or key.upper() in KEYS
+    return os.path.isdir(word) or "/" in key or not looks_like_key
 
 
 def _run_here(cfg: Config, eval_only: bool, overrides: list[str], config_file: Path) -> None:

@@ -1,7 +1,10 @@
-"""The flags of the scripts that the recipes replace, as aliases for config keys."""
+"""The flags and variables of the scripts that the recipes replace, as aliases for config keys."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+
+from framework.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -12,15 +15,31 @@ class Alias:
     metavar: str
     key: str
     implies: Mapping[str, str] = field(default_factory=dict)
+    convert: Callable[[str], str] = str
 
 
-# The COCO script's batch size is per process.
+def _folder_beside(file: str) -> str:
+    """`a/run.pth` and `a/run.pth.tar` give `a/run`."""
+    return os.path.splitext(file.removesuffix(".tar"))[0]
+
+
+# The scripts' batch sizes are per process.
 _PER_PROCESS = {"SOLVER.SCALE_WITH_WORLD_SIZE": "batch"}
+_DEVICE_OF_PROCESSOR = {"cpu": "cpu", "gpu": "cuda"}
 
 ALIASES = (
     Alias("--num_epochs", "N", "SOLVER.MAX_EPOCHS"),
     Alias("--coco_image_path", "DIR", "DATASETS.TRAIN.0.ARGS.images", _PER_PROCESS),
     Alias("--annotation_path", "FILE", "DATASETS.TRAIN.0.ARGS.annotations", _PER_PROCESS),
+    Alias("--workers", "N", "DATALOADER.NUM_WORKERS"),
+    Alias("--epochs", "N", "SOLVER.MAX_EPOCHS"),
+    Alias("--batch-size", "N", "SOLVER.IMS_PER_BATCH", _PER_PROCESS),
+    Alias("--learning-rate", "LR", "SOLVER.BASE_LR"),
+    Alias("--momentum", "M", "SOLVER.OPTIMIZER.ARGS.momentum"),
+    Alias("--weight-decay", "W", "SOLVER.WEIGHT_DECAY"),
+    Alias("--print-freq", "N", "LOG_INTERVAL"),
+    Alias("--model-file", "FILE", "CHECKPOINT.MODEL_FILE"),
+    Alias("--checkpoint-file", "FILE", "CHECKPOINT.DIR", convert=_folder_beside),
 )
 
 
@@ -29,5 +48,17 @@ def alias_overrides(values: Mapping[str, str | None]) -> dict[str, str]:
     overrides: dict[str, str] = {}
     for alias in ALIASES:
         if (value := values.get(alias.flag)) is not None:
-            overrides |= {**alias.implies, alias.key: value}
+            if not value:
+                raise UserError(f"{alias.flag} is empty. Is a shell variable unset?")
+            overrides |= {**alias.implies, alias.key: alias.convert(value)}
     return overrides
+
+
+def processor_override(model: str) -> dict[str, str]:
+    """Other programs set PROCESSOR too, so another value is a mistake only for the model whose script reads it."""
+    processor = os.environ.get("PROCESSOR", "").strip().lower()
+    if processor in _DEVICE_OF_PROCESSOR:
+        return {"MODEL.DEVICE": _DEVICE_OF_PROCESSOR[processor]}
+    if processor and model == "cifar10_cnn":
+        raise UserError(f"PROCESSOR is {processor!r} in the environment. Set it to cpu or gpu, or unset it.")
+    return {}

@@ -31,3 +31,7 @@ def run_length(cfg: Config, iters_per_epoch: int) -> int:
 
 def output_dir(cfg: Config) -> Path:
     return Path(os.path.expanduser(cfg.OUTPUT_DIR or "output/default"))
+
+
+def checkpoint_dir(cfg: Config) -> Path:
+    return Path(os.path.expanduser(cfg.CHECKPOINT.DIR)) if cfg.CHECKPOINT.DIR else output_dir(cfg) / "checkpoints"

@@ -37,6 +37,8 @@ KEYS: dict[str, Any] = {
     "VERSION": Key(int, CONFIG_VERSION, minimum=1, free=True),
     "PLUGINS": Key(list[str], [], free=True),
     "SEED": Key(int, 0, minimum=0),
+    "DETERMINISTIC": Key(bool, False, free=True),
+    "CUDNN_ENABLED": Key(bool, True, free=True),
     "OUTPUT_DIR": Key(str, "", free=True),
     "LOG_INTERVAL": Key(int, 20, minimum=1, free=True),
     "MODEL": {
@@ -107,7 +109,12 @@ KEYS: dict[str, Any] = {
         "PRECISION": Key(Literal["auto", "fp32", "bf16", "fp16"], "auto"),
         "CHECKPOINT_PERIOD": Key(int, 0, minimum=0, free=True),
     },
-    "CHECKPOINT": {"KEEP": Key(int, 3, minimum=1, free=True)},
+    "CHECKPOINT": {
+        "KEEP": Key(int, 3, minimum=1, free=True),
+        "MINUTES": Key(float, 15.0, minimum=0, free=True),
+        "DIR": Key(str, "", free=True),
+        "MODEL_FILE": Key(str, "", free=True),
+    },
     "TEST": {
         "EVALUATORS": Choices(_choice()),
         "EVAL_PERIOD": Key(int, 0, minimum=0, free=True),

@@ -11,6 +11,7 @@ from framework.config.node import Config
 from framework.data.batch_maker import BatchMaker
 from framework.data.collate import collate_classification, collate_detection
 from framework.data.datasets import Dataset
+from framework.data.in_memory import slicer_for
 from framework.data.joining import build_training_set
 from framework.data.keypoints import flip_pairs
 from framework.data.loader import EvaluationLoader, TrainingLoader
@@ -39,7 +40,7 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
     sampler = _sampler(cfg, dataset)
     transforms = _transforms(cfg, cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN)
     samples = _sample_maker(cfg, transforms, _flip_pairs(cfg, dataset))
-    workers = _workers(cfg, dataset, samples.for_detector if task_of(cfg).detects else samples.for_classifier)
+    workers = _workers(cfg, dataset, samples, samples.for_detector)
     return TrainingLoader(
         dataset, sampler, workers, _pixel_format(cfg, "DATASETS.TRAIN"), run_length(cfg, sampler.iters_per_epoch)
     )
@@ -53,7 +54,7 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset) -> EvaluationLoader:
         # Transforms that cannot be undone are refused now, and not at the first evaluation.
         with keeping_random_state():
             BatchMaker(dataset, samples.for_detector_test, collate_detection)(plans[0])
-    workers = _workers(cfg, dataset, samples.for_detector_test if task_of(cfg).detects else samples.for_classifier)
+    workers = _workers(cfg, dataset, samples, samples.for_detector_test)
     return EvaluationLoader(plans, workers, _pixel_format(cfg, "DATASETS.TEST"))
 
 
@@ -115,13 +116,21 @@ def _sample_maker(cfg: Config, transforms: list[Any], pairs: Sequence[tuple[int,
     )
 
 
-def _workers(cfg: Config, dataset: Dataset, make_sample: Any) -> Workers:
+def _workers(cfg: Config, dataset: Dataset, samples: SampleMaker, for_detector: Any) -> Workers:
     raise_open_file_limit()
     count = cfg.DATALOADER.NUM_WORKERS
-    if count is None:
-        cores = cores_per_process(placement().local_world_size)
-        # On a CPU the model needs the cores, and is far slower than decoding.
-        count = cores // 8 if choose_device(cfg).type == "cpu" else cores - 1
-        count = min(max(count, 1), _MAX_DEFAULT_WORKERS)
-    collate = collate_detection if task_of(cfg).detects else collate_classification
-    return Workers(BatchMaker(dataset, make_sample, collate), count)
+    if task_of(cfg).detects:
+        make = BatchMaker(dataset, for_detector, collate_detection)
+    elif slicer := slicer_for(dataset, samples.transforms, samples.channels):
+        # Slicing a batch is quicker than fetching one from another process.
+        return Workers(slicer, count or 0, is_exact=True)
+    else:
+        make = BatchMaker(dataset, samples.for_classifier, collate_classification)
+    return Workers(make, _default_workers(cfg) if count is None else count)
+
+
+def _default_workers(cfg: Config) -> int:
+    cores = cores_per_process(placement().local_world_size)
+    # On a CPU the model needs the cores, and is far slower than decoding.
+    count = cores // 8 if choose_device(cfg).type == "cpu" else cores - 1
+    return min(max(count, 1), _MAX_DEFAULT_WORKERS)

@@ -50,10 +50,10 @@ def collate_detection(samples: Sequence[Sample], name: Namer, num_classes: int) 
 
 
 def _shared(target: Any) -> Any:
-    return map_tensors(lambda tensor: _in_shared_memory(tensor.contiguous()), target)
+    return map_tensors(lambda tensor: in_shared_memory(tensor.contiguous()), target)
 
 
-def _in_shared_memory(tensor: Tensor) -> Tensor:
+def in_shared_memory(tensor: Tensor) -> Tensor:
     """In a worker. Left to the queue, this would fail on a thread that tells nobody, and the run would hang."""
     try:
         return tensor if get_worker_info() is None else tensor.share_memory_()
@@ -67,7 +67,7 @@ def _in_shared_memory(tensor: Tensor) -> Tensor:
 def _padded(images: list[Tensor]) -> Tensor:
     channels, height, width = (max(image.shape[axis] for image in images) for axis in range(3))
     batch = torch.zeros(len(images), height, width, channels, dtype=images[0].dtype)
-    batch = _in_shared_memory(batch).permute(0, 3, 1, 2)
+    batch = in_shared_memory(batch).permute(0, 3, 1, 2)
     for slot, image in zip(batch, images, strict=True):
         slot[:, : image.shape[1], : image.shape[2]] = image.as_subclass(Tensor)
     return batch

@@ -14,6 +14,7 @@ from framework.errors import UserError
 from framework.registry import TRANSFORMS
 
 _GREY = 128
+_MAX_SHIFT = 1024
 
 
 @TRANSFORMS.register("resize")
@@ -54,6 +55,20 @@ def crop(sample: Sample, min_fraction: float = 0.7, p: float = 1.0) -> Sample:
         return sample
     height, width = (max(1, round(side * _uniform(min_fraction, 1))) for side in sample[0].shape[-2:])
     return _cropped(sample, height, width)
+
+
+@TRANSFORMS.register("shift")
+def shift(sample: Sample, pixels: int = 4) -> Sample:
+    """Moves the image by up to `pixels` each way, and fills the gap with black."""
+    height, width = sample[0].shape[-2:]
+    shift_choices(pixels)
+    return _cropped(_moved(sample, lambda part: functional.pad(part, [pixels] * 4)), height, width)
+
+
+def shift_choices(pixels: int) -> int:
+    if not 0 <= pixels <= _MAX_SHIFT:
+        raise UserError(f"shift's pixels are from 0 to {_MAX_SHIFT}, not {pixels}.")
+    return 2 * pixels + 1
 
 
 @TRANSFORMS.register("large_scale_jitter")

@@ -1,8 +1,8 @@
 """The worker processes that make batches."""
 
-import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from framework.data.sampler import BatchPlan
 from framework.errors import UserError
 from framework.seeding import keeping_random_state
+from framework.signals import forking_workers
 from framework.structures import Batch
 
 
@@ -37,23 +38,22 @@ def _as_it_is(batch: object) -> object:
     return batch
 
 
-def _leave_interrupts_to_the_parent(worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-
 class Workers:
-    """`count` processes that last until `close`. With none, batches are made on the caller's thread."""
+    """`count` processes that last until `close`. With none, batches are made on the caller's thread.
 
-    def __init__(self, make: Callable[[BatchPlan], Batch], count: int) -> None:
+    `is_exact` says that `make` uses neither the global generators nor floats.
+    """
+
+    def __init__(self, make: Callable[[BatchPlan], Batch], count: int, is_exact: bool = False) -> None:
         self.count = count
-        self._make = make
+        self._make, self._is_exact = make, is_exact
         self._sampler = _Plans()
         self._loader: DataLoader[Batch | UserError] | None = None
 
     def load(self, plans: Iterable[BatchPlan]) -> Iterator[Batch]:
         """The batches, in order. The workers start on them at once, and drop any earlier request."""
         if self.count == 0:
-            return map(self._make_here, plans)
+            return map(self._make if self._is_exact else self._make_as_a_worker, plans)
         if self._loader is None:
             self._loader = DataLoader(
                 _Jobs(self._make),
@@ -62,20 +62,24 @@ class Workers:
                 collate_fn=_as_it_is,
                 num_workers=self.count,
                 persistent_workers=True,
-                worker_init_fn=_leave_interrupts_to_the_parent,
                 # Forked workers share the index, and have the plugins imported.
                 multiprocessing_context="fork" if sys.platform == "linux" else None,
                 generator=torch.Generator(),  # keeps the loader from drawing on the global one
             )
         self._sampler.plans = plans
-        return map(_raise_if_error, iter(self._loader))
+        with forking_workers() as self._loader.worker_init_fn:
+            return map(_raise_if_error, iter(self._loader))
 
     def close(self) -> None:
         """A DataLoader ends its workers once nothing refers to its iterator."""
         self._loader = None
 
-    def _make_here(self, plan: BatchPlan) -> Batch:
-        with keeping_random_state():
+    def _make_as_a_worker(self, plan: BatchPlan) -> Batch:
+        """A worker has one thread, and a sum of floats depends on how many share it."""
+        with keeping_random_state(), ExitStack() as undo:
+            if (threads := torch.get_num_threads()) > 1:
+                undo.callback(torch.set_num_threads, threads)
+                torch.set_num_threads(1)
             return self._make(plan)
 
 

@@ -27,6 +27,25 @@ def is_cluster_launch() -> bool:
     return any(name in os.environ for name in _CLUSTER_VARIABLES)
 
 
+def torchrun_launch() -> str | None:
+    """The id of the launch, if torchrun started this process. It stays the same through restarts."""
+    return os.environ.get("TORCHELASTIC_RUN_ID")
+
+
+def may_be_restarted() -> bool:
+    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+
+
+def elastic_advice() -> str | None:
+    """A warning where torchrun's settings would fail once the nodes change."""
+    if may_be_restarted() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return (
+            "On several nodes, or if one may join, restarts fail with these settings of torchrun. Give it "
+            "--rdzv-backend c10d, with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 in its environment."
+        )
+    return None
+
+
 def cores_per_process(local_world_size: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // local_world_size)

@@ -1,14 +1,14 @@
 """The process group. With one process, each collective here is a plain call."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from framework.distributed.environment import RENDEZVOUS, placement
+from framework.distributed.environment import RENDEZVOUS, Placement, placement
 from framework.errors import UserError
 
 T = TypeVar("T")
@@ -35,11 +35,19 @@ def process_group(device: torch.device) -> Iterator[None]:
         return
     # Flags and figures go over gloo on GPUs too, so that sharing one does not wait for the device.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, os.environ.get(RENDEZVOUS, "env://"), rank=here.rank, world_size=here.world_size)
+    dist.init_process_group(backend, store=_store(here), rank=here.rank, world_size=here.world_size)
     yield
     # Not on failure: the others would report a lost connection before this process has printed the cause.
-    any_rank(False)
+    barrier()
     dist.destroy_process_group()
+
+
+def _store(here: Placement) -> dist.Store:
+    store, _, _ = next(dist.rendezvous(os.environ.get(RENDEZVOUS, "env://"), here.rank, here.world_size))
+    # torchrun's own store outlives a restart, with the addresses of the dead in it. Each node counts its restarts
+    # by itself, so the count tells the attempts apart only where there is one node.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if here.local_world_size == here.world_size else ""
+    return dist.PrefixStore(f"visionrig{attempt}", store)
 
 
 def all_gather(value: T) -> list[T]:
@@ -59,12 +67,17 @@ def gather(value: T) -> list[T]:
     return values or []
 
 
-def any_rank(flag: bool) -> bool:
+def largest(*numbers: int) -> Sequence[int]:
+    """Of each of the numbers, the largest that any rank has."""
     if world_size() == 1:
-        return flag
-    votes = torch.tensor([int(flag)], device="cuda" if dist.get_backend() == "nccl" else "cpu")
-    dist.all_reduce(votes)
-    return bool(votes)
+        return numbers
+    votes = torch.tensor(numbers, dtype=torch.int64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    dist.all_reduce(votes, dist.ReduceOp.MAX)
+    return votes.tolist()
+
+
+def barrier() -> None:
+    largest(0)
 
 
 def from_main(function: Callable[[], T]) -> T:

@@ -19,15 +19,16 @@ from tqdm import tqdm
 
 from framework.distributed.environment import RENDEZVOUS, cores_per_process
 from framework.errors import print_failure
+from framework.signals import exiting_at_second_interrupt, noting_stop_signals
 
 _GRACE_SECONDS = 10
 
 
 def launch(function: Callable[[], object], num_procs: int) -> int:
-    """Returns the exit status. The first process to fail ends the others."""
+    """Returns the exit status. The first process to fail ends the others. A signal to stop is passed on to all."""
     context = multiprocessing.get_context("spawn")
     first_status = context.Value("i", 0)
-    with tempfile.TemporaryDirectory(prefix="visionrig-") as folder:
+    with tempfile.TemporaryDirectory(prefix="visionrig-") as folder, noting_stop_signals() as received:
         processes = [
             context.Process(target=_run_rank, args=(function, _variables(rank, num_procs, folder), first_status))
             for rank in range(num_procs)
@@ -35,9 +36,11 @@ def launch(function: Callable[[], object], num_procs: int) -> int:
         try:
             for process in processes:
                 process.start()
-            codes = _wait_for_end_or_failure(processes)
+            codes = _wait_for_end_or_failure(processes, received)
             # Without the lock: a process that was killed may have been holding it.
             status = first_status.get_obj()
+            if received and any(codes) and status.value not in (1, 2):
+                return 128 + received[0]
             for rank, code in enumerate(codes):
                 if code and (code < 0 or not status.value):
                     status.value = status.value or 1
@@ -61,13 +64,18 @@ def _variables(rank: int, num_procs: int, folder: str) -> dict[str, str]:
     }
 
 
-def _wait_for_end_or_failure(processes: list[Any]) -> list[int | None]:
+def _wait_for_end_or_failure(processes: list[Any], received: list[int]) -> list[int | None]:
+    is_passed_on = False
     while True:
+        if received and not is_passed_on:
+            is_passed_on = True
+            for process in processes:
+                process.terminate()  # not as SIGINT: a terminal sends them its own, and two mean no waiting
         codes = [process.exitcode for process in processes]
         if any(codes) or None not in codes:
             return codes
         # A dead rank's workers keep its sentinel open for a while, hence the time limit.
-        wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=0.5)
+        wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=0.2)
 
 
 def _end(processes: list[Any]) -> None:
@@ -85,7 +93,8 @@ def _run_rank(function: Callable[[], object], variables: dict[str, str], first_s
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a rank that is ended would leak
     threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     try:
-        function()
+        with exiting_at_second_interrupt():
+            function()
     except (Exception, KeyboardInterrupt) as error:
         with first_status.get_lock():
             if first_status.value == 0:

@@ -84,7 +84,31 @@ class SharedModel:
             find_unused_parameters=self._find_unused,
             gradient_as_bucket_view=True,
         )
+        if group.world_size() > 2 and not self._find_unused:
+            _settle_buckets(self._ddp)
         return self._ddp
+
+
+class _SumOfWeights(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self) -> torch.Tensor:
+        return torch.stack([weight.sum().float() for weight in self.parameters() if weight.requires_grad]).sum()
+
+
+def _settle_buckets(ddp: DistributedDataParallel) -> None:
+    """Gives DDP a first backward pass that is no step, and does not run the model.
+
+    DDP regroups the gradients after its first pass. That changes the order in which three or more ranks' values are
+    added, so the step after a resume would round otherwise than in an undisturbed run.
+    """
+    model = ddp.module
+    ddp.module = _SumOfWeights(model)
+    ddp().backward()
+    ddp.module = model
+    model.zero_grad()
 
 
 def share_buffers(model: nn.Module) -> None:

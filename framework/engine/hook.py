@@ -23,11 +23,10 @@ def priority_value(priority: int | str) -> int:
 
 def warn_of_unknown_events(hook: object) -> None:
     """A method such as Detectron2's `after_step` would otherwise just never be called."""
-    events = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]
     for name in dir(hook):
-        if name.startswith(("before_", "after_")) and name not in events and callable(getattr(hook, name)):
+        if name.startswith(("before_", "after_")) and name not in EVENTS and callable(getattr(hook, name)):
             logger.warning(
-                f"{type(hook).__name__}.{name} is never called: there is no such event. {suggest(name, events)}"
+                f"{type(hook).__name__}.{name} is never called: there is no such event. {suggest(name, EVENTS)}"
             )
 
 
@@ -74,3 +73,6 @@ class Hook:
 
     def close(self) -> None:
         """Last of all, whether or not the run failed."""
+
+
+EVENTS = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]

@@ -11,16 +11,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework import log
-from framework.config.derived import run_length
+from framework.config.derived import output_dir, run_length
 from framework.config.node import Config
 from framework.data.prefetcher import InlinePrefetcher, Prefetcher
 from framework.distributed import group
 from framework.distributed.wrapping import SharedModel
 from framework.engine.hook import Hook, priority_value, warn_of_unknown_events
 from framework.engine.updater import StepFunction, Updater
-from framework.errors import UserError
+from framework.errors import Interrupted, UserError, naming_a_full_disk
 from framework.seeding import reseed
+from framework.signals import noting_stop_signals
 from framework.solver.build import make_clipping
+from framework.solver.kernels import chosen_kernels
 from framework.solver.precision import choose_precision
 from framework.structures import Batch
 
@@ -37,6 +39,8 @@ class Runner:
         losses: this step's losses on this process, by name.
         step_started, data_seconds: when this step asked for its batch, and how long it waited.
         results: the latest evaluation's.
+        is_mid_step: the weights are updated, but the step is not yet evaluated and logged. A run can resume there.
+        should_save: some process has asked for a checkpoint of this step.
     """
 
     def __init__(
@@ -66,12 +70,15 @@ class Runner:
         self.results: dict[str, float | None] = {}
         self.scalars: dict[str, SupportsFloat] = {}
         self.hooks: list[Hook] = []
+        self.is_mid_step = self.should_save = False
 
         self._updater = Updater(shared, train_step, optimizer, self.precision, make_clipping(cfg))
         self.scaler = self._updater.scaler
         self._priorities: list[int] = []
         self._listeners: dict[str, list[Callable[[Runner], None]]] = {}
-        self._stop_requested = self._stopping = False
+        self._stop_requested = self._stopping = self._save_requested = False
+        self._received: list[int] = []
+        self._signal = 0
 
     def register_hook(self, hook: Hook, priority: int | str = "NORMAL") -> None:
         """Lower priorities run first, and equal ones in the order of registration."""
@@ -90,6 +97,10 @@ class Runner:
         """Ends the run after this step, on every process, as if it were the last."""
         self._stop_requested = True
 
+    def request_save(self) -> None:
+        """Has a checkpoint written after this step."""
+        self._save_requested = True
+
     @property
     def finished(self) -> bool:
         return self._stopping or self.steps_done >= self.max_iters
@@ -101,18 +112,23 @@ class Runner:
     def run(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
         self.iters_per_epoch, self.max_iters = iters_per_epoch, run_length(self.cfg, iters_per_epoch)
         batches = iterator if isinstance(iterator, Prefetcher) else InlinePrefetcher(iterator, self.device)
-        with ExitStack() as cleanup:
+        with naming_a_full_disk(output_dir(self.cfg)), chosen_kernels(self.cfg), ExitStack() as cleanup:
+            self._received = cleanup.enter_context(noting_stop_signals())
             for owner in (batches, *self.hooks):
                 cleanup.callback(getattr(owner, "close", lambda: None))
             self.model.train()
             self.call("at_restore")
-            self.iter, self.epoch = self.steps_done, self.steps_done // iters_per_epoch
+            self.iter, self.epoch = self.steps_done, (self.steps_done - self.is_mid_step) // iters_per_epoch
             self.notify("before_run")
+            self.call("at_start")
             batches.seek(self.steps_done)
             if hasattr(self.scheduler, "seek"):
                 self.scheduler.seek(self.steps_done, self.max_iters)
+            if self.is_mid_step:
+                self._end_step()
             while not self.finished:
                 self._train_step(batches)
+                self._end_step()
             self.call("after_run")
 
     def _train_step(self, batches: Prefetcher) -> None:
@@ -135,9 +151,18 @@ class Runner:
             self.scheduler.step()
         if self.is_due(0):
             self.notify("after_train_epoch")
-        # The default hooks' stages. They come after every other event, whatever the priorities are.
-        for stage in ("at_evaluate", "at_log", "at_save"):
-            self.call(stage)
+
+    def _end_step(self) -> None:
+        """The default hooks' stages. They come after every other event, whatever the priorities are."""
+        self.is_mid_step = True
+        self.call("at_evaluate")
+        self.call("at_log")
+        self.is_mid_step = False
+        self.call("at_save")
+        if self.should_save:
+            self._save_requested = False
+        if self._signal and not self.finished:
+            self.stop_if_signalled()
 
     def _next(self, batches: Prefetcher) -> Batch:
         self.step_started = time.perf_counter()
@@ -156,6 +181,25 @@ class Runner:
             listener(self)
 
     def notify(self, event: str) -> None:
-        """`call`, after which the processes agree on whether any of them was asked to stop."""
+        """`call`, after which the processes agree on what any of them was asked for."""
         self.call(event)
-        self._stopping = group.any_rank(self._stop_requested)
+        self._agree()
+
+    def stop_if_signalled(self) -> None:
+        """Every process calls this. If any has had a signal, the run is saved, and all raise."""
+        self._agree()
+        if not self._signal:
+            return
+        self.call("at_interrupt")
+        group.barrier()  # a launcher ends rank 0, still writing, once another has exited
+        raise Interrupted(
+            f"A signal stopped the run after step {self.steps_done} of {self.max_iters}. "
+            "The same command continues it.",
+            self._signal,
+        )
+
+    def _agree(self) -> None:
+        stop, save, self._signal = group.largest(
+            self._stop_requested, self._save_requested, next(iter(self._received), 0)
+        )
+        self._stopping, self.should_save = bool(stop), bool(save)

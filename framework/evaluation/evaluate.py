@@ -62,22 +62,24 @@ class Evaluation:
             return None
         return [prefix + name for prefix, names in declared for name in names or ()]
 
-    def __call__(self, model: nn.Module) -> Results:
-        """Every process calls this, and gets the same results."""
+    def __call__(self, model: nn.Module, before_batch: Callable[[], None] = lambda: None) -> Results:
+        """Every process calls this, and gets the same results. All call `before_batch` equally often."""
         share_buffers(model)
         results: Results = {}
         with _evaluating(model):
             for test_set in self.sets:
-                results |= {test_set.prefix + name: value for name, value in self._score(model, test_set).items()}
+                scores = self._score(model, test_set, before_batch)
+                results |= {test_set.prefix + name: value for name, value in scores.items()}
         return results
 
-    def _score(self, model: nn.Module, test_set: EvaluationSet) -> Results:
+    def _score(self, model: nn.Module, test_set: EvaluationSet, before_batch: Callable[[], None]) -> Results:
         evaluators = test_set.make_evaluators()
         batches = Prefetcher(test_set.loader, self.precision.device)
         rounds = itertools.zip_longest(range(test_set.loader.rounds), batches)
         try:
             with progress_bar("Evaluating", test_set.loader.rounds) as bar:
                 for _, batch in rounds:
+                    before_batch()
                     mine = None if batch is None else self.predict(model, *batch, self.precision)
                     for predictions, targets in filter(None, group.gather(mine)):
                         for evaluator in evaluators:

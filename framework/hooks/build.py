@@ -26,14 +26,20 @@ def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
     continue the run in its OUTPUT_DIR is refused here.
     """
     cfg, folder = resolved(cfg), output_dir(cfg)
-    saved = group.from_main(lambda: saved_record(folder))
+    saved = saved_record(cfg)
     if saved and cfg.SOLVER.SCALE_WITH_WORLD_SIZE != "none" and saved.first_world_size != group.world_size():
-        # train() gives a config that is scaled already. Here the loader and the optimizer have been made without that.
+        # The loader and the optimizer have been made for the present number already.
         raise UserError(
             f"The run in {folder} was scaled for {saved.first_world_size} processes. "
             f"To resume it on {group.world_size()}, use {folder / 'config.yaml'} as the config."
         )
-    cfg = continued_config(cfg, saved, group.world_size())
+    first_world_size = saved.first_world_size if saved else group.world_size()
+    return hooks_of_run(continued_config(cfg, saved, first_world_size), dataset, saved, first_world_size)
+
+
+def hooks_of_run(cfg: Config, dataset: Dataset | None, saved: RunRecord | None, first_world_size: int) -> list[Hook]:
+    """`cfg` is resolved, and scaled for `first_world_size` processes."""
+    folder = output_dir(cfg)
     if dataset is None and cfg.DATASETS.TRAIN:
         dataset = build_training_set(cfg)
     vocabulary, fingerprint = (Vocabulary(), "") if dataset is None else (dataset.vocabulary, dataset.fingerprint)
@@ -42,15 +48,12 @@ def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
         evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder)
         fingerprint = " ".join([fingerprint, *(test_set.fingerprint for test_set in evaluation.sets)])
     if saved:
-        refuse_changed_data(saved, fingerprint, folder)
-    first_world_size = saved.first_world_size if saved else group.world_size()
+        refuse_changed_data(saved, fingerprint, cfg)
     supplied = {
         "output_dir": folder,
         "classes": vocabulary.classes,
         "record": RunRecord(cfg.to_dict(), first_world_size, vocabulary, fingerprint),
         "log_interval": cfg.LOG_INTERVAL,
-        "checkpoint_period": cfg.SOLVER.CHECKPOINT_PERIOD,
-        "keep": cfg.CHECKPOINT.KEEP,
         "evaluation": evaluation,
         "eval_period": cfg.TEST.EVAL_PERIOD,
         "best_metric": cfg.TEST.BEST_METRIC,

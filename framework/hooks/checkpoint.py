@@ -1,31 +1,46 @@
 """The hook that saves a run and resumes it."""
 
+import time
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
+from framework.checkpoint.lock import only_run
 from framework.checkpoint.resume import FINAL_WEIGHTS, RunRecord
 from framework.checkpoint.store import CheckpointStore
+from framework.checkpoint.writer import BackgroundWriter
+from framework.config.derived import checkpoint_dir
 from framework.config.dump import dump_yaml
+from framework.config.node import stored_cfg
 from framework.distributed import group
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
-from framework.engine.state import restore_training_state, training_state
+from framework.engine.state import restore_freezing, restore_training_state, training_state
 from framework.errors import UserError
 from framework.files import write_text
 from framework.registry import HOOKS
-from framework.weights.weight_file import weight_file_content, write_weights
+from framework.weights.torch_file import save_plain
+from framework.weights.weight_file import weight_file_content
 
 
-@HOOKS.register("checkpoint", _supplied=("checkpoint_period", "keep", "record"))
+@HOOKS.register("checkpoint", _supplied=("record",))
 class Checkpoint(Hook):
-    """Resumes from the newest checkpoint, saves one every period, and writes config.yaml and model_final.pth."""
+    """Resumes from the newest good checkpoint, saves new ones, and writes config.yaml and model_final.pth."""
 
     priority = "VERY_HIGH"
 
-    def __init__(self, output_dir: Path, checkpoint_period: int, keep: int, record: RunRecord) -> None:
-        self._folder, self._period, self._keep, self._record = output_dir, checkpoint_period, keep, record
-        self._store = CheckpointStore(output_dir)
+    def __init__(self, output_dir: Path, record: RunRecord) -> None:
+        self._folder, self._record, self._cfg = output_dir, record, stored_cfg(record.config)
+        self._period, self._seconds = self._cfg.SOLVER.CHECKPOINT_PERIOD, 60 * self._cfg.CHECKPOINT.MINUTES
+        self._store = CheckpointStore(checkpoint_dir(self._cfg))
+        self._writer = BackgroundWriter(self._store, self._cfg.CHECKPOINT.KEEP)
+        self._saved_step, self._saved_at = 0, 0.0
+        self._before_evaluation: dict[str, Any] | None = None
+        self._freezing: list[set[str]] = []
+        self._lock = ExitStack()
 
     def at_restore(self, runner: Runner) -> None:
+        self._lock.enter_context(only_run(self._cfg))
         # Rank 0 wrote it, and the other hosts may not see its disk.
         checkpoint = group.from_main(self._store.load_newest)
         if checkpoint is None:
@@ -34,10 +49,15 @@ class Checkpoint(Hook):
             runner.model.load_state_dict(checkpoint["model"])
         except RuntimeError as error:
             raise UserError(f"The model's code no longer fits the run in {self._folder}. {error}") from None
-        restore_training_state(runner, checkpoint["training"])
+        state = checkpoint["training"]
+        restore_training_state(runner, state)
+        self._freezing = [set(state[key]) for key in ("frozen", "in_eval_mode") if key in state]
 
     def before_run(self, runner: Runner) -> None:
-        if runner.finished:
+        self._saved_step, self._saved_at = runner.steps_done, time.monotonic()
+        if runner.rank == 0:
+            self._store.set_aside_after(runner.steps_done)
+        if runner.finished and not runner.is_mid_step:
             runner.logger.info(
                 f"The run in {self._folder} is finished, at step {runner.steps_done} of {runner.max_iters}. "
                 "A larger SOLVER.MAX_EPOCHS or SOLVER.MAX_ITER extends it."
@@ -48,20 +68,65 @@ class Checkpoint(Hook):
         if runner.rank == 0:
             write_text(self._folder / "config.yaml", dump_yaml(self._record.config))
 
-    def at_save(self, runner: Runner) -> None:
-        if not runner.is_due(self._period):
+    def at_start(self, runner: Runner) -> None:
+        """After every `before_run`, where a hook may freeze what it has thawed since."""
+        if self._freezing:
+            restore_freezing(runner.model, *self._freezing)
+
+    def after_train_iter(self, runner: Runner) -> None:
+        if self._seconds and time.monotonic() - self._saved_at >= self._seconds:
+            runner.request_save()
+
+    def at_evaluation_start(self, runner: Runner) -> None:
+        """An evaluation can outlast a signal's notice, and its hooks may swap the weights. So this state is kept."""
+        if self._saved_step == runner.steps_done:
             return
-        runner.call("before_save")
-        if runner.rank == 0:
-            record = self._record
-            training = training_state(runner) | {"first_world_size": record.first_world_size, "data": record.data}
-            checkpoint = weight_file_content(runner.model, record.config, record.vocabulary) | {"training": training}
-            self._store.save(checkpoint, self._keep)
+        self._before_evaluation = self._snapshot(runner)
+        if self._is_due(runner):
+            self._write(runner, self._before_evaluation)
+
+    def at_save(self, runner: Runner) -> None:
+        self._before_evaluation = None
+        self._writer.raise_if_failed()
+        if self._is_due(runner):
+            self._write(runner, self._snapshot(runner))
+
+    def at_interrupt(self, runner: Runner) -> None:
+        if self._saved_step != runner.steps_done:
+            self._write(runner, self._snapshot(runner) if self._before_evaluation is None else self._before_evaluation)
+        self._writer.wait()
 
     def after_run(self, runner: Runner) -> None:
+        self._writer.wait()
         if runner.steps_done > runner.max_iters:
             return  # a shorter length than the run has passed: these weights are not that run's end
         runner.call("before_save")
         if runner.rank == 0:
-            write_weights(self._folder / FINAL_WEIGHTS, runner.model, self._record.config, self._record.vocabulary)
+            content = weight_file_content(runner.model, self._record.config, self._record.vocabulary)
+            save_plain(content, self._folder / FINAL_WEIGHTS)
+            if self._cfg.CHECKPOINT.MODEL_FILE:
+                save_plain(content["model"], Path(self._cfg.CHECKPOINT.MODEL_FILE))
             runner.logger.info(f"The final weights are in {self._folder / FINAL_WEIGHTS}")
+
+    def close(self) -> None:
+        # A write that is still going on means that the run has failed, and that failure is the one to report.
+        with self._lock, suppress(Exception):
+            self._writer.wait()
+
+    def _is_due(self, runner: Runner) -> bool:
+        return runner.is_due(self._period) or runner.should_save
+
+    def _snapshot(self, runner: Runner) -> dict[str, Any]:
+        """A copy that training does not touch. Every process calls this, and rank 0 gets it."""
+        runner.call("before_save")
+        self._writer.wait()
+        record, training = self._record, training_state(runner)
+        if runner.rank != 0:
+            return {}
+        training |= {"first_world_size": record.first_world_size, "data": record.data}
+        return weight_file_content(runner.model, record.config, record.vocabulary) | {"training": training}
+
+    def _write(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
+        self._saved_step, self._saved_at = runner.steps_done, time.monotonic()
+        if runner.rank == 0:
+            self._writer.write(checkpoint)

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.resume import BEST_WEIGHTS, RunRecord
+from framework.distributed import group
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.errors import UserError, suggest
 from framework.evaluation.evaluate import Evaluation
 from framework.evaluation.summary import Results, describe_results, is_lower_better, write_results
 from framework.registry import HOOKS
+from framework.seeding import reseed
 from framework.weights.weight_file import write_weights
 
 
@@ -32,14 +34,21 @@ class Evaluate(Hook):
 
     def before_run(self, runner: Runner) -> None:
         runner.results = self._latest
+        if self._best is not None and not group.from_main((self._folder / BEST_WEIGHTS).exists):
+            runner.logger.warning(f"{self._folder / BEST_WEIGHTS} is gone. It will be the best from here on.")
+            self._best = None
+        if self._latest and runner.rank == 0:
+            write_results(self._folder, self._latest)  # the file may be of a later step, which was lost
         if not runner.finished:
             self._evaluation.start()
 
     def at_evaluate(self, runner: Runner) -> None:
         if not runner.is_due(self._period):
             return
+        runner.call("at_evaluation_start")
+        reseed(runner.cfg.SEED, "evaluation", runner.steps_done, runner.rank, device=runner.device)
         runner.call("before_eval")
-        runner.results = self._latest = self._evaluation(runner.model)
+        runner.results = self._latest = self._evaluation(runner.model, runner.stop_if_signalled)
         if self._latest:  # a test set with no annotations gives none
             self._report(runner)
             self._keep_if_best(runner)

@@ -55,5 +55,11 @@ class FiniteGuard(Hook):
 
 
 def _not_finite(runner: Runner) -> list[str]:
-    tensors = [*runner.model.named_parameters(), *runner.model.named_buffers()]
-    return [name for name, tensor in tensors if not is_lazy(tensor) and not torch.isfinite(tensor).all()]
+    named = [*runner.model.named_parameters(), *runner.model.named_buffers()]
+    tensors = {name: tensor.detach() for name, tensor in named if not is_lazy(tensor) and tensor.is_floating_point()}
+    if not tensors:
+        return []
+    # A finite sum rules a tensor out in one pass, and all sums cost one wait for the device.
+    sums = torch.stack([tensor.sum().float().to(runner.device) for tensor in tensors.values()]).tolist()
+    suspects = [name for name, total in zip(tensors, sums, strict=True) if not math.isfinite(total)]
+    return [name for name in suspects if not tensors[name].isfinite().all()]

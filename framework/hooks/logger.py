@@ -10,8 +10,9 @@ from tqdm import tqdm
 from framework import log
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
+from framework.hooks.event_files import EventFiles, EventMark
+from framework.hooks.metrics_file import MetricsFile
 from framework.hooks.pending_losses import PendingLosses
-from framework.hooks.scalar_files import ScalarFiles
 from framework.registry import HOOKS
 
 
@@ -32,7 +33,7 @@ class Logger(Hook):
         self._scalars: dict[str, tuple[int, SupportsFloat]] = {}
         self._written_until = 0
         self._has_results = False
-        self._files: ScalarFiles | None = None
+        self._events_until: EventMark | None = None
         self._cleanup = ExitStack()
 
     def at_restore(self, runner: Runner) -> None:
@@ -41,7 +42,9 @@ class Logger(Hook):
     def before_run(self, runner: Runner) -> None:
         self._cleanup.enter_context(log.to_file(self._folder, runner.rank))
         if runner.rank == 0:
-            self._files = self._cleanup.enter_context(closing(ScalarFiles(self._folder, self._written_until)))
+            self._metrics = self._cleanup.enter_context(closing(MetricsFile(self._folder, self._written_until)))
+            events = EventFiles(self._folder / "tensorboard", self._written_until + 1, self._events_until)
+            self._events = self._cleanup.enter_context(closing(events))
         self._bar = self._cleanup.enter_context(log.progress_bar("Training", runner.max_iters, runner.steps_done))
         self._started = time.perf_counter(), runner.steps_done
 
@@ -54,25 +57,35 @@ class Logger(Hook):
         self._has_results = True
 
     def at_log(self, runner: Runner) -> None:
-        self._scalars |= {name: (runner.steps_done, value) for name, value in runner.scalars.items()}
-        runner.scalars.clear()
-        if runner.is_due(self._interval) or runner.is_due(0) or self._has_results:
+        self._take_scalars(runner)
+        if self._written_until == runner.steps_done:  # a run that was shortened to this step, and evaluated there
+            self._scalars, self._has_results = {}, False
+        elif runner.is_due(self._interval) or runner.is_due(0) or self._has_results:
             self._write(runner)
 
     def before_save(self, runner: Runner) -> None:
         self._losses += self._pending.collect().values()
-        if self._files:
-            self._files.flush()
+        self._take_scalars(runner)
+        if runner.rank == 0:
+            # A checkpoint must not outlast the lines before it.
+            self._metrics.sync()
+            self._events_until = self._events.sync()
 
     def close(self) -> None:
         self._cleanup.close()
 
     def state_dict(self) -> dict[str, Any]:
         scalars = {name: (step, float(value)) for name, (step, value) in self._scalars.items()}
-        return {"losses": self._losses, "scalars": scalars, "written_until": self._written_until}
+        written = {"written_until": self._written_until, "events_until": self._events_until}
+        return {"losses": self._losses, "scalars": scalars, **written}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses, self._scalars, self._written_until = state["losses"], state["scalars"], state["written_until"]
+        self._events_until = state.get("events_until")
+
+    def _take_scalars(self, runner: Runner) -> None:
+        self._scalars |= {name: (runner.steps_done, value) for name, value in runner.scalars.items()}
+        runner.scalars.clear()
 
     def _write(self, runner: Runner) -> None:
         steps = [*self._losses, *self._pending.collect().values()]
@@ -83,9 +96,10 @@ class Logger(Hook):
             lines.setdefault(step, {})[name] = float(value)
         self._losses, self._scalars, self._has_results = [], {}, False
         self._written_until = runner.steps_done
-        if self._files:
+        if runner.rank == 0:
             for step, scalars in sorted(lines.items()):
-                self._files.write(step, (step - 1) // runner.iters_per_epoch + 1, scalars)
+                self._metrics.write(step, (step - 1) // runner.iters_per_epoch + 1, scalars)
+                self._events.write(step, scalars)
             self._print(runner, lines[runner.steps_done], list(means) if len(means) > 1 else [])
 
     def _print(self, runner: Runner, scalars: dict[str, float], losses: list[str]) -> None:
@@ -94,7 +108,7 @@ class Logger(Hook):
         if "images_per_second" in scalars:
             figures += f"  {scalars['images_per_second']:.1f} img/s"
         started, first_step = self._started
-        step_seconds = (time.perf_counter() - started) / (runner.steps_done - first_step)
+        step_seconds = (time.perf_counter() - started) / max(runner.steps_done - first_step, 1)
         left = tqdm.format_interval(step_seconds * (runner.max_iters - runner.steps_done))
         self._bar.set_description(epoch, refresh=False)
         self._bar.set_postfix_str(figures, refresh=False)

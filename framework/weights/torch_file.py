@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +28,21 @@ def load_plain(path: Path, mmap: bool = False) -> Any:
         ) from None
 
 
-def save_plain(content: dict[str, Any], path: Path) -> None:
-    """Refuses now what `load_plain` would refuse when it is too late."""
+def save_plain(content: dict[str, Any], path: Path, finish: Callable[[Path], None] = lambda partial: None) -> None:
+    """Refuses now what `load_plain` would refuse when it is too late. `finish` gets the file before it has its name."""
     with replacing(path) as partial:
-        torch.save(content, partial)
+        try:
+            with partial.open("wb") as file:
+                torch.save(content, file)
+        except RuntimeError as error:
+            # torch's writer fails again as it closes, which hides a full disk.
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
         if objects := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
             raise UserError(
                 f"{path} could not be loaded again: a state_dict() returned {some_of(objects)}. State may hold "
                 "tensors, Python numbers, strings, lists and dicts."
             )
+        finish(partial)
 
 
 def check_format(content: Mapping[str, Any], newest: int, path: Path) -> None:

@@ -9,6 +9,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from framework.errors import UserError, some_of
+from framework.structures import host_copy
 from framework.task import Vocabulary
 from framework.weights.sources import locate
 from framework.weights.torch_file import check_format, load_plain, save_plain
@@ -49,10 +50,8 @@ def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:
 
 
 def weight_file_content(model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
-    state = model.state_dict()
-    for key, value in state.items():
-        # A file that opens on a machine with no GPU, with or without map_location.
-        state[key] = value.cpu() if isinstance(value, Tensor) else value
+    """With a copy of the weights on the CPU, so the file opens on a machine with no GPU."""
+    state = host_copy(model.state_dict())
     keypoints = {"keypoints": vocabulary.keypoints} if vocabulary.keypoints else {}
     return {"format": FORMAT, "model": state, "config": config, "classes": vocabulary.classes, **keypoints}
 

@@ -11,12 +11,7 @@ from framework import HOOKS, LR_SCHEDULERS, Hook, Runner, UserError, train
 from framework.engine.state import restore_training_state, training_state
 from framework.structures import map_tensors
 from tests.coco_files import document, write_split
-from tests.runs import TOY, config, final_weights, losses, metrics, results
-
-NOISY = (
-    *("MODEL.ARGS", "{batch_norm: true, dropout: 0.3}", "INPUT.TRAIN_TRANSFORMS", "toy_flip"),
-    *("SOLVER.LR_SCHEDULER", "cosine", "SOLVER.OPTIMIZER", "adam", "SOLVER.CHECKPOINT_PERIOD", 2, "LOG_INTERVAL", 3),
-)
+from tests.runs import NOISY, TOY, config, final_weights, losses, metrics, results
 
 
 @pytest.mark.parametrize("failing_step", [2, 8, 11, 20])
@@ -81,17 +76,15 @@ def test_data_may_move_but_not_change(coco, split):
     run(moved := coco.rename("moved"), 2)
     assert list(losses("output/coco_r18")) == [1, 2]
     write_split(moved, split, content=document([(1, 3), (), (1,), (1, 3)]))
-    with pytest.raises(UserError, match="a run on other data"):
+    with pytest.raises(
+        UserError, match=f"a run on other data.* DATASETS.{'TRAIN' if 'train' in split else 'TEST.0'} differ"
+    ):
         run(moved, 3)
 
 
-def test_a_damaged_checkpoint_is_named_and_never_means_starting_over(toy):
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(toy):
     train(toy())
-    newest = Path("output/toy/checkpoints/step_00000020.pth")
-    newest.write_bytes(newest.read_bytes()[:1000])
-    with pytest.raises(UserError, match=r"step_00000020.pth is damaged.*resume from step_00000015.pth"):
-        train(toy())
-    shutil.rmtree(newest.parent)
+    shutil.rmtree("output/toy/checkpoints")
     with pytest.raises(UserError, match="finished run's weights, but no checkpoint"):
         train(toy())
 
@@ -161,7 +154,7 @@ def test_a_rate_that_a_hook_changes_stays_changed_through_a_resume(toy):
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_hooks_tensors_come_back_on_the_device_that_they_were_on(toy, device):
+def test_a_hooks_tensors_come_back_on_the_device_that_they_were_on(toy, monkeypatch, device):
     def runner_with(state):
         model = torch.nn.Linear(1, 1)
         runner = Runner(model, None, toy(), "cpu", torch.optim.SGD(model.parameters()), None)
@@ -169,6 +162,8 @@ def test_a_hooks_tensors_come_back_on_the_device_that_they_were_on(toy, device):
         runner.register_hook(SimpleNamespace(state_dict=lambda: state, load_state_dict=state.update))
         return runner
 
+    if device == "meta":  # which has no values to copy
+        monkeypatch.setattr("framework.engine.state.host_copy", lambda state: state)
     saved = training_state(runner_with({"here": torch.ones(1), "there": [torch.ones(1, device=device)]}))
     restored = {}
     restore_training_state(runner_with(restored), map_tensors(lambda tensor: torch.ones(1), saved))

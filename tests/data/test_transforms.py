@@ -18,6 +18,7 @@ BUILT_IN = {
     "flip": transforms.flip,
     "crop": functools.partial(transforms.crop, min_fraction=0.4),
     "large_scale_jitter": functools.partial(transforms.large_scale_jitter, input_size=[140], min_scale=0.7),
+    "shift": functools.partial(transforms.shift, pixels=20),
     "color_jitter": transforms.color_jitter(0.1, 0.1, 0.1, 0.01),
 }
 STOCK = {
@@ -79,7 +80,7 @@ def test_boxes_masks_and_keypoints_stay_on_their_object(names, size, seed):
         assert ((box[:2] - 1 <= visible) & (visible <= box[2:] + 1)).all()
         if len(visible) == 3:
             assert turn(points) == turn(TRIANGLE), "left and right are mixed up"
-        if not {"crop", "large_scale_jitter", "RandomResizedCrop"} & set(names):
+        if not {"crop", "shift", "large_scale_jitter", "RandomResizedCrop"} & set(names):
             fractions = (visible[0] - box[:2]) / (box[2:] - box[:2])
             assert torch.minimum(fractions, 1 - fractions).tolist() == pytest.approx([0.25, 0.25], abs=0.04)
 

@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -12,13 +11,10 @@ import torch
 
 from framework import UserError, build_hooks, train
 from framework.training import evaluate
-from tests.runs import TOY, TRAIN_NET, config, final_weights, losses, results, torchrun, train_net
+from tests.processes import is_alive, wait_until
+from tests.runs import TOY, TRAIN_NET, config, final_weights, losses, results, sabotage, torchrun, train_net
 
 AUGMENTED = ("INPUT.TRAIN_TRANSFORMS", "toy_flip", "TEST.EVALUATORS", "[accuracy, tally]")
-
-
-def sabotage(how, rank, step=3):
-    return "HOOKS", f"{{NAME: sabotage, ARGS: {{how: {how}, rank: {rank}, step: {step}}}}}"
 
 
 def assert_equals_one_process(cfg):
@@ -86,51 +82,45 @@ def test_a_step_that_goes_around_the_wrapper_is_refused_with_that_message_last()
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_an_exception_on_one_rank_ends_all_with_its_traceback_alone(rank):
-    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("raise", rank), status=1, timeout=60)
+    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("raise", rank=rank), status=1, timeout=60)
     assert printed.count("Traceback") == 1
     assert "ZeroDivisionError: planted" in printed
 
 
 def test_under_torchrun_that_traceback_comes_first():
-    result = torchrun(2, "--config", TOY, *sabotage("raise", 1), "DATALOADER.NUM_WORKERS", 1)
+    result = torchrun(2, "--config", TOY, *sabotage("raise", rank=1), "DATALOADER.NUM_WORKERS", 1)
     assert result.returncode != 0
     assert "ZeroDivisionError: planted" in result.stdout.split("Traceback")[1]
 
 
 def test_a_rank_that_is_killed_ends_the_others_and_is_named():
-    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("kill", 1), status=1, timeout=60)
+    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("kill", rank=1), status=1, timeout=60)
     assert "rank 1 was killed by signal 9" in printed
 
 
 def test_a_non_finite_loss_on_one_rank_is_named_and_not_saved():
-    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("nan", 1, 7), "LOG_INTERVAL", 50, status=1)
+    printed = train_net(
+        "--config", TOY, "--num-procs", 2, *sabotage("nan", step=7, rank=1), "LOG_INTERVAL", 50, status=1
+    )
     assert "The loss loss_cls is nan at step 7" in printed
     assert [path.name for path in Path("output/toy/checkpoints").iterdir()] == ["step_00000005.pth"]
 
 
 def test_a_stop_that_one_rank_asks_for_stops_all():
-    train_net("--config", TOY, "--num-procs", 2, *sabotage("stop", 1))
+    train_net("--config", TOY, "--num-procs", 2, *sabotage("stop", rank=1))
     assert list(losses()) == [1, 2, 3]
 
 
 def test_no_process_outlives_a_killed_launcher():
-    arguments = ["--config", TOY, "--num-procs", "2", *sabotage("sleep", 1), "DATALOADER.NUM_WORKERS", "1"]
-    with subprocess.Popen([sys.executable, TRAIN_NET, *arguments], stdout=subprocess.PIPE, text=True) as launcher:
+    arguments = ["--config", TOY, "--num-procs", "2", *sabotage("sleep", rank=1), "DATALOADER.NUM_WORKERS", "1"]
+    with subprocess.Popen(
+        [sys.executable, TRAIN_NET, *map(str, arguments)], stdout=subprocess.PIPE, text=True
+    ) as launcher:
         assert any("step 2/20" in line for line in launcher.stdout)
         descendants = psutil.Process(launcher.pid).children(recursive=True)
         launcher.kill()
     assert len(descendants) >= 6
-
-    def is_alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 60
-    while any(map(is_alive, descendants)) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    assert not any(map(is_alive, descendants))
+    wait_until(lambda: not any(map(is_alive, descendants)), 60)
 
 
 @pytest.mark.cuda

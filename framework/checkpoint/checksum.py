@@ -1,0 +1,49 @@
+"""Telling whether a checkpoint is as it was written.
+
+torch.load checks nothing, and would load a changed byte. The zip's own CRCs leave out its directory, where one bit can
+turn a tensor into garbage. So a CRC of the whole file is added, as the zip's comment.
+"""
+
+import functools
+import mmap
+import os
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+
+from framework.errors import UserError
+
+_LABEL, _DIGITS = b"visionrig crc32 ", 8
+
+
+def add_checksum(path: Path) -> None:
+    with path.open("rb+") as file:
+        file.seek(-2, os.SEEK_END)  # the length of the comment, of which torch.save writes none
+        file.write(struct.pack("<H", len(_LABEL) + _DIGITS) + _LABEL)
+        file.flush()
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            digits = b"%08x" % zlib.crc32(content)
+        file.write(digits)
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        path.open("rb").close()
+        status = path.stat()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    return _passes(path.absolute(), status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=16)
+def _passes(path: Path, *version: int) -> bool:
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if content[-len(_LABEL) - _DIGITS : -_DIGITS] == _LABEL:
+                with memoryview(content)[:-_DIGITS] as summed:
+                    return b"%08x" % zlib.crc32(summed) == content[-_DIGITS:]
+        with zipfile.ZipFile(path) as archive:  # one that a user has saved again
+            return archive.testzip() is None
+    except Exception:  # what a damaged file raises depends on the byte at which it goes wrong
+        return False

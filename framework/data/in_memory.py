@@ -1,0 +1,93 @@
+"""Small datasets that are held as two tensors, and sliced and augmented a batch at a time."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from framework.data import transforms
+from framework.data.collate import in_shared_memory
+from framework.data.datasets import Dataset
+from framework.data.sampler import BatchPlan
+from framework.errors import UserError
+from framework.seeding import derive_seed
+from framework.structures import Batch
+
+# From (N, C, H, W) images and (N, 2) random numbers, from 0 to under 1, to images.
+BatchTransform = Callable[[Tensor, Tensor], Tensor]
+
+
+class InMemory:
+    """`images` is uint8 (N, C, H, W), and `labels` (N,). `source` names their file in messages."""
+
+    def __init__(self, images: NDArray[np.uint8], labels: NDArray[Any], classes: Sequence[str], source: Path) -> None:
+        if len(images) != len(labels):
+            raise UserError(f"{source}: there are {len(images):,} images, but {len(labels):,} labels.")
+        if len(wrong := labels[(labels < 0) | (labels >= len(classes))]):
+            raise UserError(f"{source} has the label {wrong[0]}, but its classes run from 0 to {len(classes) - 1}.")
+        self.images = torch.from_numpy(np.require(images, requirements=["C", "W"]))
+        self.labels = torch.from_numpy(labels.astype(np.int64))
+        self.classes = list(classes)
+        digest = hashlib.sha256(self.images.numpy().data)
+        digest.update(self.labels.numpy().data)
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.images[index].clone(), int(self.labels[index])  # a transform may work in place
+
+
+@dataclass(frozen=True)
+class Slicer:
+    """Makes a plan's batch. A sample's augmentation depends on its place in the run alone, as it does in BatchMaker."""
+
+    samples: InMemory
+    transforms: Sequence[BatchTransform]
+
+    def __call__(self, plan: BatchPlan) -> Batch:
+        indices = torch.tensor(plan.indices)
+        images = self.samples.images.index_select(0, indices)
+        for number, transform in enumerate(self.transforms):
+            images = transform(images, _draws(derive_seed(*plan.stream, "batched", number), plan.first, len(indices)))
+        return Batch(in_shared_memory(images), in_shared_memory(self.samples.labels[indices]), plan.size, plan.weight)
+
+
+def slicer_for(dataset: Dataset, built: Sequence[Any], channels: int) -> Slicer | None:
+    """None unless the data is one dataset in memory, and each of the `built` transforms can take a batch."""
+    part, *others = dataset.parts
+    if others or part.relabel is not None or not isinstance(part.samples, InMemory):
+        return None
+    if part.samples.images.shape[1] != channels or any(getattr(each, "func", None) not in _BATCHED for each in built):
+        return None
+    return Slicer(part.samples, [functools.partial(_BATCHED[each.func], **each.keywords) for each in built])
+
+
+def _draws(seed: int, first: int, count: int) -> Tensor:
+    """Philox can jump to any place in its stream, where it gives four numbers."""
+    bits = np.random.Philox(key=seed, counter=first).random_raw((count, 4))
+    return torch.from_numpy((bits[:, :2] >> 11) / 2**53)
+
+
+def _flip(images: Tensor, draws: Tensor, p: float = 0.5) -> Tensor:
+    chosen = draws[:, 0] < p
+    images[chosen] = images[chosen].flip(-1)
+    return images
+
+
+def _shift(images: Tensor, draws: Tensor, pixels: int = 4) -> Tensor:
+    height, width = images.shape[-2:]
+    top, left = (draws * transforms.shift_choices(pixels)).long().T
+    windows = torch.nn.functional.pad(images, [pixels] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    return windows[torch.arange(len(images)), :, top, left]
+
+
+_BATCHED: dict[Any, Callable[..., Tensor]] = {transforms.flip: _flip, transforms.shift: _shift}
