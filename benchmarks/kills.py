@@ -64,7 +64,8 @@ def _wait_for_moment(process: subprocess.Popen[bytes], folder: Path, step: int, 
 
 
 def _partial_files(folder: Path) -> set[Path]:
-    return set(folder.glob("checkpoints/.*.partial"))
+    unfinished = (each for each in folder.glob("checkpoints/step_*/") if not (each / "state.pth").exists())
+    return {*folder.glob("checkpoints/.*.partial"), *(shards for each in unfinished for shards in each.glob("*"))}
 
 
 def differences(folder: Path, reference: Path) -> list[str]:
@@ -82,10 +83,10 @@ def _lines(file: Path) -> list[dict[str, float]]:
     return [{name: value for name, value in line.items() if name not in _TIMINGS} for line in lines]
 
 
-def _events(folder: Path) -> list[tuple[int, str, float]]:
+def _events(folder: Path) -> list[tuple[int, str, str]]:
     """All that is on the disk, with none of TensorBoard's own dropping of repeated steps."""
     events = (event for file in sorted(folder.iterdir()) for event in LegacyEventFileLoader(str(file)).Load())
-    values = ((event.step, value.tag, value.simple_value) for event in events for value in event.summary.value)
+    values = ((event.step, value.tag, value.simple_value.hex()) for event in events for value in event.summary.value)
     return [value for value in values if value[1] not in _TIMINGS]
 
 

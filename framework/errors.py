@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
+from framework.credentials import without_url_credentials
+
 
 class UserError(Exception):
     """A mistake in the user's config, data or weights. A command prints it without a traceback, and exits 2."""
@@ -22,18 +24,29 @@ class Interrupted(KeyboardInterrupt):
         self.status = 128 + signal_number
 
 
+def is_disk_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 @contextmanager
 def naming_a_full_disk(folder: object) -> Iterator[None]:
     """`folder` is named where the error does not know its file."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not is_disk_full(error):
             raise
         raise UserError(
             f"The disk is full: {error.filename or folder} cannot be written to ({error.strerror}). The checkpoints "
             "saved so far are whole. Free some space, and run the same command again."
         ) from None
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch has a class for it only on GPUs."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or any(phrase in str(error) for phrase in phrases)
 
 
 @contextmanager
@@ -52,7 +65,7 @@ def print_failure(error: BaseException) -> int:
     with flushed(sys.stdout):
         pass
     if isinstance(error, UserError):
-        text, status = f"error: {error}\n", 2
+        text, status = f"error: {without_url_credentials(str(error))}\n", 2
     elif isinstance(error, Interrupted):
         text, status = f"{error}\n", error.status
     elif isinstance(error, KeyboardInterrupt):

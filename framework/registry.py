@@ -132,7 +132,11 @@ TRANSFORMS = Registry(
     supplied=("input_size", "short_sides", "longest_side"),
     called_with=("sample",),
 )
-OPTIMIZERS = Registry("optimizer", built_in=("framework.solver.optimizers",), supplied=("params", "lr", "weight_decay"))
+OPTIMIZERS = Registry(
+    "optimizer",
+    built_in=("framework.solver.optimizers", "framework.solver.layerwise", "framework.solver.apex"),
+    supplied=("params", "lr", "weight_decay"),
+)
 LR_SCHEDULERS = Registry(
     "schedule",
     built_in=("framework.solver.schedules",),

@@ -6,8 +6,10 @@ from pathlib import Path
 from framework.components import Component
 from framework.config.derived import output_dir
 from framework.config.node import Config
+from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
 from framework.config.values import plain
+from framework.credentials import has_credentials
 from framework.data.location import dataset_root, is_nowhere, path_arguments, uses_root
 from framework.engine.hook import priority_value
 from framework.errors import UserError, some_of
@@ -34,6 +36,7 @@ def resolved(cfg: Config) -> Config:
     cfg.PLUGINS = [locate_plugin(str(plugin), Path()) for plugin in cfg.PLUGINS]
     import_plugins(cfg.PLUGINS)
     _check_components(cfg)
+    precision_name(cfg)
     _locate_data(cfg)
     cfg.OUTPUT_DIR = os.path.abspath(output_dir(cfg))
     _locate_outputs(cfg.CHECKPOINT)
@@ -47,6 +50,14 @@ def resolved(cfg: Config) -> Config:
 def _locate_outputs(section: Config) -> None:
     for key in ("DIR", "MODEL_FILE"):
         section[key] = section[key] and os.path.abspath(os.path.expanduser(section[key]))
+    if has_credentials(section.REMOTE):
+        raise UserError(
+            f"{section.where('REMOTE')} has a password or a query in its URL, which would be saved with the run. Give "
+            "credentials through the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or fsspec's config."
+        )
+    if section.REMOTE and is_local(section.REMOTE):
+        section.REMOTE = os.path.abspath(os.path.expanduser(section.REMOTE))
+    section.REMOTE = section.REMOTE.rstrip("/")
     if section.MODEL_FILE:
         # Now, and not once the run is over.
         file = Path(section.MODEL_FILE)

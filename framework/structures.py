@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+Place = tuple[Any, ...]  # the keys and positions that lead to a value in nested dicts and lists
+
 
 class ImageBatch(NamedTuple):
     """Images of several sizes, padded at the right and the bottom to one size.
@@ -57,6 +59,20 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         items = [map_tensors(function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return value
+
+
+def map_placed_tensors(function: Callable[[Place, Tensor], Any], value: Any, place: Place = ()) -> Any:
+    """As `map_tensors`, for saved state: `function` also gets the place, and a mapping keeps its class."""
+    if isinstance(value, Tensor):
+        return function(place, value)
+    if isinstance(value, dict):
+        mapped = copy.copy(value)
+        for key, item in value.items():
+            mapped[key] = map_placed_tensors(function, item, (*place, key))
+        return mapped
+    if type(value) in (list, tuple):
+        return type(value)(map_placed_tensors(function, item, (*place, key)) for key, item in enumerate(value))
     return value
 
 

@@ -1,5 +1,6 @@
 """Putting a run together from a config."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -7,25 +8,30 @@ from pathlib import Path
 import torch
 
 from framework import log
+from framework.checkpoint.changes import continued_config
 from framework.checkpoint.lock import only_run
-from framework.checkpoint.resume import FINAL_WEIGHTS, RunRecord, continued_config, first_world_size, saved_record
+from framework.checkpoint.record import FINAL_WEIGHTS, RunRecord
+from framework.checkpoint.resume import first_world_size, saved_record
 from framework.components import Component
 from framework.config.derived import output_dir, run_length
 from framework.config.node import Config, get_cfg, stored_cfg
+from framework.config.opt_level import describe_opt_level
 from framework.config.values import plain
 from framework.data.build import make_data_loader
 from framework.data.joining import build_training_set
 from framework.data.prefetcher import Prefetcher
 from framework.distributed import group
 from framework.distributed.device import choose_device
-from framework.distributed.environment import elastic_advice, placement
+from framework.distributed.environment import placement
+from framework.distributed.joining import process_group
+from framework.distributed.platforms.torchrun import elastic_advice
 from framework.engine.runner import Runner
 from framework.errors import UserError, naming_a_full_disk
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
 from framework.hooks.build import hooks_of_run
 from framework.log import logger
-from framework.modeling.build import build_starting_model, build_trained_model, construct_model
+from framework.modeling.build import build_blank_model, build_starting_model, build_trained_model
 from framework.process import tune_malloc
 from framework.provenance import describe_setting
 from framework.registry import PARTS, STEPS
@@ -47,7 +53,7 @@ def train(cfg: Config) -> Results:
         first_size = first_world_size(given, saved)
         cfg = continued_config(given, saved, first_size)
         with log.to_file(output_dir(cfg), group.rank()):
-            _log_setting(device)
+            _log_setting(cfg, device)
             if advice := elastic_advice():
                 logger.warning(advice)
             if given.SOLVER.SCALE_WITH_WORLD_SIZE != "none":
@@ -63,7 +69,7 @@ def _train(cfg: Config, device: torch.device, saved: RunRecord | None, first_siz
     loader = make_data_loader(cfg)
     hooks = hooks_of_run(cfg, loader.dataset, saved, first_size)
     vocabulary = loader.dataset.vocabulary
-    model = construct_model(cfg, vocabulary, pretrained=False) if saved else build_starting_model(cfg, vocabulary)
+    model = build_blank_model(cfg, vocabulary) if saved else build_starting_model(cfg, vocabulary)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer, loader.iters_per_epoch)
     runner = Runner(model, Component(STEPS, cfg.SOLVER.STEP).build(), cfg, device, optimizer, scheduler)
@@ -74,6 +80,8 @@ def _train(cfg: Config, device: torch.device, saved: RunRecord | None, first_siz
         f"{loader.iters_per_epoch:,} steps an epoch, {run_length(cfg, loader.iters_per_epoch):,} in all. "
         f"Precision {runner.precision.name}; workers a process: {loader.num_workers}."
     )
+    if cfg.SOLVER.LOSS_SCALE != "dynamic" and runner.precision.name != "fp16":
+        logger.warning("SOLVER.LOSS_SCALE is not used: only fp16 scales the loss.")
     if cfg.SOLVER.MAX_ITER and get_cfg().SOLVER.MAX_EPOCHS != cfg.SOLVER.MAX_EPOCHS:
         logger.info("SOLVER.MAX_ITER decides the length. To count in SOLVER.MAX_EPOCHS, set it to 0.")
     runner.run(Prefetcher(loader, device), loader.iters_per_epoch)
@@ -91,7 +99,7 @@ def evaluate(cfg: Config) -> Results:
         is_start = has_final and cfg.MODEL.WEIGHTS and group.from_main(lambda: _start_of(folder) == source)
         folder = folder / "eval" if has_run else folder
         with log.to_file(folder, group.rank()):
-            _log_setting(device)
+            _log_setting(cfg, device)
             if is_start:
                 logger.warning(
                     f"This evaluates {source}, the weights that the run STARTED from. For its final ones, "
@@ -127,13 +135,15 @@ def _started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
         reseed(cfg.SEED, "start")
         if device.type == "cpu":
             tune_malloc()
-        with naming_a_full_disk(output_dir(cfg)), chosen_kernels(cfg), group.process_group(device):
+        with naming_a_full_disk(output_dir(cfg)), chosen_kernels(cfg), process_group(cfg, device):
             yield cfg, device
 
 
-def _log_setting(device: torch.device) -> None:
+def _log_setting(cfg: Config, device: torch.device) -> None:
     if group.rank() == 0:
         logger.info(describe_setting(device, group.world_size()))
+    if cfg.OPT_LEVEL:
+        logger.log(logging.WARNING if cfg.OPT_LEVEL == "O3" else logging.INFO, describe_opt_level(cfg))
 
 
 def _contents(folder: Path) -> tuple[bool, bool]:

@@ -1,5 +1,7 @@
 import http.server
+import importlib.util
 import os
+import shutil
 import threading
 from pathlib import Path
 
@@ -26,7 +28,7 @@ settings.load_profile("seeded")
 # Tests run two at a time, and threads that wait for a busy core are far slower than one.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
-import_plugins([str(TOY.with_name(name)) for name in ("toy_plugin.py", "blocks_plugin.py")])
+import_plugins([str(TOY.with_name(name)) for name in ("toy_plugin.py", "blocks_plugin.py", "scale_plugin.py")])
 
 _DATA = os.environ.get("VISIONRIG_TEST_DATA") and Path(os.environ["VISIONRIG_TEST_DATA"]).resolve()
 
@@ -34,6 +36,10 @@ _DATA = os.environ.get("VISIONRIG_TEST_DATA") and Path(os.environ["VISIONRIG_TES
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("apex") and not importlib.util.find_spec("amp_C"):
+        pytest.skip("needs NVIDIA's apex, built for CUDA")
+    if item.get_closest_marker("mpi") and not shutil.which("mpirun"):
+        pytest.skip("needs Open MPI's mpirun")
     if item.get_closest_marker("real_data") and not _DATA:
         pytest.skip("needs VISIONRIG_TEST_DATA: a folder with COCO in coco/")
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -47,3 +48,8 @@ def in_background(*arguments, log="printed.txt", env=None):
 
 def has_printed(text, log="printed.txt"):
     return lambda: text in Path(log).read_text()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
-from framework import get_cfg
+from framework import get_cfg, train
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TOY = REPOSITORY / "tests" / "toy.yaml"
+STACKED = REPOSITORY / "tests" / "stacked.yaml"
 BLOCKS = REPOSITORY / "tests" / "blocks.yaml"
 TRAIN_NET = REPOSITORY / "tools" / "train_net.py"
 NOISY = (
@@ -70,3 +72,10 @@ def results(folder="output/toy"):
 
 def final_weights(folder="output/toy"):
     return torch.load(Path(folder, "model_final.pth"), weights_only=True)["model"]
+
+
+def assert_equals_one_process(cfg):
+    train(cfg)
+    torch.testing.assert_close(final_weights(), final_weights(cfg.OUTPUT_DIR), atol=1e-5, rtol=0)
+    assert losses() == pytest.approx(losses(cfg.OUTPUT_DIR), abs=1e-5)
+    assert results() == pytest.approx(results(cfg.OUTPUT_DIR), abs=1e-5)

@@ -13,6 +13,7 @@ import zlib
 from pathlib import Path
 
 from framework.errors import UserError
+from framework.weights.sharded_folder import STATE, listed_files
 
 _LABEL, _DIGITS = b"visionrig crc32 ", 8
 
@@ -27,7 +28,18 @@ def add_checksum(path: Path) -> None:
         file.write(digits)
 
 
+def size_and_crc(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, _crc(path.absolute(), status.st_size, status.st_ctime_ns)
+
+
 def is_whole(path: Path) -> bool:
+    """Of a checkpoint's file, or of a sharded one's folder."""
+    if path.is_dir():
+        return is_whole(path / STATE) and all(
+            (path / name).is_file() and size_and_crc(path / name) == tuple(entry)
+            for name, entry in listed_files(path / STATE).items()
+        )
     try:
         path.open("rb").close()
         status = path.stat()
@@ -47,3 +59,9 @@ def _passes(path: Path, *version: int) -> bool:
             return archive.testzip() is None
     except Exception:  # what a damaged file raises depends on the byte at which it goes wrong
         return False
+
+
+@functools.lru_cache(maxsize=4096)
+def _crc(path: Path, *version: int) -> int:
+    with path.open("rb") as file:
+        return functools.reduce(lambda crc, chunk: zlib.crc32(chunk, crc), iter(lambda: file.read(1 << 22), b""), 0)

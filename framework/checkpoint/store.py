@@ -1,55 +1,89 @@
 """The checkpoints folder."""
 
 import re
+import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.checksum import add_checksum, is_whole
 from framework.errors import UserError, some_of
 from framework.log import logger
+from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.torch_file import check_format, load_plain, save_plain
 from framework.weights.weight_file import FORMAT
 
-_NAME = re.compile(r"step_(\d+)\.pth")
+_NAME = re.compile(r"step_(\d+)(\.pth)?")
+
+
+class AllDamaged(UserError):
+    pass
+
+
+def step_of(name: str) -> int | None:
+    """From the name of a checkpoint's file or folder."""
+    return int(match[1]) if (match := _NAME.fullmatch(name)) else None
 
 
 class CheckpointStore:
-    """A checkpoint is a weight file with the training state added, so MODEL.WEIGHTS can name one."""
+    """A checkpoint is a weight file with the training state added, or a folder of shards. MODEL.WEIGHTS takes it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    def path_of(self, step: int, is_sharded: bool = False) -> Path:
+        return self.folder / f"step_{step:08d}{'' if is_sharded else '.pth'}"
+
     def paths(self) -> dict[int, Path]:
-        """By step, oldest first."""
-        found = ((int(name[1]), path) for path in self.folder.glob("*") if (name := _NAME.fullmatch(path.name)))
-        return dict(sorted(found))
+        """By step, oldest first. A folder counts once it has its state.pth."""
+        return {step: path for step, path in self._entries() if path.suffix or (path / STATE).exists()}
 
     def save(self, checkpoint: dict[str, Any], keep: int) -> None:
         """The old ones go only once the new one is on the disk."""
         for path in self.folder.glob(".step_*.partial"):
             path.unlink()
-        save_plain(checkpoint, self.folder / f"step_{checkpoint['training']['iter']:08d}.pth", add_checksum)
-        for path in list(self.paths().values())[:-keep]:
-            path.unlink()
+        path = self.path_of(checkpoint["training"]["iter"])
+        save_plain(checkpoint, path, add_checksum)
+        self.keep_only(list(self.paths())[-keep:], path)
 
-    def load_newest(self, mmap: bool = False) -> dict[str, Any] | None:
-        """The newest good one, or None if there are none at all. With `mmap`, no tensor is read until it is used."""
+    def keep_only(self, steps: Collection[int], newest: Path) -> None:
+        """Several hosts may do this to one folder at once."""
+        for step, path in self._entries():
+            if path != newest and (step not in steps or path.stem == newest.stem):
+                remove(path)
+
+    def load_newest(self, only_header: bool = False) -> dict[str, Any] | None:
+        """The newest good one, or None if there are none at all. With `only_header`, its tensors are not read."""
         paths = list(self.paths().values())[::-1]
         for path in filter(is_whole, paths):
-            checkpoint = load_plain(path, mmap)
+            checkpoint = load_plain(path / STATE if path.is_dir() else path, only_header or path.is_dir())
             if isinstance(checkpoint, dict):
                 check_format(checkpoint, FORMAT, path)
                 if "training" in checkpoint:
-                    return checkpoint
+                    return read_folder(path) if path.is_dir() and not only_header else checkpoint
         if paths:
-            raise UserError(
-                f"Every checkpoint in {self.folder} is damaged: {some_of(path.name for path in paths)}. Restore one "
-                "from a copy. To start afresh, delete that folder and give another OUTPUT_DIR."
+            shared = " A sharded one needs the files of every host." if any(map(Path.is_dir, paths)) else ""
+            raise AllDamaged(
+                f"Every checkpoint in {self.folder} is damaged: {some_of(path.name for path in paths)}.{shared} "
+                "Restore one from a copy. To start afresh, delete that folder and give another OUTPUT_DIR."
             )
         return None
 
     def set_aside_after(self, step: int) -> None:
         """Renames those that `load_newest` passed over, which would else be kept in place of good ones."""
         for path in [path for later, path in self.paths().items() if later > step]:
-            renamed = path.replace(path.with_name(f"{path.name}.damaged"))
-            logger.warning(f"{path} is damaged, so the run goes back to step {step}. The file is now {renamed.name}.")
+            remove(renamed := path.with_name(f"{path.name}.damaged"))
+            path.replace(renamed)
+            logger.warning(f"{path} is damaged, so the run goes back to step {step}. It is now {renamed.name}.")
+
+    def _entries(self) -> list[tuple[int, Path]]:
+        return sorted((step, path) for path in self.folder.glob("*") if (step := step_of(path.name)) is not None)
+
+
+def remove(path: Path) -> None:
+    """A folder stops being a checkpoint before it loses any shard."""
+    if path.is_dir():
+        (path / STATE).unlink(missing_ok=True)
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

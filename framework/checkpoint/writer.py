@@ -1,24 +1,40 @@
 """Writing checkpoints while training goes on."""
 
+import functools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+
+from framework.checkpoint.sharded import save_sharded
 from framework.checkpoint.store import CheckpointStore
+from framework.config.node import Config
+from framework.distributed import group
+from framework.distributed.joining import timeout
 
 
 class BackgroundWriter:
-    """One at a time, so a slow disk holds the run back and does not fill the memory."""
+    """One at a time, so a slow disk holds the run back and does not fill the memory.
 
-    def __init__(self, store: CheckpointStore, keep: int) -> None:
-        self._store, self._keep = store, keep
+    `when_written` gets this process's files that rank 0 cannot see.
+    """
+
+    def __init__(self, store: CheckpointStore, cfg: Config, when_written: Callable[[list[Path]], None]) -> None:
+        self._store, self._keep, self._timeout = store, cfg.CHECKPOINT.KEEP, timeout(cfg)
+        self._when_written = when_written
         self._job: Future[None] | None = None
 
-    def write(self, checkpoint: dict[str, Any]) -> None:
-        """Nothing else may refer to the checkpoint's content."""
+    def write(self, checkpoint: dict[str, Any], is_sharded: bool) -> None:
+        """Every process calls this. Nothing else may refer to the checkpoint's content."""
         self.wait()
-        thread = ThreadPoolExecutor(1, "checkpoint")
-        self._job = thread.submit(self._store.save, checkpoint, self._keep)
-        thread.shutdown(wait=False)
+        if is_sharded and dist.get_backend() == "smddp":  # which allows no second process group
+            self._save_shards(checkpoint, None)
+        elif is_sharded:
+            self._start(self._save_shards, checkpoint, self._own_group)
+        elif group.rank() == 0:
+            self._start(self._save_whole, checkpoint)
 
     def wait(self) -> None:
         """Until the last one is on the disk. Raises what writing it raised."""
@@ -29,3 +45,20 @@ class BackgroundWriter:
     def raise_if_failed(self) -> None:
         if self._job and self._job.done():
             self.wait()
+
+    @functools.cached_property
+    def _own_group(self) -> Any:
+        """The thread's collectives must not mingle with those of training."""
+        return dist.new_group(backend="gloo", **self._timeout)
+
+    def _start(self, function: Callable[..., None], *arguments: Any) -> None:
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._job = thread.submit(function, *arguments)
+        thread.shutdown(wait=False)
+
+    def _save_whole(self, checkpoint: dict[str, Any]) -> None:
+        self._store.save(checkpoint, self._keep)
+        self._when_written([])
+
+    def _save_shards(self, checkpoint: dict[str, Any], process_group: Any) -> None:
+        self._when_written(save_sharded(self._store, checkpoint, self._keep, process_group))

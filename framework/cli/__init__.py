@@ -4,10 +4,11 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from framework import __version__
-from framework.cli import download, list_components, score, train
-from framework.distributed.environment import placement
+from framework.cli import download, list_components, sagemaker_job, score, train
+from framework.distributed.platforms import sagemaker
 from framework.errors import print_failure
 
 _COMMANDS = {"train": train, "score": score, "list": list_components, "download": download}
@@ -24,13 +25,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
     name = argv[0] if argv and argv[0] in _COMMANDS else parser.parse_args(argv).command
-    # Flags may come between the KEY VALUE pairs, which argparse allows only in a parser with no subcommands.
-    args = commands.choices[name].parse_intermixed_args(argv[1:])
+    is_job = name == "train" and sagemaker.is_job()
     try:
-        return _COMMANDS[name].run(args)
+        with sagemaker_job.reporting_failure() if is_job else nullcontext():
+            # Flags may come between the KEY VALUE pairs, which argparse allows only in a parser with no subcommands.
+            args = commands.choices[name].parse_intermixed_args(
+                sagemaker_job.arguments(argv[1:]) if is_job else argv[1:]
+            )
+            return _COMMANDS[name].run(args)
     except (Exception, KeyboardInterrupt) as error:
         status = print_failure(error)
-    if placement().world_size > 1:
+    if (group := sys.modules.get("framework.distributed.group")) and group.is_joined():
         # An orderly exit could wait for ever on a process group whose other members are mid-collective.
         os._exit(status)
     return status

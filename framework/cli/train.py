@@ -6,12 +6,14 @@ import os
 import re
 from pathlib import Path
 
+from framework.cli import sagemaker_job
 from framework.config.aliases import ALIASES, alias_overrides, processor_override
 from framework.config.keys import KEYS
 from framework.config.node import Config, get_cfg
 from framework.config.sources import find_config
-from framework.distributed.environment import placement, torchrun_launch
+from framework.distributed.environment import has_launcher
 from framework.distributed.launch import launch
+from framework.distributed.platforms import sagemaker, torchrun
 from framework.errors import UserError
 from framework.process import ask_for_huge_pages
 from framework.signals import exiting_at_second_interrupt, stop_with_parent
@@ -20,7 +22,7 @@ from framework.signals import exiting_at_second_interrupt, stop_with_parent
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe's name: coco_r18")
     parser.add_argument("--data", metavar="PATH", help="the dataset's folder (default: under $VISIONRIG_DATASETS)")
-    parser.add_argument("--num-procs", type=int, default=1, metavar="N", help="processes to start, one a GPU")
+    parser.add_argument("--num-procs", type=int, metavar="N", help="processes to start, one a GPU")
     parser.add_argument("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS, or the run's final weights")
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY VALUE", help="config keys to set: SOLVER.BASE_LR 1e-4. A folder is --data"
@@ -36,22 +38,33 @@ def run(args: argparse.Namespace) -> int:
     cfg = get_cfg()
     cfg.merge_from_file(args.config)
     overrides = _overrides(args, cfg.MODEL.NAME)
-    cfg.merge_from_list(overrides)
+    cfg.merge_from_list(sagemaker_job.folder_overrides(overrides) + overrides if sagemaker.is_job() else overrides)
     cfg.freeze()
-    if args.num_procs < 1:
-        raise UserError(f"--num-procs must be at least 1, not {args.num_procs}.")
-    if args.num_procs > 1 and placement().world_size > 1:
-        raise UserError("A launcher such as torchrun has started the processes already. Leave out --num-procs.")
+    num_procs = _num_procs(args.num_procs, cfg)
 
     ask_for_huge_pages()
-    work = functools.partial(_run_here, cfg, args.eval_only, overrides, find_config(args.config))
-    if torchrun_launch():
+    with_config = functools.partial(_run_here, args.eval_only, overrides, find_config(args.config))
+    work = functools.partial(with_config, cfg)
+    if sagemaker.is_job():
+        work = functools.partial(sagemaker_job.run_as_job, with_config, cfg, overrides[::2])
+    if torchrun.launch_id():
         stop_with_parent()
     with exiting_at_second_interrupt():
-        if args.num_procs > 1:
-            return launch(work, args.num_procs)
+        if num_procs > 1:
+            return launch(work, num_procs, sagemaker_job.report_failure)
         work()
     return 0
+
+
+def _num_procs(asked: int | None, cfg: Config) -> int:
+    if asked is None:
+        is_ours_to_start = sagemaker.is_job() and not has_launcher() and cfg.MODEL.DEVICE.lower() in ("auto", "cuda")
+        return max(1, sagemaker.job().gpus) if is_ours_to_start else 1
+    if asked < 1:
+        raise UserError(f"--num-procs must be at least 1, not {asked}.")
+    if asked > 1 and has_launcher():
+        raise UserError("A launcher such as torchrun has started the processes already. Leave out --num-procs.")
+    return asked
 
 
 def _overrides(args: argparse.Namespace, model: str) -> list[str]:
@@ -80,7 +93,7 @@ def _is_folder(word: str) -> bool:
     return os.path.isdir(word) or "/" in key or not looks_like_key
 
 
-def _run_here(cfg: Config, eval_only: bool, overrides: list[str], config_file: Path) -> None:
+def _run_here(eval_only: bool, overrides: list[str], config_file: Path, cfg: Config) -> None:
     from framework.sample_run import needs_sample, train_on_sample
     from framework.training import evaluate, train
 

@@ -39,6 +39,7 @@ KEYS: dict[str, Any] = {
     "SEED": Key(int, 0, minimum=0),
     "DETERMINISTIC": Key(bool, False, free=True),
     "CUDNN_ENABLED": Key(bool, True, free=True),
+    "OPT_LEVEL": Key(Literal["", "O0", "O1", "O2", "O3", "O4"], ""),
     "OUTPUT_DIR": Key(str, "", free=True),
     "LOG_INTERVAL": Key(int, 20, minimum=1, free=True),
     "MODEL": {
@@ -62,6 +63,10 @@ KEYS: dict[str, Any] = {
         "NUM_CLASSES": Key(int, 0, minimum=0),
         "DEVICE": Key(str, "auto", free=True),
         "CHANNELS_LAST": Key(bool | None, None),
+        "SYNC_BN": Key(bool, False),
+        "ACTIVATION_CHECKPOINTING": Key(bool, False, free=True),
+        "BLOCKS": Key(list[str], [], free=True),
+        "COMPILE": Key(bool | Literal["reduce-overhead", "max-autotune"], False, free=True),
         "PIXEL_MEAN": Key(list[float], [123.675, 116.28, 103.53]),
         "PIXEL_STD": Key(list[float], [58.395, 57.12, 57.375], minimum=1e-6),
     },
@@ -87,6 +92,7 @@ KEYS: dict[str, Any] = {
     },
     "SOLVER": {
         "IMS_PER_BATCH": Key(int, 32, minimum=1),
+        "MICRO_BATCH": Key(int, 0, minimum=0, free=True),
         "SCALE_WITH_WORLD_SIZE": Key(Literal["none", "batch", "batch_and_lr"], "none"),
         "MAX_EPOCHS": Key(int, 10, minimum=1, free=True),
         "MAX_ITER": Key(int, 0, minimum=0, free=True),
@@ -107,6 +113,7 @@ KEYS: dict[str, Any] = {
             "NORM_TYPE": Key(float, 2.0, minimum=1),
         },
         "PRECISION": Key(Literal["auto", "fp32", "bf16", "fp16"], "auto"),
+        "LOSS_SCALE": Key(float | Literal["dynamic"], "dynamic", minimum=2**-24, free=True),
         "CHECKPOINT_PERIOD": Key(int, 0, minimum=0, free=True),
     },
     "CHECKPOINT": {
@@ -114,6 +121,8 @@ KEYS: dict[str, Any] = {
         "MINUTES": Key(float, 15.0, minimum=0, free=True),
         "DIR": Key(str, "", free=True),
         "MODEL_FILE": Key(str, "", free=True),
+        "REMOTE": Key(str, "", free=True),
+        "REMOTE_TIMEOUT": Key(float, 600.0, minimum=0, free=True),
     },
     "TEST": {
         "EVALUATORS": Choices(_choice()),
@@ -123,7 +132,12 @@ KEYS: dict[str, Any] = {
         "DETECTIONS_PER_IMAGE": Key(int | None, None, minimum=1),
         "KEYPOINT_OKS_SIGMAS": Key(list[float], [], minimum=1e-6),
     },
-    "DISTRIBUTED": {"FIND_UNUSED_PARAMETERS": Key(bool, False, free=True)},
+    "DISTRIBUTED": {
+        "STRATEGY": Key(Literal["ddp", "fsdp"], "ddp", free=True),
+        "BACKEND": Key(Literal["auto", "gloo", "nccl", "smddp"], "auto", free=True),
+        "TIMEOUT": Key(float | None, None, minimum=1, free=True),
+        "FIND_UNUSED_PARAMETERS": Key(bool, False, free=True),
+    },
     "HOOKS": Choices({**_choice(), "PRIORITY": Key(int | str | None, None)}),
 }
 

@@ -235,7 +235,7 @@ def _converted(value: Any, key: Key) -> Any:
         return copy.copy(key.default)
     value = convert(value, key.kind)
     for number in value if isinstance(value, list) else [value]:
-        if key.minimum is not None and number is not None and number < key.minimum:
+        if key.minimum is not None and isinstance(number, int | float) and number < key.minimum:
             raise ValueError(f"must be at least {key.minimum:g}, not {number:g}.")
     return value
 

@@ -195,6 +195,9 @@ def _to_union(value: Any, members: tuple[Any, ...]) -> Any:
             return convert(value, member)
         except ValueError as error:
             errors.append(error)
+    words = [word for member in members if get_origin(member) is Literal for word in get_args(member)]
+    if errors and words and " is not one of " not in str(errors[0]):
+        raise ValueError(f"{errors[0]} It may also be {' or '.join(map(str, words))}.")
     if errors:
         raise errors[0]
     return plain(value)

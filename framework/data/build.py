@@ -8,6 +8,7 @@ import torch
 from framework.components import Component
 from framework.config.derived import global_batch_size, run_length
 from framework.config.node import Config
+from framework.config.opt_level import channels_last_choice
 from framework.data.batch_maker import BatchMaker
 from framework.data.collate import collate_classification, collate_detection
 from framework.data.datasets import Dataset
@@ -60,7 +61,7 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset) -> EvaluationLoader:
 
 def memory_format(cfg: Config) -> torch.memory_format:
     """Channels-last is faster, but breaks a model that calls `view` on a feature map, so a model opts in."""
-    channels_last = model_option(cfg, "channels_last", cfg.MODEL.CHANNELS_LAST)
+    channels_last = model_option(cfg, "channels_last", channels_last_choice(cfg))
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
@@ -130,7 +131,7 @@ def _workers(cfg: Config, dataset: Dataset, samples: SampleMaker, for_detector: 
 
 
 def _default_workers(cfg: Config) -> int:
-    cores = cores_per_process(placement().local_world_size)
+    cores = cores_per_process(placement())
     # On a CPU the model needs the cores, and is far slower than decoding.
     count = cores // 8 if choose_device(cfg).type == "cpu" else cores - 1
     return min(max(count, 1), _MAX_DEFAULT_WORKERS)

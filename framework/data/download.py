@@ -1,14 +1,12 @@
 """Fetching the public datasets that the recipes use."""
 
 import shutil
-import tarfile
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from tqdm import tqdm
 
+from framework.archives import extract
 from framework.fetch import Checksum, fetch
 from framework.log import logger
 
@@ -72,12 +70,6 @@ def download(source: Source, folder: Path, mirror: str = "") -> None:
 def _unpack(archive: Path, target: Path) -> None:
     staging = target.with_name(f".{target.name}.unpacking")
     shutil.rmtree(staging, ignore_errors=True)
-    if archive.suffix == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            zipped.extractall(staging, tqdm(zipped.namelist(), desc=f"unpacking {archive.name}", unit="file"))
-    else:
-        with tarfile.open(archive) as tarred:
-            tarred.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
-            tarred.extractall(staging)
+    extract(archive, staging)
     (staging / target.name).rename(target)
     shutil.rmtree(staging)

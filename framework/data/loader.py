@@ -1,5 +1,7 @@
 """The loaders for training and evaluation."""
 
+import copy
+import dataclasses
 from collections.abc import Iterator
 from typing import Self
 
@@ -68,7 +70,14 @@ class EvaluationLoader:
         self.num_workers = workers.count
         self.rounds = -(-len(plans) // group.world_size())
         self._plans = plans[group.rank() :: group.world_size()]
+        self._stand_in = dataclasses.replace(plans[0], indices=plans[0].indices[:1], size=0)
         self._workers = workers
+
+    def padded(self) -> Self:
+        """The same with a batch in every round. Those that are added are stand-ins, of size 0."""
+        padded = copy.copy(self)
+        padded._plans = self._plans + [self._stand_in] * (self.rounds - len(self._plans))
+        return padded
 
     def start(self) -> None:
         """Starts the workers, with nothing to do yet."""

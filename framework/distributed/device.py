@@ -22,7 +22,8 @@ def choose_device(cfg: Config) -> torch.device:
         raise UserError(f"{where} is {name}, but PyTorch finds no GPU. Check the driver, or set MODEL.DEVICE cpu.")
     if index and here.local_world_size > 1:
         raise UserError(f"{where} is {name} for every process. Give cuda, and choose GPUs by CUDA_VISIBLE_DEVICES.")
-    device = torch.device("cuda", int(index) if index else here.local_rank)
+    own = here.local_rank % torch.cuda.device_count() if here.has_own_gpus else here.local_rank
+    device = torch.device("cuda", int(index) if index else own)
     if device.index >= torch.cuda.device_count():
         raise UserError(f"{device} is needed, but there are {torch.cuda.device_count()} GPUs. Run one process a GPU.")
     torch.cuda.set_device(device)

@@ -1,25 +1,29 @@
-"""What the launcher's environment variables say about this process."""
+"""What the environment says about this process, whichever platform started it."""
 
+import dataclasses
 import os
-from dataclasses import dataclass
+
+from framework.distributed.placement import Placement, usable_cores
+from framework.distributed.platforms import mpi, sagemaker, slurm, torchrun
 
 # The process group's init method, where the launcher is our own.
 RENDEZVOUS = "_VISIONRIG_RENDEZVOUS"
 
-_CLUSTER_VARIABLES = ("WORLD_SIZE", "SLURM_JOB_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SM_HOSTS")
-
-
-@dataclass(frozen=True)
-class Placement:
-    rank: int
-    world_size: int
-    local_rank: int
-    local_world_size: int
+# The innermost launcher first: srun may start torchrun or mpirun's daemons, and SageMaker may start either.
+_PLATFORMS = (torchrun, mpi, slurm, sagemaker)
+_CLUSTER_VARIABLES = ("WORLD_SIZE", "SLURM_JOB_ID", "SLURM_PROCID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SM_HOSTS")
 
 
 def placement() -> Placement:
-    rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    return Placement(rank, world_size, int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    here = next(filter(None, (platform.placement() for platform in _PLATFORMS)), Placement())
+    if not here.address and (host := sagemaker.placement()):
+        return dataclasses.replace(here, address=host.address)
+    return here
+
+
+def has_launcher() -> bool:
+    """Whether something has started every process already. SageMaker by itself starts only one a host."""
+    return any((here := each.placement()) and here.world_size > 1 for each in _PLATFORMS if each is not sagemaker)
 
 
 def is_cluster_launch() -> bool:
@@ -27,25 +31,5 @@ def is_cluster_launch() -> bool:
     return any(name in os.environ for name in _CLUSTER_VARIABLES)
 
 
-def torchrun_launch() -> str | None:
-    """The id of the launch, if torchrun started this process. It stays the same through restarts."""
-    return os.environ.get("TORCHELASTIC_RUN_ID")
-
-
-def may_be_restarted() -> bool:
-    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
-
-
-def elastic_advice() -> str | None:
-    """A warning where torchrun's settings would fail once the nodes change."""
-    if may_be_restarted() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return (
-            "On several nodes, or if one may join, restarts fail with these settings of torchrun. Give it "
-            "--rdzv-backend c10d, with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 in its environment."
-        )
-    return None
-
-
-def cores_per_process(local_world_size: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // local_world_size)
+def cores_per_process(here: Placement) -> int:
+    return here.cores or max(1, usable_cores() // here.local_world_size)

@@ -1,53 +1,27 @@
 """The process group. With one process, each collective here is a plain call."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 
-from framework.distributed.environment import RENDEZVOUS, Placement, placement
 from framework.errors import UserError
 
 T = TypeVar("T")
 
 
-def _is_joined() -> bool:
+def is_joined() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def rank() -> int:
-    return dist.get_rank() if _is_joined() else 0
+    return dist.get_rank() if is_joined() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _is_joined() else 1
-
-
-@contextmanager
-def process_group(device: torch.device) -> Iterator[None]:
-    """Joins the launcher's group, unless there is none or the caller has joined it already."""
-    here = placement()
-    if here.world_size == 1 or _is_joined():
-        yield
-        return
-    # Flags and figures go over gloo on GPUs too, so that sharing one does not wait for the device.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=_store(here), rank=here.rank, world_size=here.world_size)
-    yield
-    # Not on failure: the others would report a lost connection before this process has printed the cause.
-    barrier()
-    dist.destroy_process_group()
-
-
-def _store(here: Placement) -> dist.Store:
-    store, _, _ = next(dist.rendezvous(os.environ.get(RENDEZVOUS, "env://"), here.rank, here.world_size))
-    # torchrun's own store outlives a restart, with the addresses of the dead in it. Each node counts its restarts
-    # by itself, so the count tells the attempts apart only where there is one node.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if here.local_world_size == here.world_size else ""
-    return dist.PrefixStore(f"visionrig{attempt}", store)
+    return dist.get_world_size() if is_joined() else 1
 
 
 def all_gather(value: T) -> list[T]:
@@ -71,7 +45,8 @@ def largest(*numbers: int) -> Sequence[int]:
     """Of each of the numbers, the largest that any rank has."""
     if world_size() == 1:
         return numbers
-    votes = torch.tensor(numbers, dtype=torch.int64, device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    needs_gpu = dist.get_backend() in ("nccl", "smddp") and torch.cuda.is_available()
+    votes = torch.tensor(numbers, dtype=torch.int64, device="cuda" if needs_gpu else "cpu")
     dist.all_reduce(votes, dist.ReduceOp.MAX)
     return votes.tolist()
 
@@ -94,3 +69,17 @@ def from_main(function: Callable[[], T]) -> T:
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Gives every rank the buffers of rank 0, such as BatchNorm's statistics. Those are the ones that are saved."""
+    if world_size() == 1:
+        return
+    by_kind: dict[object, list[Tensor]] = {}
+    for buffer in model.buffers():
+        by_kind.setdefault((buffer.dtype, buffer.device), []).append(buffer)
+    for buffers in by_kind.values():
+        packed = torch.cat([buffer.flatten() for buffer in buffers])
+        dist.broadcast(packed, src=0)
+        for buffer, values in zip(buffers, packed.split([buffer.numel() for buffer in buffers]), strict=True):
+            buffer.copy_(values.view(buffer.shape))

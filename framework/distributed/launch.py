@@ -17,14 +17,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from framework.distributed.environment import RENDEZVOUS, cores_per_process
+from framework.distributed.environment import RENDEZVOUS, cores_per_process, placement
 from framework.errors import print_failure
 from framework.signals import exiting_at_second_interrupt, noting_stop_signals
 
 _GRACE_SECONDS = 10
 
 
-def launch(function: Callable[[], object], num_procs: int) -> int:
+def launch(function: Callable[[], object], num_procs: int, report_death: Callable[[str], None]) -> int:
     """Returns the exit status. The first process to fail ends the others. A signal to stop is passed on to all."""
     context = multiprocessing.get_context("spawn")
     first_status = context.Value("i", 0)
@@ -46,22 +46,27 @@ def launch(function: Callable[[], object], num_procs: int) -> int:
                     status.value = status.value or 1
                     ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
                     print(f"error: rank {rank} {ending}.", file=sys.stderr)
+                    report_death(f"Rank {rank} of this host {ending}.")
             return status.value
         finally:
             _end(processes)
 
 
-def _variables(rank: int, num_procs: int, folder: str) -> dict[str, str]:
-    defaults = {"OMP_NUM_THREADS": str(cores_per_process(num_procs))}
-    if sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
-        "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
-        "WORLD_SIZE": str(num_procs),
-        "LOCAL_WORLD_SIZE": str(num_procs),
-        RENDEZVOUS: f"file://{Path(folder, 'store')}",
+def _variables(local_rank: int, num_procs: int, folder: str) -> dict[str, str]:
+    """This process may itself be one of several, one a host."""
+    host = placement()
+    variables: dict[str, object] = {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, cores_per_process(host) // num_procs)),
+        "RANK": host.rank * num_procs + local_rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": host.world_size * num_procs,
+        "LOCAL_WORLD_SIZE": num_procs,
     }
+    if host.world_size == 1:
+        variables[RENDEZVOUS] = f"file://{Path(folder, 'store')}"
+        if sys.platform == "linux":
+            variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+    return {name: str(value) for name, value in variables.items()}
 
 
 def _wait_for_end_or_failure(processes: list[Any], received: list[int]) -> list[int | None]:

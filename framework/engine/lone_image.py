@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from framework.distributed import group
+from framework.distributed.synced_norm import is_synchronised
 from framework.log import FROM_ANY_RANK, logger
 
 
@@ -19,11 +20,11 @@ class LoneImageGuard:
 
     @contextmanager
     def around(self, model: nn.Module) -> Iterator[None]:
-        # SyncBatchNorm takes its statistics over all processes, so they all have to call it alike.
+        # A synchronised layer takes its statistics over all processes, so they all have to call it alike.
         layers = [
             layer
             for layer in model.modules()
-            if isinstance(layer, _BatchNorm) and not isinstance(layer, nn.SyncBatchNorm) and layer.training
+            if isinstance(layer, _BatchNorm) and not is_synchronised(layer) and layer.training
         ]
         handles = [layer.register_forward_pre_hook(self._choose_mode) for layer in layers]
         try:

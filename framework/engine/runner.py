@@ -15,15 +15,15 @@ from framework.config.derived import output_dir, run_length
 from framework.config.node import Config
 from framework.data.prefetcher import InlinePrefetcher, Prefetcher
 from framework.distributed import group
-from framework.distributed.wrapping import SharedModel
+from framework.distributed.build import make_strategy
+from framework.distributed.shards import whole
 from framework.engine.hook import Hook, priority_value, warn_of_unknown_events
 from framework.engine.updater import StepFunction, Updater
 from framework.errors import Interrupted, UserError, naming_a_full_disk
 from framework.seeding import reseed
 from framework.signals import noting_stop_signals
-from framework.solver.build import make_clipping
+from framework.solver.build import make_precision
 from framework.solver.kernels import chosen_kernels
-from framework.solver.precision import choose_precision
 from framework.structures import Batch
 
 
@@ -55,13 +55,13 @@ class Runner:
     ) -> None:
         self.cfg = cfg
         self.device = torch.device(device)
-        shared = SharedModel(model, self.device, cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
-        self.model = shared.bare
+        strategy = make_strategy(cfg, model, self.device)
+        self.model = strategy.bare
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.logger = logger or log.logger
         self.rank, self.world_size = group.rank(), group.world_size()
-        self.precision = choose_precision(cfg.SOLVER.PRECISION, self.device)
+        self.precision = make_precision(cfg, self.device)
 
         self.iter = self.steps_done = self.epoch = self.max_iters = self.iters_per_epoch = 0
         self.batch: Any = None
@@ -72,7 +72,7 @@ class Runner:
         self.hooks: list[Hook] = []
         self.is_mid_step = self.should_save = False
 
-        self._updater = Updater(shared, train_step, optimizer, self.precision, make_clipping(cfg))
+        self._updater = Updater(strategy, train_step, optimizer, self.precision, cfg)
         self.scaler = self._updater.scaler
         self._priorities: list[int] = []
         self._listeners: dict[str, list[Callable[[Runner], None]]] = {}
@@ -91,7 +91,7 @@ class Runner:
 
     def add_scalar(self, name: str, value: SupportsFloat) -> None:
         """Logs a number at this step. A tensor stays on its device until the next line is written."""
-        self.scalars[name] = value.detach() if isinstance(value, Tensor) else value
+        self.scalars[name] = whole(value.detach()) if isinstance(value, Tensor) else value
 
     def request_stop(self) -> None:
         """Ends the run after this step, on every process, as if it were the last."""

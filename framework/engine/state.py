@@ -3,25 +3,28 @@
 import io
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from framework.distributed import group
+from framework.distributed.shards import dealt_out, is_shard, is_sharded
 from framework.engine.runner import Runner
 from framework.errors import UserError
-from framework.structures import host_copy, map_tensors
+from framework.structures import Place, host_copy, map_tensors
 
 
 def training_state(runner: Runner) -> dict[str, Any]:
-    """A copy on the CPU. Every process calls this, and rank 0 gets it.
+    """A copy on the CPU. Every process calls this, and rank 0 gets it. Under fsdp each gets one, with its own slices.
 
     No random state is among it: all randomness follows from the seed and the step.
     """
     hooks = {name: _with_places(hook.state_dict()) for name, hook in _stateful_hooks(runner).items()}
     hooks_by_rank = _unlike_rank_0(hooks)
-    if runner.rank != 0:
+    if runner.rank != 0 and not is_sharded(runner.model):
         return {}
     return {
         "iter": runner.steps_done,
@@ -38,6 +41,30 @@ def training_state(runner: Runner) -> dict[str, Any]:
     }
 
 
+def from_rank_0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
+    """The checkpoint that rank 0 loads, on every process, and sharded where this run's tensors are."""
+    if not is_sharded(runner.model):
+        return group.from_main(load)
+    loaded: list[Any] = []
+    group.from_main(lambda: loaded.append(load()))
+    checkpoint = loaded[0] if loaded else None
+    were_sharded = checkpoint.pop("sharded", ()) if checkpoint else ()
+    weights = runner.model.state_dict()
+    trained = dict(enumerate(weight for each in runner.optimizer.param_groups for weight in each["params"]))
+    any_shard = next(filter(is_shard, runner.model.parameters()))
+
+    def pattern(place: Place, tensor: Tensor) -> Any:
+        if place[0] == "model":
+            own = weights.get(place[1])
+        elif place[1:3] == ("optimizer", "state") and getattr(trained.get(place[3]), "shape", None) == tensor.shape:
+            own = trained[place[3]]
+        else:
+            return any_shard if tensor.ndim and (tensor.is_meta or place in were_sharded) else None
+        return own if is_shard(own) else None
+
+    return dealt_out(checkpoint, pattern)
+
+
 def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
     runner.steps_done, runner.is_mid_step = state["iter"], state.get("mid_step", False)
     if state["stopped_of"] >= runner.max_iters:
@@ -49,7 +76,7 @@ def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
             "The run cannot resume: its optimizer had other parameter groups, as after add_param_group. "
             "Frozen parameters are in the optimizer from the start, so a hook need only set requires_grad."
         )
-    runner.optimizer.load_state_dict(state["optimizer"])
+    _restore_optimizer(runner.optimizer, state["optimizer"])
     if runner.scheduler is not None:
         runner.scheduler.load_state_dict(state["scheduler"])
     if state["scaler"]:
@@ -61,6 +88,20 @@ def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
             hook.load_state_dict(_in_place(saved[name], runner.device))
         else:
             runner.logger.warning(f"The checkpoint has no state for the hook {name}, which starts afresh.")
+
+
+def _restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """The choice of kernels and the weights' memory format are this start's: another strategy has others."""
+    groups = [
+        saved | {key: own[key] for key in ("fused", "foreach") if key in own}
+        for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    optimizer.load_state_dict(state | {"param_groups": groups})
+    for weight, moments in optimizer.state.items():
+        for name, value in moments.items() if isinstance(weight, Tensor) else ():
+            # Fused kernels pair the values by their places in memory.
+            if isinstance(value, Tensor) and value.shape == weight.shape and value.stride() != weight.stride():
+                moments[name] = torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def restore_freezing(model: nn.Module, frozen: set[str], in_eval_mode: set[str]) -> None:
@@ -76,9 +117,16 @@ def _unlike_rank_0(hooks: dict[str, Any]) -> list[dict[str, Any]]:
     """For each rank, the states that are its own. One that all share, which may be large, is sent by none."""
     if group.world_size() == 1:
         return [{}]
+    hooks = {name: state for name, state in hooks.items() if not _has_shards(state)}  # these make one state together
     checksums = {name: _checksum(state) for name, state in hooks.items()}
     of_rank_0 = group.from_main(lambda: checksums)
     return group.gather({name: state for name, state in hooks.items() if checksums[name] != of_rank_0.get(name)})
+
+
+def _has_shards(state: Any) -> bool:
+    found: list[bool] = []
+    map_tensors(lambda tensor: found.append(is_shard(tensor)), state)
+    return any(found)
 
 
 def _checksum(state: Any) -> int:

@@ -1,4 +1,4 @@
-"""What happens around the step function: autocast, backward, clipping and the optimizer's step."""
+"""What happens around the step function: autocast, accumulation, backward, clipping and the optimizer's step."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -7,10 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.distributed.wrapping import SharedModel
+from framework.config.node import Config
+from framework.distributed.strategy import Strategy
+from framework.distributed.synced_norm import count_own_images
 from framework.engine.lone_image import LoneImageGuard
-from framework.errors import UserError
-from framework.solver.clipping import Clipping
+from framework.engine.micro_batches import micro_batches
+from framework.errors import UserError, is_out_of_memory
+from framework.solver.build import make_clipping
+from framework.solver.loss_scaler import keeping_statistics_finite
 from framework.solver.precision import Precision
 from framework.structures import Batch
 
@@ -19,35 +23,59 @@ StepFunction = Callable[[nn.Module, Any], Mapping[str, Tensor]]
 
 class Updater:
     def __init__(
-        self,
-        model: SharedModel,
-        step: StepFunction,
-        optimizer: Optimizer,
-        precision: Precision,
-        clipping: Clipping | None,
+        self, strategy: Strategy, step: StepFunction, optimizer: Optimizer, precision: Precision, cfg: Config
     ) -> None:
         self.scaler = precision.make_scaler()
-        self._model, self._step, self._optimizer = model, step, optimizer
-        self._precision, self._clipping = precision, clipping
+        self._strategy, self._step, self._optimizer, self._precision = strategy, step, optimizer, precision
+        self._clipping, self._micro_batch = make_clipping(cfg), cfg.SOLVER.MICRO_BATCH
         self._lone_image = LoneImageGuard()
 
     def backward(self, batch: Batch) -> dict[str, Tensor]:
         """Leaves unscaled gradients on the parameters, and returns this process's losses, detached."""
         self._optimizer.zero_grad()
-        with self._model.for_step() as model:
-            with self._precision.autocast(), self._lone_image.around(model) if batch.size <= 1 else nullcontext():
-                losses = _checked(self._step(model, batch))
-            first, *others = losses.values()
-            total = sum(others, first)
-            self.scaler.scale(total if batch.weight == 1 else total * batch.weight).backward()
+        parts = micro_batches(batch, self._micro_batch) if self._micro_batch else [(batch, 1.0)]
+        means: dict[str, Tensor] = {}
+        with keeping_statistics_finite(self._strategy.bare) if self.scaler.is_enabled() else nullcontext():
+            for number, (part, share) in enumerate(parts):
+                for name, loss in self._pass(part, number, len(parts)).items():
+                    means[name] = (
+                        loss.detach() if len(parts) == 1 else means.get(name, 0) + share * loss.detach().float()
+                    )
         self.scaler.unscale_(self._optimizer)
-        return {name: loss.detach() for name, loss in losses.items()}
+        return means
 
     def update(self) -> None:
         if self._clipping:
-            self._clipping.apply(self._model.bare)
+            self._clipping.apply(self._strategy.bare)
         self.scaler.step(self._optimizer)
         self.scaler.update()
+
+    def _pass(self, part: Batch, number: int, count: int) -> dict[str, Tensor]:
+        count_own_images(part.size > 0)
+        guard = self._lone_image.around(self._strategy.bare) if part.size <= 1 else nullcontext()
+        try:
+            with self._strategy.for_pass(number, count) as model, guard:
+                with self._precision.autocast():
+                    losses = _checked(self._step(model, part))
+                first, *others = losses.values()
+                total = sum(others, first)
+                self._strategy.backward(self.scaler.scale(total if part.weight == 1 else total * part.weight))
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise UserError(_memory_advice(part.size, error)) from error
+            raise
+        finally:
+            count_own_images(True)
+        return losses
+
+
+def _memory_advice(images: int, error: Exception) -> str:
+    remedy = (
+        f"Set SOLVER.MICRO_BATCH {images // 2}, which keeps the batch and accumulates its gradients."
+        if images > 1
+        else "SOLVER.MICRO_BATCH cannot go lower. Try MODEL.ACTIVATION_CHECKPOINTING true, or smaller images."
+    )
+    return f"Out of memory, in a pass of {max(images, 1)} of the batch's images. {remedy} PyTorch says: {error}"
 
 
 def _checked(losses: Any) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from framework.evaluation.coco import CocoEvaluator
 from framework.evaluation.evaluate import Evaluation, EvaluationSet
 from framework.evaluation.predicting import classify, detect
 from framework.registry import EVALUATORS
-from framework.solver.precision import choose_precision
+from framework.solver.build import make_precision
 from framework.task import Vocabulary, task_of
 
 
@@ -40,7 +40,7 @@ def build_evaluation(cfg: Config, vocabulary: Vocabulary, folder: Path) -> tuple
         loader = make_evaluation_loader(cfg, dataset)
         sets.append(EvaluationSet(f"{name}/" if sets else "", loader, make_evaluators, dataset.fingerprint))
     predict = functools.partial(detect, num_classes=len(vocabulary.classes)) if task_of(cfg).detects else classify
-    return Evaluation(sets, predict, choose_precision(cfg.SOLVER.PRECISION, choose_device(cfg))), vocabulary
+    return Evaluation(sets, predict, make_precision(cfg, choose_device(cfg))), vocabulary
 
 
 def _evaluators(cfg: Config, dataset: Dataset, folder: Path) -> list[Any]:

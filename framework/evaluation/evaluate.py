@@ -13,11 +13,12 @@ from torch import nn
 from framework.data.loader import EvaluationLoader
 from framework.data.prefetcher import Prefetcher
 from framework.distributed import group
-from framework.distributed.wrapping import share_buffers
-from framework.errors import UserError
+from framework.distributed.shards import is_sharded
+from framework.errors import UserError, is_out_of_memory
 from framework.evaluation.summary import Results
 from framework.log import progress_bar
 from framework.solver.precision import Precision
+from framework.structures import Batch
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Evaluation:
 
     def __call__(self, model: nn.Module, before_batch: Callable[[], None] = lambda: None) -> Results:
         """Every process calls this, and gets the same results. All call `before_batch` equally often."""
-        share_buffers(model)
+        group.share_buffers(model)
         results: Results = {}
         with _evaluating(model):
             for test_set in self.sets:
@@ -74,13 +75,15 @@ class Evaluation:
 
     def _score(self, model: nn.Module, test_set: EvaluationSet, before_batch: Callable[[], None]) -> Results:
         evaluators = test_set.make_evaluators()
-        batches = Prefetcher(test_set.loader, self.precision.device)
+        # A sharded model runs only if every process runs it.
+        needs_all = is_sharded(model)
+        batches = Prefetcher(test_set.loader.padded() if needs_all else test_set.loader, self.precision.device)
         rounds = itertools.zip_longest(range(test_set.loader.rounds), batches)
         try:
             with progress_bar("Evaluating", test_set.loader.rounds) as bar:
                 for _, batch in rounds:
                     before_batch()
-                    mine = None if batch is None else self.predict(model, *batch, self.precision)
+                    mine = None if batch is None else self._predicted(model, batch)
                     for predictions, targets in filter(None, group.gather(mine)):
                         for evaluator in evaluators:
                             evaluator.process(predictions, targets)
@@ -88,6 +91,17 @@ class Evaluation:
         finally:
             batches.stop()
         return group.from_main(lambda: _computed(evaluators))
+
+    def _predicted(self, model: nn.Module, batch: Batch) -> tuple[Any, Any] | None:
+        try:
+            predicted = self.predict(model, batch.images, batch.targets, self.precision)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise UserError(
+                    f"Out of memory in evaluation. Lower TEST.IMS_PER_BATCH. PyTorch says: {error}"
+                ) from error
+            raise
+        return predicted if batch.size else None
 
 
 def _computed(evaluators: list[Any]) -> Results:

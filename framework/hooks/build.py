@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from framework.checkpoint.resume import RunRecord, continued_config, refuse_changed_data, saved_record
+from framework.checkpoint.changes import continued_config, refuse_changed_data
+from framework.checkpoint.record import RunRecord
+from framework.checkpoint.resume import saved_record
 from framework.components import Component
 from framework.config.derived import output_dir
 from framework.config.node import Config

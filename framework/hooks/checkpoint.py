@@ -1,26 +1,25 @@
 """The hook that saves a run and resumes it."""
 
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.keeper import Keeper
 from framework.checkpoint.lock import only_run
-from framework.checkpoint.resume import FINAL_WEIGHTS, RunRecord
-from framework.checkpoint.store import CheckpointStore
-from framework.checkpoint.writer import BackgroundWriter
-from framework.config.derived import checkpoint_dir
+from framework.checkpoint.record import FINAL_WEIGHTS, RunRecord
 from framework.config.dump import dump_yaml
 from framework.config.node import stored_cfg
-from framework.distributed import group
+from framework.distributed.shards import is_sharded
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
-from framework.engine.state import restore_freezing, restore_training_state, training_state
+from framework.engine.state import from_rank_0, restore_freezing, restore_training_state, training_state
 from framework.errors import UserError
 from framework.files import write_text
 from framework.registry import HOOKS
+from framework.structures import host_copy
 from framework.weights.torch_file import save_plain
-from framework.weights.weight_file import weight_file_content
+from framework.weights.weight_file import weight_file_content, write_weights
 
 
 @HOOKS.register("checkpoint", _supplied=("record",))
@@ -32,8 +31,7 @@ class Checkpoint(Hook):
     def __init__(self, output_dir: Path, record: RunRecord) -> None:
         self._folder, self._record, self._cfg = output_dir, record, stored_cfg(record.config)
         self._period, self._seconds = self._cfg.SOLVER.CHECKPOINT_PERIOD, 60 * self._cfg.CHECKPOINT.MINUTES
-        self._store = CheckpointStore(checkpoint_dir(self._cfg))
-        self._writer = BackgroundWriter(self._store, self._cfg.CHECKPOINT.KEEP)
+        self._keeper = Keeper(record)
         self._saved_step, self._saved_at = 0, 0.0
         self._before_evaluation: dict[str, Any] | None = None
         self._freezing: list[set[str]] = []
@@ -42,7 +40,7 @@ class Checkpoint(Hook):
     def at_restore(self, runner: Runner) -> None:
         self._lock.enter_context(only_run(self._cfg))
         # Rank 0 wrote it, and the other hosts may not see its disk.
-        checkpoint = group.from_main(self._store.load_newest)
+        checkpoint = from_rank_0(runner, self._keeper.store.load_newest)
         if checkpoint is None:
             return
         try:
@@ -56,7 +54,7 @@ class Checkpoint(Hook):
     def before_run(self, runner: Runner) -> None:
         self._saved_step, self._saved_at = runner.steps_done, time.monotonic()
         if runner.rank == 0:
-            self._store.set_aside_after(runner.steps_done)
+            self._keeper.store.set_aside_after(runner.steps_done)
         if runner.finished and not runner.is_mid_step:
             runner.logger.info(
                 f"The run in {self._folder} is finished, at step {runner.steps_done} of {runner.max_iters}. "
@@ -87,46 +85,48 @@ class Checkpoint(Hook):
 
     def at_save(self, runner: Runner) -> None:
         self._before_evaluation = None
-        self._writer.raise_if_failed()
+        self._keeper.raise_if_failed()
         if self._is_due(runner):
             self._write(runner, self._snapshot(runner))
 
     def at_interrupt(self, runner: Runner) -> None:
         if self._saved_step != runner.steps_done:
             self._write(runner, self._snapshot(runner) if self._before_evaluation is None else self._before_evaluation)
-        self._writer.wait()
+        self._keeper.part()
 
     def after_run(self, runner: Runner) -> None:
-        self._writer.wait()
-        if runner.steps_done > runner.max_iters:
-            return  # a shorter length than the run has passed: these weights are not that run's end
-        runner.call("before_save")
-        if runner.rank == 0:
-            content = weight_file_content(runner.model, self._record.config, self._record.vocabulary)
-            save_plain(content, self._folder / FINAL_WEIGHTS)
-            if self._cfg.CHECKPOINT.MODEL_FILE:
-                save_plain(content["model"], Path(self._cfg.CHECKPOINT.MODEL_FILE))
-            runner.logger.info(f"The final weights are in {self._folder / FINAL_WEIGHTS}")
+        self._keeper.wait_for_disk()
+        # With a shorter length than the run has passed, these weights are not that run's end.
+        if runner.steps_done <= runner.max_iters:
+            self._write_final_weights(runner)
+        self._keeper.finish(runner.stop_if_signalled)
 
     def close(self) -> None:
-        # A write that is still going on means that the run has failed, and that failure is the one to report.
-        with self._lock, suppress(Exception):
-            self._writer.wait()
+        with self._lock:
+            self._keeper.close()
+
+    def _write_final_weights(self, runner: Runner) -> None:
+        runner.call("before_save")
+        state = write_weights(self._folder / FINAL_WEIGHTS, runner.model, self._record.config, self._record.vocabulary)
+        if runner.rank == 0:
+            if self._cfg.CHECKPOINT.MODEL_FILE:
+                save_plain(state, Path(self._cfg.CHECKPOINT.MODEL_FILE))
+            runner.logger.info(f"The final weights are in {self._folder / FINAL_WEIGHTS}")
 
     def _is_due(self, runner: Runner) -> bool:
         return runner.is_due(self._period) or runner.should_save
 
     def _snapshot(self, runner: Runner) -> dict[str, Any]:
-        """A copy that training does not touch. Every process calls this, and rank 0 gets it."""
+        """A copy that training does not touch. Every process calls this, and those that write get it."""
         runner.call("before_save")
-        self._writer.wait()
+        self._keeper.wait_for_disk()
         record, training = self._record, training_state(runner)
-        if runner.rank != 0:
+        if not training:
             return {}
         training |= {"first_world_size": record.first_world_size, "data": record.data}
-        return weight_file_content(runner.model, record.config, record.vocabulary) | {"training": training}
+        weights = host_copy(runner.model.state_dict())
+        return weight_file_content(weights, record.config, record.vocabulary) | {"training": training}
 
     def _write(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
         self._saved_step, self._saved_at = runner.steps_done, time.monotonic()
-        if runner.rank == 0:
-            self._writer.write(checkpoint)
+        self._keeper.write(checkpoint, is_sharded(runner.model))

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.resume import BEST_WEIGHTS, RunRecord
+from framework.checkpoint.record import BEST_WEIGHTS, RunRecord
 from framework.distributed import group
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
@@ -86,5 +86,4 @@ class Evaluate(Hook):
         if self._best is None or (value < self._best if is_lower_better(self._metric) else value > self._best):
             self._best = value
             runner.call("before_save")
-            if runner.rank == 0:
-                write_weights(self._folder / BEST_WEIGHTS, runner.model, self._record.config, self._record.vocabulary)
+            write_weights(self._folder / BEST_WEIGHTS, runner.model, self._record.config, self._record.vocabulary)

@@ -5,12 +5,16 @@ import math
 import torch
 from torch.nn.parameter import is_lazy
 
+from framework.distributed import group
+from framework.distributed.shards import is_sharded, local
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.hooks.pending_losses import PendingLosses
 from framework.registry import HOOKS
 
 _ADVICE = "Nothing was saved from these weights. Check the data, or try a lower SOLVER.BASE_LR or gradient clipping."
+# A dynamic loss scale halves at each, so by then it has tried every useful value.
+_MOST_SKIPPED = 50
 
 
 @HOOKS.register("finite_guard", _supplied=("log_interval",))
@@ -18,6 +22,7 @@ class FiniteGuard(Hook):
     """Stops the run on a loss or weight that is not finite, before it can be saved.
 
     It reads the losses once a log interval, so that no step waits for the device, and before any save or evaluation.
+    A step that fp16's loss scaler has skipped changed no weight, so only a long row of them stops the run.
     """
 
     priority = "HIGHEST"
@@ -26,6 +31,7 @@ class FiniteGuard(Hook):
         self._interval = log_interval
         self._pending = PendingLosses()
         self._exempt: set[str] = set()
+        self._skipped_in_a_row, self._has_skipped = 0, False
 
     def before_run(self, runner: Runner) -> None:
         # Some models keep infinities on purpose, as in an attention mask.
@@ -36,10 +42,10 @@ class FiniteGuard(Hook):
     def after_train_iter(self, runner: Runner) -> None:
         self._pending.add(runner)
         if runner.is_due(self._interval):
-            self._check_losses()
+            self._check_losses(runner)
 
     def before_save(self, runner: Runner) -> None:
-        self._check_losses()
+        self._check_losses(runner)
         # A finite loss can have an infinite gradient, which only the next step's loss would show.
         damaged = [name for name in _not_finite(runner) if name not in self._exempt]
         if damaged:
@@ -47,19 +53,40 @@ class FiniteGuard(Hook):
 
     before_eval = before_save
 
-    def _check_losses(self) -> None:
+    def after_run(self, runner: Runner) -> None:
+        if self._skipped_in_a_row > 1:
+            runner.logger.warning(f"The last {self._skipped_in_a_row} steps overflowed fp16, and changed no weight.")
+
+    def _check_losses(self, runner: Runner) -> None:
         for step, losses in self._pending.collect().items():
-            for name, value in losses.items():
+            self._skipped_in_a_row = self._skipped_in_a_row + 1 if losses.was_skipped else 0
+            if losses.was_skipped:
+                self._note_skipped(runner, step)
+                continue
+            for name, value in losses.values.items():
                 if not math.isfinite(value):
                     raise FloatingPointError(f"The loss {name} is {value} at step {step}. {_ADVICE}")
+
+    def _note_skipped(self, runner: Runner, step: int) -> None:
+        if self._skipped_in_a_row >= _MOST_SKIPPED:
+            raise FloatingPointError(
+                f"The {_MOST_SKIPPED} steps up to step {step} have all overflowed fp16. Try SOLVER.PRECISION bf16, a "
+                "lower SOLVER.BASE_LR or, if it is fixed, a lower SOLVER.LOSS_SCALE."
+            )
+        if not self._has_skipped:
+            self._has_skipped = True
+            runner.logger.info(f"Step {step} overflowed fp16, and was skipped. That is usual now and then.")
 
 
 def _not_finite(runner: Runner) -> list[str]:
     named = [*runner.model.named_parameters(), *runner.model.named_buffers()]
-    tensors = {name: tensor.detach() for name, tensor in named if not is_lazy(tensor) and tensor.is_floating_point()}
+    tensors = {
+        name: local(tensor.detach()) for name, tensor in named if not is_lazy(tensor) and tensor.is_floating_point()
+    }
     if not tensors:
         return []
     # A finite sum rules a tensor out in one pass, and all sums cost one wait for the device.
     sums = torch.stack([tensor.sum().float().to(runner.device) for tensor in tensors.values()]).tolist()
     suspects = [name for name, total in zip(tensors, sums, strict=True) if not math.isfinite(total)]
-    return [name for name in suspects if not tensors[name].isfinite().all()]
+    found = [name for name in suspects if not tensors[name].isfinite().all()]
+    return [name for names in group.all_gather(found) for name in names] if is_sharded(runner.model) else found

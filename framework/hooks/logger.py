@@ -1,5 +1,6 @@
 """The hook that reports a run's progress."""
 
+import math
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -51,6 +52,8 @@ class Logger(Hook):
     def after_train_iter(self, runner: Runner) -> None:
         self._pending.add(runner)
         runner.add_scalar("lr", runner.optimizer.param_groups[0]["lr"])
+        if runner.scaler.is_enabled():
+            runner.add_scalar("loss_scale", runner.scaler.scale_on_device())
         self._bar.update()
 
     def after_eval(self, runner: Runner) -> None:
@@ -64,7 +67,7 @@ class Logger(Hook):
             self._write(runner)
 
     def before_save(self, runner: Runner) -> None:
-        self._losses += self._pending.collect().values()
+        self._take_losses()
         self._take_scalars(runner)
         if runner.rank == 0:
             # A checkpoint must not outlast the lines before it.
@@ -83,15 +86,22 @@ class Logger(Hook):
         self._losses, self._scalars, self._written_until = state["losses"], state["scalars"], state["written_until"]
         self._events_until = state.get("events_until")
 
+    def _take_losses(self) -> None:
+        """One that overflowed in a skipped step would hide the others in the mean."""
+        for step in self._pending.collect().values():
+            if not step.was_skipped or math.isfinite(sum(step.values.values())):
+                self._losses.append(step.values)
+
     def _take_scalars(self, runner: Runner) -> None:
         self._scalars |= {name: (runner.steps_done, value) for name, value in runner.scalars.items()}
         runner.scalars.clear()
 
     def _write(self, runner: Runner) -> None:
-        steps = [*self._losses, *self._pending.collect().values()]
+        self._take_losses()
+        steps = self._losses
         names = dict.fromkeys(name for losses in steps for name in losses)
         means = {name: sum(losses.get(name, 0.0) for losses in steps) / len(steps) for name in names}
-        lines = {runner.steps_done: {"total_loss": sum(means.values()), **means}}
+        lines = {runner.steps_done: {"total_loss": sum(means.values()) if means else math.nan, **means}}
         for name, (step, value) in self._scalars.items():
             lines.setdefault(step, {})[name] = float(value)
         self._losses, self._scalars, self._has_results = [], {}, False

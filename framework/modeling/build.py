@@ -4,18 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from framework.components import Component
 from framework.config.node import Config, get_cfg
 from framework.config.values import plain
-from framework.data.build import memory_format
 from framework.data.joining import build_training_set
-from framework.distributed.device import choose_device
 from framework.errors import UserError, some_of
 from framework.log import logger
 from framework.modeling.freezing import freeze
 from framework.modeling.one_stage import OneStage
+from framework.modeling.placing import placed
 from framework.plugins import import_plugins
 from framework.registry import BACKBONES, MODELS, PARTS, maker_name
 from framework.seeding import reseed
@@ -40,7 +38,7 @@ def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
 
 def build_starting_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
     if not cfg.MODEL.WEIGHTS:
-        return construct_model(cfg, vocabulary, pretrained=True)
+        return placed(cfg, construct_model(cfg, vocabulary, pretrained=True))
 
     weights = read_weights(cfg.MODEL.WEIGHTS)
     model = construct_model(cfg, vocabulary, pretrained=False)
@@ -51,7 +49,12 @@ def build_starting_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
     trained_for = weights.vocabulary.classes
     if vocabulary.classes and trained_for and not match.resized and trained_for != vocabulary.classes:
         logger.warning(f"The head starts as it was trained for other classes: {some_of(trained_for)}.")
-    return model
+    return placed(cfg, model)
+
+
+def build_blank_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
+    """The model that a checkpoint is about to fill."""
+    return placed(cfg, construct_model(cfg, vocabulary, pretrained=False))
 
 
 def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -> nn.Module:
@@ -60,11 +63,11 @@ def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -
     match = match_weights(model, weights)
     match.require_whole("Evaluate it with the config and the data that it was trained with.")
     match.load_into(model, "the model")
-    return model
+    return placed(cfg, model)
 
 
 def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool) -> nn.Module:
-    """`pretrained` loads MODEL.BACKBONE.WEIGHTS, which is wasted where other weights are about to replace them."""
+    """On the CPU. `pretrained` loads MODEL.BACKBONE.WEIGHTS, which is wasted if other weights will replace them."""
     component = Component(MODELS, cfg.MODEL)
     reseed(cfg.SEED, "model")
     supplied: dict[str, object] = {
@@ -81,12 +84,7 @@ def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool) -> nn
     model = component.build(**supplied)
     if not isinstance(model, nn.Module):
         raise UserError(f"{cfg.MODEL.where('NAME')}: {component} gave a {type(model).__name__}, not an nn.Module.")
-    # Not model.to(memory_format=...), which fails on a lazy layer, and on a 3D convolution.
-    layout = memory_format(cfg)
-    for weight in model.parameters():
-        if not is_lazy(weight) and weight.ndim == 4:
-            weight.data = weight.data.to(memory_format=layout)
-    return model.to(choose_device(cfg))
+    return model
 
 
 def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:

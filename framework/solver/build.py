@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -9,12 +10,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from framework.components import Component
 from framework.config.derived import base_lr, run_length
 from framework.config.node import Config
+from framework.config.opt_level import precision_name
 from framework.distributed import group
 from framework.errors import UserError
 from framework.plugins import import_plugins
 from framework.registry import LR_SCHEDULERS, OPTIMIZERS
 from framework.solver.clipping import Clipping
 from framework.solver.groups import Decay, parameter_groups
+from framework.solver.precision import Precision, choose_precision
 from framework.solver.scheduler import Scheduler
 
 
@@ -61,3 +64,8 @@ def make_lr_scheduler(cfg: Config, optimizer: Optimizer, iters_per_epoch: int | 
 def make_clipping(cfg: Config) -> Clipping | None:
     clip = cfg.SOLVER.CLIP_GRADIENTS
     return Clipping(clip.CLIP_TYPE, clip.CLIP_VALUE, clip.NORM_TYPE) if clip.ENABLED else None
+
+
+def make_precision(cfg: Config, device: torch.device) -> Precision:
+    scale = cfg.SOLVER.LOSS_SCALE
+    return choose_precision(precision_name(cfg), device, None if scale == "dynamic" else scale)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from framework.distributed.shards import is_shard
 from framework.registry import OPTIMIZERS
 
 Groups = list[dict[str, Any]]
@@ -19,7 +20,8 @@ def sgd(
     fused: bool | None = None,
 ) -> torch.optim.Optimizer:
     """Stochastic gradient descent, with optional momentum."""
-    fused = _fuse(params, fused)
+    is_sharded = any(is_shard(weight) for group in params for weight in group["params"])
+    fused = None if is_sharded else _fuse(params, fused)  # PyTorch has no fused SGD for sharded tensors
     optimizer = torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=fused)
     if fused and momentum:
         optimizer.register_step_pre_hook(_start_momentum_at_zero)

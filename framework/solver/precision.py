@@ -6,28 +6,32 @@ from dataclasses import dataclass
 import torch
 
 from framework.errors import UserError
+from framework.solver.loss_scaler import LossScaler
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Precision:
+    """`loss_scale` is None where it is dynamic."""
+
     name: str
     device: torch.device
+    loss_scale: float | None = None
 
     def autocast(self) -> AbstractContextManager[object]:
         return nullcontext() if self.name == "fp32" else torch.autocast(self.device.type, _HALF_TYPES[self.name])
 
-    def make_scaler(self) -> torch.amp.GradScaler:
+    def make_scaler(self) -> LossScaler:
         """A loss scaler, which does nothing unless the type is fp16."""
-        return torch.amp.GradScaler(self.device.type, enabled=self.name == "fp16")
+        return LossScaler(self.device, self.name == "fp16", self.loss_scale)
 
 
-def choose_precision(name: str, device: torch.device) -> Precision:
+def choose_precision(name: str, device: torch.device, loss_scale: float | None = None) -> Precision:
     """`auto` is the fastest type that the device computes in hardware."""
     if name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise UserError("SOLVER.PRECISION is bf16, which this GPU cannot run. Give fp16 or auto.")
-    return Precision(_fastest(device) if name == "auto" else name, device)
+    return Precision(_fastest(device) if name == "auto" else name, device, loss_scale)
 
 
 def _fastest(device: torch.device) -> str:

@@ -12,6 +12,7 @@ from torchvision import models
 
 from framework.errors import UserError, suggest
 from framework.fetch import Checksum, fetch
+from framework.weights.sharded_folder import STATE
 
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 _OFFLINE_HINT = 'Without a network, give a path to the file, or "" for random weights.'
@@ -25,7 +26,7 @@ def locate(source: str) -> Path:
     """`source` is a path, an http(s) URL, `hf://owner/repo[/file]` or `torchvision://name`. Downloads are cached."""
     if is_local(source):
         path = Path(os.path.expanduser(source))
-        if not path.is_file():
+        if not (path.is_file() or (path / STATE).is_file()):
             raise UserError(f"There is no weight file {path}.")
         return path
     scheme, _, rest = source.partition("://")

@@ -45,7 +45,7 @@ def save_plain(content: dict[str, Any], path: Path, finish: Callable[[Path], Non
         finish(partial)
 
 
-def check_format(content: Mapping[str, Any], newest: int, path: Path) -> None:
+def check_format(content: Mapping[str, Any], newest: int, path: Path | str) -> None:
     version = content.get("format")
     if isinstance(version, int) and version > newest:
         raise UserError(f"{path} has format {version}, and this Visionrig reads up to {newest}. Upgrade Visionrig.")

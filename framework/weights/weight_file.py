@@ -8,9 +8,12 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
+from framework.distributed import group
+from framework.distributed.shards import is_sharded, whole
 from framework.errors import UserError, some_of
-from framework.structures import host_copy
+from framework.structures import Place, host_copy, map_placed_tensors
 from framework.task import Vocabulary
+from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
 from framework.weights.torch_file import check_format, load_plain, save_plain
 
@@ -31,7 +34,7 @@ class Weights:
 
 def read_weights(source: str) -> Weights:
     path = locate(source)
-    content: Any = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else load_plain(path)
+    content = _content(path)
     if not isinstance(content, Mapping):
         raise UserError(f"{source} holds a {type(content).__name__}, not a state dict.")
     state = next((content[key] for key in _STATE_KEYS if isinstance(content.get(key), Mapping)), content)
@@ -49,15 +52,38 @@ def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:
     return Vocabulary(list(content["classes"]), list(content.get("keypoints", ())))
 
 
-def weight_file_content(model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
-    """With a copy of the weights on the CPU, so the file opens on a machine with no GPU."""
-    state = host_copy(model.state_dict())
+def weight_file_content(state: dict[str, Any], config: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
     keypoints = {"keypoints": vocabulary.keypoints} if vocabulary.keypoints else {}
     return {"format": FORMAT, "model": state, "config": config, "classes": vocabulary.classes, **keypoints}
 
 
-def write_weights(path: Path, model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary) -> None:
-    save_plain(weight_file_content(model, config, vocabulary), path)
+def whole_weights(model: nn.Module) -> dict[str, Any]:
+    """A copy on the CPU, so that its file opens on a machine with no GPU. Every process calls this; rank 0 gets it."""
+    if not is_sharded(model):
+        return host_copy(model.state_dict()) if group.rank() == 0 else {}
+
+    def gathered(place: Place, tensor: Tensor) -> Any:
+        tensor = whole(tensor)
+        return tensor.to("cpu", copy=True) if group.rank() == 0 else None
+
+    return map_placed_tensors(gathered, model.state_dict())
+
+
+def write_weights(path: Path, model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+    """Every process calls this. Rank 0 writes the file, and gets the state dict."""
+    state = whole_weights(model)
+    if group.rank() == 0:
+        save_plain(weight_file_content(state, config, vocabulary), path)
+    return state
+
+
+def _content(path: Path) -> Any:
+    if path.is_dir():
+        return read_folder(path, parts=("model",))
+    if path.suffix.lower() == ".safetensors":
+        return _read_safetensors(path)
+    content = load_plain(path)
+    return read_folder(path.parent, parts=("model",)) if path.name == STATE and "shards" in content else content
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:

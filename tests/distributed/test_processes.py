@@ -12,16 +12,19 @@ import torch
 from framework import UserError, build_hooks, train
 from framework.training import evaluate
 from tests.processes import is_alive, wait_until
-from tests.runs import TOY, TRAIN_NET, config, final_weights, losses, results, sabotage, torchrun, train_net
+from tests.runs import (
+    TOY,
+    TRAIN_NET,
+    assert_equals_one_process,
+    config,
+    losses,
+    results,
+    sabotage,
+    torchrun,
+    train_net,
+)
 
 AUGMENTED = ("INPUT.TRAIN_TRANSFORMS", "toy_flip", "TEST.EVALUATORS", "[accuracy, tally]")
-
-
-def assert_equals_one_process(cfg):
-    train(cfg)
-    torch.testing.assert_close(final_weights(), final_weights(cfg.OUTPUT_DIR), atol=1e-5, rtol=0)
-    assert losses() == pytest.approx(losses(cfg.OUTPUT_DIR), abs=1e-5)
-    assert results() == pytest.approx(results(cfg.OUTPUT_DIR), abs=1e-5)
 
 
 @pytest.mark.parametrize("num_procs", [2, 3])

@@ -1,68 +1,59 @@
-"""The model as the processes share it."""
+"""The strategy `ddp`: each process holds the whole model."""
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
-import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from framework.distributed import group
-from framework.distributed.environment import placement
+from framework.distributed.strategy import Strategy, layers, reached_from
 from framework.errors import UserError, some_of
 
 
-def _layers(model: nn.Module) -> list[nn.Module]:
-    """The model's wrappers, by DDP and torch.compile, from the outside in, and then the model itself."""
-    inner = model.module if isinstance(model, DistributedDataParallel) else model._modules.get("_orig_mod")
-    return [model] if inner is None else [model, *_layers(inner)]
-
-
-class SharedModel:
-    """Keeps the processes' copies of a model equal, and refuses the steps that would silently part them.
-
-    Attributes:
-        bare: the model without any wrapper.
-    """
+class Replicated(Strategy):
+    """Keeps the processes' copies of a model equal, and refuses the steps that would silently part them."""
 
     def __init__(self, model: nn.Module, device: torch.device, find_unused_parameters: bool) -> None:
-        if group.world_size() == 1 < placement().world_size:
-            raise UserError(
-                "A launcher started several processes, but each would train alone. Call "
-                "torch.distributed.init_process_group() before building anything, or use framework.train(cfg)."
-            )
-        *wrappers, self.bare = _layers(model)
-        self._given, self._device, self._find_unused = model, device, find_unused_parameters
-        self._ddp = next((layer for layer in wrappers if isinstance(layer, DistributedDataParallel)), None)
+        super().__init__(model)
+        self._device, self._find_unused = device, find_unused_parameters
+        self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
         self._is_ours = self._ddp is None
         self._trained = self._trainable()
+        self._ends_accumulation = False
+        self._reached: set[Tensor] | None = None
 
     @contextmanager
-    def for_step(self) -> Iterator[nn.Module]:
-        """Yields what the step function calls. The block includes the backward pass."""
-        if group.world_size() == 1:
-            yield self._given
-            return
-        ddp, calls = self._current_wrapper(), []
-        with ddp.register_forward_pre_hook(lambda *_: calls.append(True)):
+    def for_pass(self, number: int, count: int) -> Iterator[nn.Module]:
+        """Only the last pass shares the gradients."""
+        ddp, calls, is_last = self._current_wrapper(), [], number == count - 1
+        self._ends_accumulation = is_last and count > 1 and not ddp.find_unused_parameters
+        with ddp.register_forward_pre_hook(lambda *_: calls.append(True)), nullcontext() if is_last else ddp.no_sync():
             yield ddp if self._is_ours else self._given
         if self._is_ours and not calls:
             raise UserError(
                 "The step function did not call `model` itself, so the processes did not share their gradients. "
                 "Move the work on its submodules into the model's forward."
             )
-        if ddp.find_unused_parameters:
+        if ddp.find_unused_parameters or not is_last:
             return
         # DDP itself notices only at the next forward pass, with the ranks' weights already apart.
-        unused = [name for name, weight in self._trained.items() if weight.grad is None]
-        if unused:
+        if unused := [name for name, weight in self._trained.items() if not self._was_used(weight)]:
             raise UserError(
                 f"These parameters got no gradient on rank {group.rank()}: {some_of(unused)}. To train such a model "
                 "on several processes, set DISTRIBUTED.FIND_UNUSED_PARAMETERS true."
             )
+
+    def backward(self, loss: Tensor) -> None:
+        # After several passes, a gradient may be an earlier one's.
+        self._reached = reached_from(loss) if self._ends_accumulation else None
+        loss.backward()
+
+    def _was_used(self, weight: Tensor) -> bool:
+        return weight.grad is not None if self._reached is None else weight in self._reached
 
     def _trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.bare.named_parameters() if weight.requires_grad}
@@ -109,12 +100,3 @@ def _settle_buckets(ddp: DistributedDataParallel) -> None:
     ddp().backward()
     ddp.module = model
     model.zero_grad()
-
-
-def share_buffers(model: nn.Module) -> None:
-    """Gives every rank the buffers of rank 0, such as BatchNorm's statistics. Those are the ones that are saved."""
-    if group.world_size() > 1:
-        for buffer in model.buffers():
-            shared = buffer.contiguous()
-            dist.broadcast(shared, src=0)
-            buffer.copy_(shared)

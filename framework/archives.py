@@ -1,0 +1,61 @@
+"""Unpacking archives, never outside their folder."""
+
+import lzma
+import tarfile
+import zipfile
+import zlib
+from pathlib import Path, PureWindowsPath
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from framework.errors import UserError, is_disk_full
+from framework.files import write_text
+
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(_SUFFIXES) and not path.name.startswith(".") and path.is_file()
+
+
+def extract(archive: Path, folder: Path) -> None:
+    try:
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                names = [_inside(name) for name in zipped.namelist()]
+                zipped.extractall(folder, tqdm(names, desc=f"unpacking {archive.name}", unit="file", disable=None))
+        elif not hasattr(tarfile, "data_filter"):
+            raise UserError(f"{archive} cannot be unpacked safely before Python 3.11.4.")
+        else:
+            with tarfile.open(archive) as tarred:
+                tarred.extractall(folder, filter=lambda member, path: tarfile.data_filter(_checked(member), path))
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError) as error:
+        reason = "The disk is full." if is_disk_full(error) else str(error).splitlines()[0]
+        raise UserError(f"{archive} cannot be unpacked: {reason}") from None
+
+
+def unpack_in_place(folder: Path) -> None:
+    """Unpacks each archive at the top of `folder` once. Processes that call this meanwhile wait for the first."""
+    try:
+        with FileLock(folder / ".unpacking.lock"):
+            for archive in sorted(filter(is_archive, folder.iterdir())):
+                done, size = folder / f".{archive.name}.unpacked", str(archive.stat().st_size)
+                if not done.exists() or done.read_text(encoding="utf-8") != size:
+                    print(f"Unpacking {archive}", flush=True)
+                    extract(archive, folder)
+                    write_text(done, size)
+    except OSError as error:
+        raise UserError(f"Archives cannot be unpacked in {folder}: {error.strerror}.") from None
+
+
+def _inside(name: str) -> str:
+    path = PureWindowsPath(name)  # which knows both separators
+    if path.anchor or ".." in path.parts:
+        raise RuntimeError(f"{name!r} would land outside its folder.")
+    return name
+
+
+def _checked(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    _inside(member.name)
+    return member

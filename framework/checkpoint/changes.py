@@ -1,0 +1,100 @@
+"""Whether a config may continue a run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from framework.checkpoint.record import FINAL_WEIGHTS, RunRecord
+from framework.checkpoint.store import CheckpointStore
+from framework.components import Component
+from framework.config.derived import checkpoint_dir, output_dir, scaled
+from framework.config.keys import Key, flat_keys
+from framework.config.node import Config, stored_cfg
+from framework.config.values import plain
+from framework.data.location import path_arguments
+from framework.errors import UserError
+from framework.registry import DATASETS, LR_SCHEDULERS
+
+_ABSENT = "(not set)"
+
+
+def continued_config(cfg: Config, saved: RunRecord | None, first_world_size: int) -> Config:
+    """`cfg` scaled as at the run's first start. A change that would alter what is learnt is refused."""
+    cfg = scaled(cfg, first_world_size)
+    if saved and (changes := _changes(cfg, saved)):
+        raise UserError("\n".join([f"{output_dir(cfg)} holds a run with other settings:", *changes, advice(cfg)]))
+    return cfg
+
+
+def refuse_other_run(cfg: Config, remote: RunRecord | None, local: RunRecord | None) -> None:
+    """`remote` is the record in CHECKPOINT.REMOTE."""
+    if remote is None:
+        return
+    changes = _changes(scaled(cfg, remote.first_world_size), remote)
+    if local and local.data != remote.data:
+        changes.append("  its images, labels or classes differ")
+    if changes:
+        heading = f"{cfg.CHECKPOINT.REMOTE} holds another run:"
+        raise UserError("\n".join([heading, *changes, "Give each run a CHECKPOINT.REMOTE of its own."]))
+
+
+def _changes(cfg: Config, saved: RunRecord) -> list[str]:
+    earlier = stored_cfg(saved.config)
+    old, new = dict(_settings(earlier)), dict(_settings(cfg))
+    schedule = Component(LR_SCHEDULERS, cfg.SOLVER.LR_SCHEDULER)
+    if schedule.takes("optimizer") and schedule.takes("max_iters"):
+        # Its saved state would bring the old length back.
+        for key in ("SOLVER.MAX_EPOCHS", "SOLVER.MAX_ITER"):
+            label = f"{key}, which {schedule} has built in,"
+            old[label], new[label] = earlier.at(key), cfg.at(key)
+    movable = tuple(_movable_paths(cfg))
+    return [
+        f"  {key} was {old.get(key, _ABSENT)!r}, and is now {new.get(key, _ABSENT)!r}"
+        for key in old | new
+        if old.get(key, _ABSENT) != new.get(key, _ABSENT) and key not in movable
+    ]
+
+
+def refuse_changed_data(saved: RunRecord, fingerprint: str, cfg: Config) -> None:
+    if saved.data == fingerprint:
+        return
+    names = ["DATASETS.TRAIN", *(f"DATASETS.TEST.{number}" for number in range(len(cfg.DATASETS.TEST)))]
+    pairs = zip(names, saved.data.split(" "), fingerprint.split(" "), strict=False)
+    changed = " and ".join(name for name, old, new in pairs if old != new) or "DATASETS"
+    raise UserError(
+        f"{output_dir(cfg)} holds a run on other data: the images, labels or classes of {changed} differ. "
+        + advice(cfg)
+    )
+
+
+def advice(cfg: Config) -> str:
+    weights = [output_dir(cfg) / FINAL_WEIGHTS, *CheckpointStore(checkpoint_dir(cfg)).paths().values()][-1]
+    keys = " and ".join(["OUTPUT_DIR", *(f"CHECKPOINT.{key}" for key in ("DIR", "REMOTE") if cfg.CHECKPOINT[key])])
+    return f"To start afresh, give another {keys}. To start from that run's weights, also give MODEL.WEIGHTS {weights}"
+
+
+def _settings(cfg: Config) -> Iterator[tuple[str, Any]]:
+    """Every value that bears on what is learnt, by its dotted key."""
+    for name, key in flat_keys().items():
+        if not (isinstance(key, Key) and key.free):
+            yield from _flattened(name, plain(cfg.at(name)))
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flattened(f"{name}.{key}", item)
+    else:
+        yield name, value
+
+
+def _movable_paths(cfg: Config) -> Iterator[str]:
+    """A host's libraries may be elsewhere, and so may the data, whose fingerprint tells whether it is the same."""
+    for number, choice in enumerate(cfg.HOOKS):
+        if choice.NAME == "native_call":
+            yield f"HOOKS.{number}.ARGS.library"
+    for split in ("TRAIN", "TEST"):
+        for number, choice in enumerate(cfg.DATASETS[split]):
+            for name in path_arguments(Component(DATASETS, choice)):
+                yield f"DATASETS.{split}.{number}.ARGS.{name}"

@@ -1,0 +1,77 @@
+"""Writing a sharded checkpoint. No process needs to see another's disk."""
+
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from framework.checkpoint.checksum import add_checksum, size_and_crc
+from framework.checkpoint.store import CheckpointStore
+from framework.distributed import group
+from framework.distributed.environment import placement
+from framework.distributed.shards import is_shard, outline
+from framework.errors import UserError
+from framework.structures import Place, map_placed_tensors
+from framework.weights.sharded_folder import STATE, shard_key
+from framework.weights.torch_file import save_plain
+
+T = TypeVar("T")
+
+
+def save_sharded(store: CheckpointStore, checkpoint: dict[str, Any], keep: int, process_group: Any) -> list[Path]:
+    """Every process calls this. Each gets those of its own files that rank 0 cannot see."""
+    from framework.weights.shard_files import write_shards
+
+    def together(function: Callable[[], T]) -> list[T]:
+        """Every rank's result. If one fails, all do, and none is left waiting."""
+        outcomes: list[Any] = [None] * group.world_size()
+        try:
+            outcome: object = function()
+        except Exception as error:
+            outcome = error
+        dist.all_gather_object(outcomes, outcome, process_group)
+        if errors := [each for each in outcomes if isinstance(each, Exception)]:
+            raise errors[0]
+        return outcomes
+
+    def own_files() -> dict[str, tuple[int, int]]:
+        files = [*shards.glob(f"__{rank}_*"), *([shards / ".metadata"] if rank == 0 else [])]
+        return {f"{shards.name}/{file.name}": size_and_crc(file) for file in files}
+
+    def commit() -> tuple[list[int], list[str]]:
+        if rank != 0:
+            return [], []
+        listing = {name: entry for files in by_rank for name, entry in files.items()}
+        save_plain(state | {"shards": listing}, folder / STATE, add_checksum)
+        return list(store.paths())[-keep:], [name for name in listing if not (folder / name).exists()]
+
+    rank, folder = group.rank(), store.path_of(checkpoint["training"]["iter"], is_sharded=True)
+    # A step is saved again after its evaluation, and the first save has to stay whole until the second is.
+    shards = folder / together(lambda: f"shards_{secrets.token_hex(4)}")[0]
+    state, tensors = _taken_apart(checkpoint)
+    write_shards(tensors, shards, process_group)
+    by_rank = together(own_files)
+    kept, unseen = together(commit)[0]
+    if placement().local_rank == 0 or rank == 0:
+        store.keep_only(kept, folder)
+        for earlier in set(folder.glob("shards_*")) - {shards}:
+            shutil.rmtree(earlier, ignore_errors=True)
+    return [folder / name for name in by_rank[rank] if name in unseen]
+
+
+def _taken_apart(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The model's buffers go among the shards too, so that PyTorch's own tools find the whole model there."""
+    tensors: dict[str, Tensor] = {}
+
+    def take(place: Place, tensor: Tensor) -> Tensor:
+        if not (is_shard(tensor) or (place[0] == "model" and group.rank() == 0)):
+            return tensor
+        if tensors.setdefault(shard_key(place), tensor) is not tensor:
+            raise UserError(f"Two tensors of the run's state are both called {shard_key(place)}. Rename one.")
+        return outline(tensor)
+
+    return map_placed_tensors(take, checkpoint), tensors

@@ -1,0 +1,91 @@
+"""One round of bringing the remote store up to date."""
+
+import shutil
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from framework.checkpoint.changes import refuse_other_run
+from framework.checkpoint.record import FINAL_WEIGHTS, RunRecord
+from framework.checkpoint.remote import CHECKPOINTS, EVENTS, RUN_FILES, Remote, whole_checkpoints
+from framework.checkpoint.store import CheckpointStore, step_of
+from framework.config.derived import checkpoint_dir, output_dir
+from framework.config.node import stored_cfg
+from framework.weights.sharded_folder import STATE, listed_files
+
+
+class AwaitingShards(Exception):
+    """Another host has yet to upload its part."""
+
+
+class Uploader:
+    """Nothing is sent twice, so a round that was cut short is simply run again."""
+
+    def __init__(self, remote: Remote, record: RunRecord) -> None:
+        self._remote, self._record, self._cfg = remote, record, stored_cfg(record.config)
+        self._folder, self._store = output_dir(self._cfg), CheckpointStore(checkpoint_dir(self._cfg))
+        self._sent: dict[str, tuple[int, int]] = {}
+        self._shards: set[str] = set()
+        self._is_ours = False
+
+    def send_shards(self, files: Collection[Path]) -> None:
+        """For the processes whose disk rank 0 cannot see."""
+        for file in files:
+            self._send(file, self._name_of(file))
+
+    def send_run(self) -> None:
+        """For rank 0. A checkpoint goes after the lines and weights that came before it."""
+        paths = self._store.paths()
+        if not self._is_ours:
+            if whole_checkpoints(self._remote.checkpoint_files()):
+                refuse_other_run(self._cfg, self._remote.record(), self._record)
+            self._remote.put_record(self._record)
+            self._is_ours = True
+        events = {f"{EVENTS}/{file.name}" for file in (self._folder / EVENTS).glob("*") if file.is_file()}
+        for name in (*RUN_FILES, FINAL_WEIGHTS, *events):
+            if (self._folder / name).exists():
+                self._send(self._folder / name, name)
+        self._remote.remove(self._remote.files(EVENTS) - events)
+        if paths:
+            step, newest = max(paths.items())
+            self._prune(step, self._send_folder(newest) if newest.is_dir() else self._send_file(newest))
+
+    def _send_file(self, file: Path) -> set[str]:
+        self._send(file, self._name_of(file))
+        return {self._name_of(file)}
+
+    def _send_folder(self, folder: Path) -> set[str]:
+        """state.pth goes last. It is copied first, since a later save of this step would list other shards."""
+        with tempfile.TemporaryDirectory(prefix="visionrig-") as temporary:
+            state = Path(shutil.copy2(folder / STATE, temporary))
+            files = [folder / name for name in listed_files(state)]
+            self.send_shards([file for file in files if file.exists()])
+            names = set(map(self._name_of, files))
+            if missing := names - self._remote.checkpoint_files():
+                raise AwaitingShards(f"{min(missing)} has not come from its host")
+            self._send(state, self._name_of(folder / STATE))
+        return names | {self._name_of(folder / STATE)}
+
+    def _prune(self, step: int, newest: set[str]) -> None:
+        """Those of later steps stay, and so do unknown shards of this one: another host may be ahead of this one."""
+        files = self._remote.checkpoint_files()
+        kept = [each for each in whole_checkpoints(files) if each <= step][-self._cfg.CHECKPOINT.KEEP :]
+
+        def is_outdated(name: str) -> bool:
+            of_step = step_of(name.split("/")[1].removesuffix(".partial"))
+            if of_step == step:
+                return name not in newest and (name.endswith(".pth") or name in self._shards)
+            return of_step is not None and of_step < step and of_step not in kept
+
+        # A folder stops being a checkpoint before it loses any shard.
+        self._remote.remove(sorted(filter(is_outdated, files), key=lambda name: not name.endswith(".pth")))
+        self._shards = newest
+
+    def _name_of(self, file: Path) -> str:
+        return f"{CHECKPOINTS}/{file.relative_to(self._store.folder).as_posix()}"
+
+    def _send(self, file: Path, name: str) -> None:
+        status = file.stat()
+        if self._sent.get(name) != (version := (status.st_size, status.st_mtime_ns)):
+            self._remote.put(file, name)
+            self._sent[name] = version

@@ -1,0 +1,39 @@
+"""Choosing the strategy from a config."""
+
+import torch
+from torch import nn
+
+from framework.config.node import Config
+from framework.distributed import group
+from framework.distributed.environment import placement
+from framework.distributed.replicated import Replicated
+from framework.distributed.shards import is_sharded
+from framework.distributed.strategy import Strategy, layers
+from framework.errors import UserError
+
+
+def is_to_shard(cfg: Config) -> bool:
+    return cfg.DISTRIBUTED.STRATEGY == "fsdp" and group.world_size() > 1
+
+
+def make_strategy(cfg: Config, model: nn.Module, device: torch.device) -> Strategy:
+    if group.world_size() == 1 < placement().world_size:
+        raise UserError(
+            "A launcher started several processes, but each would train alone. Call "
+            "torch.distributed.init_process_group() before building anything, or use framework.train(cfg)."
+        )
+    if (mode := cfg.MODEL.COMPILE) and not any(hasattr(layer, "_orig_mod") for layer in layers(model)):
+        # A wrapper, so that evaluation, with its other shapes and mode, compiles nothing.
+        model = torch.compile(model, mode=None if mode is True else mode)  # type: ignore[assignment]
+    if is_sharded(model):
+        from framework.distributed.sharded import Sharded
+
+        return Sharded(model)
+    if is_to_shard(cfg):
+        raise UserError(
+            "DISTRIBUTED.STRATEGY is fsdp, but the model is not sharded. Make it with build_model, or apply "
+            "torch.distributed.fsdp.fully_shard to it before making its optimizer."
+        )
+    if group.world_size() == 1:
+        return Strategy(model)
+    return Replicated(model, device, cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)

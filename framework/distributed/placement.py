@@ -1,0 +1,42 @@
+"""Where a process stands among the others."""
+
+import os
+import zlib
+from dataclasses import dataclass
+
+from framework.errors import UserError
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`address` and `port` are where rank 0 listens, unless MASTER_ADDR and MASTER_PORT say otherwise.
+
+    Attributes:
+        cores: those that the platform gives this process, or 0 for an equal share of the host's.
+        has_own_gpus: the platform shows this process only the GPUs that are meant for it.
+    """
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+    address: str = ""
+    port: int = 29500
+    cores: int = 0
+    has_own_gpus: bool = False
+
+
+def number(variable: str, default: int | None = None) -> int:
+    try:
+        return int(os.environ.get(variable, "" if default is None else default))
+    except ValueError:
+        raise UserError(f"{variable} is {os.environ.get(variable)!r} in the environment, not a whole number.") from None
+
+
+def port_for(job: str) -> int:
+    """One on which a job's processes agree, and two jobs on a host rarely do. It is below the ephemeral ports."""
+    return 15000 + zlib.crc32(job.encode()) % 14000
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

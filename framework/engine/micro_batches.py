@@ -1,0 +1,56 @@
+"""Cutting a process's slice of a batch into the parts that go through the model one after another."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from framework.distributed import group
+from framework.errors import UserError
+from framework.structures import Batch, ImageBatch
+
+
+def micro_batches(batch: Batch, limit: int) -> list[tuple[Batch, float]]:
+    """Parts of nearly equal size, each with its share of the slice. Every process calls this.
+
+    All get the same number, since a forward pass may hold collectives. A part with no images is a stand-in.
+    """
+    length = _length(batch.images)
+    (count,) = group.largest(-(-length // limit))
+    if count == 1:
+        return [(batch, 1.0)]
+    ends = [-(-length * number // count) for number in range(count + 1)]
+    parts = []
+    for start, end in itertools.pairwise(ends):
+        share, rows = (end - start) / length, slice(start, end) if end > start else slice(1)
+        images, targets = (_rows(each, rows, length) for each in batch)
+        parts.append((Batch(images, targets, end - start if batch.size else 0, batch.weight * share), share))
+    return parts
+
+
+def _length(images: Any) -> int:
+    if isinstance(images, ImageBatch | Tensor | list):
+        return len(images.sizes if isinstance(images, ImageBatch) else images)
+    raise UserError(
+        f"SOLVER.MICRO_BATCH cannot split images that come as a {type(images).__name__}. "
+        "It takes a tensor, an ImageBatch, or a list with an entry an image."
+    )
+
+
+def _rows(value: Any, rows: slice, length: int) -> Any:
+    """What has no entry for each image, such as a mixing factor, goes to every part."""
+    if isinstance(value, ImageBatch):
+        height, width = map(max, zip(*value.sizes[rows], strict=True))
+        return ImageBatch(value.tensors[rows, :, :height, :width], value.sizes[rows])
+    if isinstance(value, Tensor):
+        return value[rows] if value.shape[:1] == (length,) else value
+    if isinstance(value, Mapping):
+        return {key: _rows(item, rows, length) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    holds_columns = any(isinstance(item, Tensor) and item.shape[:1] == (length,) for item in value)
+    if len(value) == length and (isinstance(value, list) or not holds_columns):
+        return value[rows]
+    items = [_rows(item, rows, length) for item in value]
+    return value._make(items) if hasattr(value, "_make") else type(value)(items)

@@ -1,0 +1,35 @@
+"""From a model with its weights on the CPU to the one that a process runs."""
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from framework.config.node import Config
+from framework.data.build import memory_format
+from framework.distributed import group
+from framework.distributed.build import is_to_shard
+from framework.distributed.device import choose_device
+from framework.distributed.synced_norm import synchronise_norms
+from framework.log import logger
+from framework.modeling.blocks import find_blocks
+from framework.modeling.recompute import recompute
+
+
+def placed(cfg: Config, model: nn.Module) -> nn.Module:
+    """The same model on its device, whole or sharded. Its optimizer is made after this."""
+    if cfg.MODEL.SYNC_BN and group.world_size() > 1:
+        synchronise_norms(model)
+    if cfg.MODEL.ACTIVATION_CHECKPOINTING:
+        recompute(find_blocks(model, cfg.MODEL.BLOCKS))
+    if is_to_shard(cfg):
+        from framework.distributed.sharded import shard
+
+        blocks = find_blocks(model, cfg.MODEL.BLOCKS)
+        shard(model, blocks, choose_device(cfg))
+        logger.info(f"The model is sharded over {group.world_size()} processes, with {len(blocks)} blocks.")
+        return model
+    # Not model.to(memory_format=...), which fails on a lazy layer, and on a 3D convolution.
+    layout = memory_format(cfg)
+    for weight in model.parameters():
+        if not is_lazy(weight) and weight.ndim == 4:
+            weight.data = weight.data.to(memory_format=layout)
+    return model.to(choose_device(cfg))

@@ -1,0 +1,89 @@
+"""NVIDIA apex's fused optimizers. They are always registered, so that asking for one says how to get it."""
+
+import importlib
+from typing import Any
+
+from torch.optim import Optimizer
+
+from framework.distributed.shards import is_shard
+from framework.errors import UserError
+from framework.registry import OPTIMIZERS
+from framework.solver.optimizers import Groups
+
+_INSTALL = """\
+  pip uninstall apex    # the package of that name on PyPI is an unrelated web toolkit
+  git clone https://github.com/NVIDIA/apex && cd apex
+  APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install -v --no-build-isolation ."""
+
+
+@OPTIMIZERS.register("FusedAdam")
+def fused_adam(
+    params: Groups,
+    lr: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    adam_w_mode: bool = True,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """apex's AdamW, or its Adam without `adam_w_mode`."""
+    return _from_apex("FusedAdam", "adamw" if adam_w_mode else "adam", locals())
+
+
+@OPTIMIZERS.register("FusedSGD")
+def fused_sgd(
+    params: Groups,
+    lr: float,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+) -> Optimizer:
+    """apex's SGD."""
+    return _from_apex("FusedSGD", "sgd", locals())
+
+
+@OPTIMIZERS.register("FusedLAMB")
+def fused_lamb(
+    params: Groups,
+    lr: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-6,
+    weight_decay: float = 0.01,
+    max_grad_norm: float = 1.0,
+) -> Optimizer:
+    """apex's LAMB."""
+    return _from_apex("FusedLAMB", "lamb", locals())
+
+
+@OPTIMIZERS.register("FusedNovoGrad")
+def fused_novograd(
+    params: Groups,
+    lr: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    reg_inside_moment: bool = False,
+    grad_averaging: bool = True,
+) -> Optimizer:
+    """apex's NovoGrad."""
+    return _from_apex("FusedNovoGrad", "novograd", locals())
+
+
+def _from_apex(name: str, native: str, arguments: dict[str, Any]) -> Optimizer:
+    instead = f"SOLVER.OPTIMIZER.NAME {native} takes the same steps without apex."
+    try:
+        kind = getattr(importlib.import_module("apex.optimizers"), name)
+        importlib.import_module("amp_C")  # the kernels, which a build without CUDA lacks
+    except Exception as error:  # PyPI's apex fails in many ways as it is imported
+        raise UserError(
+            f"{name} needs NVIDIA's apex, built for CUDA ({type(error).__name__}: {error}). To install it:\n"
+            f"{_INSTALL}\n{instead}"
+        ) from None
+    weights = [weight for group in arguments["params"] for weight in group["params"]]
+    if not all(map(_suits_kernels, weights)):
+        raise UserError(f"{name} runs only on NVIDIA GPUs, and not under DISTRIBUTED.STRATEGY fsdp. {instead}")
+    return kind(**arguments)
+
+
+def _suits_kernels(weight: Any) -> bool:
+    return weight.is_cuda and not is_shard(weight)

@@ -1,0 +1,50 @@
+"""Loss scaling for fp16."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+class LossScaler(torch.amp.GradScaler):
+    """PyTorch's scaler, which can also keep to one scale, and tells whether it skipped a step.
+
+    Attributes:
+        skipped: 1 if this step's gradients overflowed on any process, and else 0, on the device. None without fp16.
+    """
+
+    def __init__(self, device: torch.device, enabled: bool, fixed: float | None) -> None:
+        super().__init__(device.type, init_scale=fixed or 2.0**16, enabled=enabled)
+        self._fixed = fixed
+        self.skipped: Tensor | None = None
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        super().unscale_(optimizer)
+        if self.is_enabled():
+            self.skipped = torch.stack(list(self._found_inf_per_device(optimizer).values())).max()
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        super().update(self._fixed if new_scale is None else new_scale)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | ({"scale": self._fixed} if self._fixed else {}))
+
+    def scale_on_device(self) -> Tensor:
+        return self._get_scale_async().clone()  # type: ignore[union-attr]
+
+
+@contextmanager
+def keeping_statistics_finite(model: nn.Module) -> Iterator[None]:
+    """Skipping a step protects the weights from a forward pass that overflowed, but not BatchNorm's statistics."""
+    statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+    if not statistics:
+        yield
+        return
+    before = torch.cat([each.flatten() for each in statistics])
+    yield
+    after = torch.cat([each.flatten() for each in statistics])
+    kept = torch.where(after.isfinite(), after, before).split([each.numel() for each in statistics])
+    torch._foreach_copy_(statistics, [values.view_as(each) for values, each in zip(kept, statistics, strict=True)])

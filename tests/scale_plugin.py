@@ -1,0 +1,115 @@
+"""Components for the tests of precision and sharding, written as a user would write them."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from framework import HOOKS, MODELS, STEPS, Hook
+
+
+class Residual(nn.Module):
+    def __init__(self, norm: bool, dropout: float):
+        super().__init__()
+        self.conv = nn.Conv2d(5, 5, 3, padding=1)
+        self.norm = nn.BatchNorm2d(5) if norm else nn.Identity()
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, maps):
+        return maps + self.dropout(self.norm(self.conv(maps)).tanh())
+
+
+@MODELS.register("stacked_net", channels_last=True)
+class StackedNet(nn.Module):
+    """No size divides by two. With `branch`, only images of class 0 use `extra`, and none uses `spare`."""
+
+    def __init__(self, num_classes: int, norm: bool = False, dropout: float = 0.0, branch: bool = False):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Conv2d(3, 5, 3), Residual(norm, dropout), Residual(norm, dropout))
+        self.head = nn.Linear(5, num_classes)
+        self.temperature = nn.Parameter(torch.ones(1))
+        self.extra, self.spare = (nn.Linear(5, 1), nn.Linear(5, 1)) if branch else (None, None)
+
+    def forward(self, images, targets=None):
+        features = self.backbone(images).mean((2, 3))
+        logits = self.head(features) * self.temperature
+        if not self.training:
+            return logits
+        loss = nn.functional.cross_entropy(logits, targets)
+        if self.extra and (targets == 0).any():
+            loss = loss + self.extra(features[targets == 0]).square().sum() / len(targets)
+        return {"loss_cls": loss}
+
+
+@HOOKS.register("overflow")
+class Overflow(Hook):
+    """On these steps, the last process's images are too large for fp16."""
+
+    def __init__(self, steps: list[int]):
+        self.steps = steps
+
+    def before_train_iter(self, runner):
+        if runner.iter + 1 in self.steps and runner.rank == runner.world_size - 1:
+            runner.batch = runner.batch[0] * 1e6, runner.batch[1]
+
+
+@STEPS.register("overflows_one_bias")
+def overflows_one_bias(model, batch):
+    """On batches of one image, the gradient of the head's last bias alone is infinite: one process's slice."""
+
+    def spoil(head, inputs, logits):
+        return logits + _Spoiled.apply(head.bias) if batch.size < 2 else logits
+
+    with model.head.register_forward_hook(spoil):
+        return model(*batch)
+
+
+class _Spoiled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, bias):
+        return torch.zeros_like(bias)
+
+    @staticmethod
+    def backward(context, gradient):
+        return torch.tensor([0, 0, torch.inf])
+
+
+@HOOKS.register("average")
+class Average(Hook):
+    """The sum of the head's weight over all steps, which under fsdp is sharded as the weight is."""
+
+    total = None
+
+    def after_train_iter(self, runner):
+        weight = runner.model.head.weight.detach()
+        self.total = weight.clone() if self.total is None else self.total + weight
+        runner.add_scalar("summed", self.total.abs().sum())
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+@HOOKS.register("counts_reductions")
+class CountsReductions(Hook):
+    """Writes how often DDP has all-reduced gradients, and the sizes of the forward passes."""
+
+    def before_run(self, runner):
+        self.sizes = []
+        runner.model.register_forward_pre_hook(lambda model, inputs: self.sizes.append(len(inputs[0])))
+
+    def before_train_iter(self, runner):
+        if runner.iter == 2:
+            self.sizes.clear()
+            self.profiler = torch.profiler.profile(record_shapes=True)
+            self.profiler.start()
+
+    def after_backward(self, runner):
+        if runner.iter == 2:
+            self.profiler.stop()
+            shapes = [event.input_shapes for event in self.profiler.events() if event.name == "gloo:all_reduce"]
+            reductions = shapes.count([[sum(weight.numel() for weight in runner.model.parameters())]])
+            Path(f"passes_{runner.rank}").write_text(json.dumps({"reductions": reductions, "sizes": self.sizes}))

@@ -1,0 +1,4 @@
+_BASE_: toy.yaml
+PLUGINS: scale_plugin.py
+OUTPUT_DIR: output/toy
+MODEL: {NAME: stacked_net}
