@@ -15,25 +15,12 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import framework as vr
+from benchmarks import noise
 from benchmarks.runs import write_record
 from framework.config.node import Config
 
 EARLY, LATE = 10, 100_000
 MAX_RESUME_RATIO, MAX_STALL_RATIO = 1.2, 0.5
-
-
-@vr.DATASETS.register("noise")
-class Noise:
-    classes = tuple(map(str, range(1000)))
-
-    def __init__(self, size: int) -> None:
-        self.image = torch.randint(256, (3, size, size), dtype=torch.uint8)
-
-    def __len__(self) -> int:
-        return 120_000
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.image, index % 1000
 
 
 @vr.MODELS.register("linear")
@@ -72,6 +59,7 @@ class Clock(vr.Hook):
 
 def config(folder: Path, size: int, *overrides: object) -> Config:
     cfg = vr.get_cfg()
+    cfg.PLUGINS = [noise.__name__]
     data = {"TRAIN": [{"NAME": "noise", "ARGS": {"size": size}}]}
     cfg.merge_from_list(["OUTPUT_DIR", folder, "DATASETS", data, "HOOKS", "clock", "DATALOADER.NUM_WORKERS", 0])
     cfg.merge_from_list(["SOLVER", {"IMS_PER_BATCH": 2, "OPTIMIZER": {"ARGS": {"momentum": 0.9}}}, *overrides])

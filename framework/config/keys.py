@@ -39,7 +39,7 @@ KEYS: dict[str, Any] = {
     "SEED": Key(int, 0, minimum=0),
     "DETERMINISTIC": Key(bool, False, free=True),
     "CUDNN_ENABLED": Key(bool, True, free=True),
-    "OPT_LEVEL": Key(Literal["", "O0", "O1", "O2", "O3", "O4"], ""),
+    "OPT_LEVEL": Key(Literal["O0", "O1", "O2", "O3", "O4"] | None, None),
     "OUTPUT_DIR": Key(str, "", free=True),
     "LOG_INTERVAL": Key(int, 20, minimum=1, free=True),
     "MODEL": {
