@@ -38,7 +38,7 @@ class StackedNet(nn.Module):
             return logits
         loss = nn.functional.cross_entropy(logits, targets)
         if self.extra and (targets == 0).any():
-            loss = loss + self.extra(features[targets == 0]).square().sum() / len(targets)
+            loss = loss + self.extra(features[targets == 0]).sigmoid().sum() / len(targets)
         return {"loss_cls": loss}
 
 
