@@ -19,16 +19,20 @@ def recompute(blocks: Sequence[nn.Module]) -> None:
             "MODEL.ACTIVATION_CHECKPOINTING finds no repeated blocks in the model. Name their classes in MODEL.BLOCKS."
         )
     for block in blocks:
-        block.__dict__["forward"] = functools.partial(_forward, block, block.forward)
+        has_buffers = any(True for _ in block.buffers())
+        block.__dict__["forward"] = functools.partial(_with_buffers if has_buffers else _plain, block, block.forward)
 
 
-def _forward(block: nn.Module, forward: Any, *inputs: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*inputs, **options)
-    if torch.compiler.is_compiling():  # a compiled graph updates its buffers once anyway
-        return checkpoint(forward, *inputs, use_reentrant=False, **options)
-    contexts = lambda: (nullcontext(), _with_spare_buffers(block))  # noqa: E731
-    return checkpoint(functools.partial(forward, **options), *inputs, use_reentrant=False, context_fn=contexts)
+def _plain(block: nn.Module, forward: Any, *inputs: Any, **options: Any) -> Any:
+    return checkpoint(forward, *inputs, use_reentrant=False, **options)
+
+
+@torch.compiler.disable  # the compiler takes no context for the second run
+def _with_buffers(block: nn.Module, forward: Any, *inputs: Any, **options: Any) -> Any:
+    def contexts() -> tuple[Any, Any]:
+        return nullcontext(), _with_spare_buffers(block)
+
+    return checkpoint(forward, *inputs, use_reentrant=False, context_fn=contexts, **options)
 
 
 @contextmanager

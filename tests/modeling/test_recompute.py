@@ -59,6 +59,18 @@ def test_recomputing_keeps_under_half_of_a_resnets_activations():
     assert kept(["MODEL.ACTIVATION_CHECKPOINTING", True]) < kept([]) / 2
 
 
+@pytest.mark.parametrize("norm", [True, False])
+def test_recomputing_under_the_compiler_counts_a_batch_once(norm):
+    cfg = config(STACKED, "MODEL.ARGS.norm", norm, "MODEL.ACTIVATION_CHECKPOINTING", True)
+    model, plain = build_model(cfg), build_model(config(STACKED, "MODEL.ARGS.norm", norm))
+    model.backbone[1].conv.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    batch = torch.randn(4, 3, 8, 8), torch.tensor([0, 1, 2, 0])
+    for each in (torch.compile(model, backend="aot_eager"), plain):
+        each(*batch)["loss_cls"].backward()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    torch.testing.assert_close(model.backbone[0].weight.grad, plain.backbone[0].weight.grad)
+
+
 def test_recomputing_a_model_without_blocks_is_refused(toy):
     with pytest.raises(UserError, match=r"MODEL\.BLOCKS"):
         train(toy("MODEL.ACTIVATION_CHECKPOINTING", True))
