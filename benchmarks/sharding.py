@@ -59,7 +59,9 @@ def held(strategy: str) -> dict[str, float]:
             "DISTRIBUTED": {"STRATEGY": strategy},
         }
         Path(folder, "run.yaml").write_text(json.dumps(config))
-        subprocess.run([sys.executable, TRAIN_NET, "--config", Path(folder, "run.yaml"), "--num-procs", "2"], check=True)
+        subprocess.run(
+            [sys.executable, TRAIN_NET, "--config", Path(folder, "run.yaml"), "--num-procs", "2"], check=True
+        )
         ranks = [json.loads(Path(folder, f"held_{rank}.json").read_bytes()) for rank in range(2)]
     return {name: max(rank[name] for rank in ranks) for name in ranks[0]}
 

@@ -1,9 +1,11 @@
 """Components for the tests of precision and sharding, written as a user would write them."""
 
 import json
+import time
 from pathlib import Path
 
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from torch import nn
 
 from framework import HOOKS, MODELS, STEPS, Hook
@@ -40,6 +42,32 @@ class StackedNet(nn.Module):
         if self.extra and (targets == 0).any():
             loss = loss + self.extra(features[targets == 0]).sigmoid().sum() / len(targets)
         return {"loss_cls": loss}
+
+
+@MODELS.register("row_mlp")
+class RowMlp(nn.Sequential):
+    """On three dimensions a linear layer returns a view, which the ReLU then changes."""
+
+    def __init__(self, num_classes: int):
+        super().__init__(nn.Linear(8, 7), nn.ReLU(inplace=True), nn.Linear(7, num_classes))
+
+    def forward(self, images, targets=None):
+        logits = super().forward(images.flatten(1, 2)).mean(1)
+        return {"loss_cls": nn.functional.cross_entropy(logits, targets)} if self.training else logits
+
+
+@HOOKS.register("slow_store")
+class SlowStore(Hook):
+    """Each shard takes longer to upload than a checkpoint lasts. Notes how many are whole before the run ends."""
+
+    def __init__(self):
+        put = LocalFileSystem.put_file
+        LocalFileSystem.put_file = lambda *arguments: (time.sleep(0.7 * ("distcp" in arguments[2])), put(*arguments))
+
+    def after_train_iter(self, runner):
+        time.sleep(0.2)
+        if runner.finished:
+            Path("whole_in_time").write_text(str(len([*Path("mirror").glob("checkpoints/*/state.pth")])))
 
 
 @HOOKS.register("overflow")

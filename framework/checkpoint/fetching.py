@@ -45,10 +45,10 @@ def fetch_run(cfg: Config, store: CheckpointStore, local: RunRecord | None, loca
 
 def _fetch(cfg: Config, remote: Remote, store: CheckpointStore, local: RunRecord | None, local_step: int) -> None:
     remote.probe()
+    refuse_other_run(cfg, remote.record(), local)
     checkpoints = whole_checkpoints(remote.checkpoint_files())
     if not checkpoints:
         return
-    refuse_other_run(cfg, remote.record(), local)
     staging = store.folder / ".fetching"
     try:
         for step, name in reversed(checkpoints.items()):

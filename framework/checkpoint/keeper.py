@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.mirror import Mirror
@@ -25,8 +24,8 @@ class Keeper:
         cfg = stored_cfg(record.config)
         self.store = CheckpointStore(checkpoint_dir(cfg))
         self._url, self._patience = cfg.CHECKPOINT.REMOTE, cfg.CHECKPOINT.REMOTE_TIMEOUT
-        self._mirror = Mirror(self._url, record) if self._url else None
-        self._writer = BackgroundWriter(self.store, cfg, self._when_written)
+        self._mirror = Mirror(self._url, record, self.store) if self._url else None
+        self._writer = BackgroundWriter(self.store, cfg, self._mirror)
 
     def write(self, checkpoint: dict[str, Any], is_sharded: bool) -> None:
         self._writer.write(checkpoint, is_sharded)
@@ -65,7 +64,3 @@ class Keeper:
             self._writer.wait()
         if self._mirror:
             self._mirror.close(_PARTING_SECONDS)
-
-    def _when_written(self, own_shards: list[Path]) -> None:
-        if self._mirror:
-            self._mirror.request(own_shards)

@@ -3,10 +3,12 @@
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
+from framework.checkpoint.parcel import Parcel, discard_parcels
 from framework.checkpoint.record import RunRecord
 from framework.checkpoint.remote import Remote
+from framework.checkpoint.sharded import Written, visible_files
+from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.uploader import AwaitingShards, Uploader
 from framework.distributed import group
 from framework.errors import UserError
@@ -18,10 +20,11 @@ _POLL_SECONDS, _LONGEST_PAUSE_SECONDS, _WARNING_SECONDS = 0.05, 10, 60
 class Mirror:
     """A thread uploads the newest checkpoint. Those that were superseded meanwhile are left out."""
 
-    def __init__(self, url: str, record: RunRecord) -> None:
-        self._remote = Remote(url)
+    def __init__(self, url: str, record: RunRecord, store: CheckpointStore) -> None:
+        self._remote, self._store, self._rank = Remote(url), store, group.rank()
         self._uploader = Uploader(self._remote, record)
-        self._own_shards: list[Path] = []
+        self._newest: Written | None = None
+        self._parcels: list[Parcel] = []  # the one under way, and the one that is next
         self._requests = self._served = 0
         self._failing_since: float | None = None
         self._warned_at: float | None = None
@@ -29,15 +32,31 @@ class Mirror:
         self._change, self._is_closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._serve, name="mirror", daemon=True)
 
-    def request(self, own_shards: list[Path] | None = None) -> None:
-        """`own_shards` are this process's files of a new checkpoint that rank 0 cannot see."""
+    def offer(self, written: Written | None) -> None:
+        """A new checkpoint, which is one file if `written` is None."""
+        self._newest = written
+        if not (written and written.waits):
+            self.request()
+
+    def request(self) -> None:
+        written = self._newest
+        if written is None and self._rank == 0:
+            newest = [*self._store.paths().values()][-1:]
+            written = next((Written(path, visible_files(path)) for path in newest if path.is_dir()), None)
+        if self._rank != 0 and not (written and written.own_files):
+            return
+        if not self._requests:
+            discard_parcels(self._store.folder, self._rank)
+        parcel = written and Parcel(written.folder, written.own_files, self._rank)
         with self._change:
-            self._own_shards = self._own_shards if own_shards is None else own_shards
-            if group.rank() == 0 or self._own_shards:
-                self._requests += 1
-                self._change.notify()
-                if self._requests == 1:
-                    self._thread.start()
+            self._replace_parcels([*self._parcels[:1], parcel] if parcel else [])
+            self._requests += 1
+            self._change.notify()
+            if self._requests == 1:
+                self._thread.start()
+
+    def is_busy(self) -> bool:
+        return self._served < self._requests
 
     def raise_if_refused(self) -> None:
         if self._refusal:
@@ -51,7 +70,7 @@ class Mirror:
         started = time.monotonic()
         while True:
             self.raise_if_refused()
-            is_busy, since = self._served < self._requests, self._failing_since
+            is_busy, since = self.is_busy(), self._failing_since
             has_hope = is_busy and (since is None or time.monotonic() < max(since, started) + patience)
             any_is_busy, any_has_hope = group.largest(is_busy, has_hope)
             if not any_has_hope:
@@ -62,21 +81,26 @@ class Mirror:
     def close(self, grace_seconds: float) -> None:
         """An upload that is going well gets that long to finish."""
         deadline = time.monotonic() + grace_seconds
-        while self._served < self._requests and self._failing_since is None and time.monotonic() < deadline:
+        while self.is_busy() and self._failing_since is None and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
         with self._change:
             self._is_closed = True
+            self._replace_parcels([])
             self._change.notify()
 
     def _serve(self) -> None:
         while True:
             with self._change:
-                self._change.wait_for(lambda: self._is_closed or self._served < self._requests)
+                self._change.wait_for(lambda: self._is_closed or self.is_busy())
                 if self._is_closed:
                     return
-                requests, own_shards = self._requests, self._own_shards
+                self._replace_parcels(self._parcels[-1:])
+                requests, parcel = self._requests, next(iter(self._parcels), None)
             try:
-                self._uploader.send_shards(own_shards) if own_shards else self._uploader.send_run()
+                if self._rank == 0:
+                    self._uploader.send_run(parcel)
+                elif parcel:
+                    self._uploader.send_shards(parcel)
             except UserError as error:
                 self._refusal, self._failing_since = error, time.monotonic()
                 return
@@ -86,7 +110,14 @@ class Mirror:
                 continue
             if self._warned_at is not None:
                 logger.info(f"{self._remote.url} is up to date again.")
-            self._served, self._failing_since, self._warned_at = requests, None, None
+            with self._change:
+                self._replace_parcels([each for each in self._parcels if each is not parcel])
+                self._served, self._failing_since, self._warned_at = requests, None, None
+
+    def _replace_parcels(self, kept: list[Parcel]) -> None:
+        for parcel in set(self._parcels) - set(kept):
+            parcel.discard()
+        self._parcels = kept
 
     def _pause_after(self, error: Exception) -> None:
         now = time.monotonic()

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.record import RunRecord
+from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, RunRecord
 from framework.checkpoint.store import step_of
 from framework.credentials import without_credentials
 from framework.errors import UserError
@@ -18,7 +18,7 @@ from framework.weights.torch_file import check_format
 
 CHECKPOINTS, EVENTS = "checkpoints", "tensorboard"
 # With these, a run that moves to a new machine keeps its history and its best weights.
-RUN_FILES = ("config.yaml", "log.txt", "metrics.jsonl", "results.json", "model_best.pth")
+RUN_FILES = ("config.yaml", "log.txt", "metrics.jsonl", "results.json", BEST_WEIGHTS)
 
 _RECORD, _RECORD_FORMAT = "run.json", 1
 # In these an object appears whole or not at all, there are no folders, and a rename is a copy.
@@ -69,11 +69,16 @@ class Remote:
         self.remove([".probe"])
 
     def record(self) -> RunRecord | None:
-        self._fs.invalidate_cache()
-        try:
-            content = self._fs.cat_file(self._path(_RECORD))
-        except FileNotFoundError:
+        """None if there is no run, or only the start of one that saved nothing."""
+        files = self.files()
+        if not (whole_checkpoints(self.checkpoint_files()) or files & {FINAL_WEIGHTS, BEST_WEIGHTS}):
             return None
+        if _RECORD not in files:
+            raise UserError(
+                f"{self.url} holds a run's files that were not mirrored there, and could be overwritten. To continue "
+                "that run, copy them into OUTPUT_DIR. In any case, give another CHECKPOINT.REMOTE."
+            )
+        content = self._fs.cat_file(self._path(_RECORD))
         try:
             stored = json.loads(content)
             check_format(stored, _RECORD_FORMAT, f"{self.url}/{_RECORD}")

@@ -3,6 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,14 +17,28 @@ from framework.distributed.environment import placement
 from framework.distributed.shards import is_shard, outline
 from framework.errors import UserError
 from framework.structures import Place, map_placed_tensors
-from framework.weights.sharded_folder import STATE, shard_key
+from framework.weights.sharded_folder import STATE, listed_files, shard_key
 from framework.weights.torch_file import save_plain
 
 T = TypeVar("T")
 
 
-def save_sharded(store: CheckpointStore, checkpoint: dict[str, Any], keep: int, process_group: Any) -> list[Path]:
-    """Every process calls this. Each gets those of its own files that rank 0 cannot see."""
+@dataclass(frozen=True)
+class Written:
+    """`own_files` are those that this process has to upload: on rank 0 all that it sees, and elsewhere the rest.
+
+    Hosts have to upload the same checkpoint. So one that is on several disks `waits` while any is busy with another.
+    """
+
+    folder: Path
+    own_files: list[str]
+    waits: bool = False
+
+
+def save_sharded(
+    store: CheckpointStore, checkpoint: dict[str, Any], keep: int, process_group: Any, is_busy: Callable[[], bool]
+) -> Written:
+    """Every process calls this."""
     from framework.weights.shard_files import write_shards
 
     def together(function: Callable[[], T]) -> list[T]:
@@ -60,7 +75,12 @@ def save_sharded(store: CheckpointStore, checkpoint: dict[str, Any], keep: int, 
         store.keep_only(kept, folder)
         for earlier in set(folder.glob("shards_*")) - {shards}:
             shutil.rmtree(earlier, ignore_errors=True)
-    return [folder / name for name in by_rank[rank] if name in unseen]
+    own = visible_files(folder) if rank == 0 else [name for name in by_rank[rank] if name in unseen]
+    return Written(folder, own, waits=bool(unseen) and any(together(is_busy)))
+
+
+def visible_files(folder: Path) -> list[str]:
+    return [name for name in (*listed_files(folder / STATE), STATE) if (folder / name).exists()]
 
 
 def _taken_apart(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:

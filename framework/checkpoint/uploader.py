@@ -1,11 +1,9 @@
 """One round of bringing the remote store up to date."""
 
-import shutil
-import tempfile
-from collections.abc import Collection
 from pathlib import Path
 
 from framework.checkpoint.changes import refuse_other_run
+from framework.checkpoint.parcel import Parcel
 from framework.checkpoint.record import FINAL_WEIGHTS, RunRecord
 from framework.checkpoint.remote import CHECKPOINTS, EVENTS, RUN_FILES, Remote, whole_checkpoints
 from framework.checkpoint.store import CheckpointStore, step_of
@@ -28,17 +26,16 @@ class Uploader:
         self._shards: set[str] = set()
         self._is_ours = False
 
-    def send_shards(self, files: Collection[Path]) -> None:
-        """For the processes whose disk rank 0 cannot see."""
-        for file in files:
-            self._send(file, self._name_of(file))
+    def send_shards(self, parcel: Parcel) -> None:
+        for name, file in parcel.files.items():
+            if name != STATE:
+                self._send(file, f"{CHECKPOINTS}/{parcel.name}/{name}")
 
-    def send_run(self) -> None:
+    def send_run(self, parcel: Parcel | None) -> None:
         """For rank 0. A checkpoint goes after the lines and weights that came before it."""
-        paths = self._store.paths()
+        files = [path for path in self._store.paths().values() if path.suffix]
         if not self._is_ours:
-            if whole_checkpoints(self._remote.checkpoint_files()):
-                refuse_other_run(self._cfg, self._remote.record(), self._record)
+            refuse_other_run(self._cfg, self._remote.record(), self._record)
             self._remote.put_record(self._record)
             self._is_ours = True
         events = {f"{EVENTS}/{file.name}" for file in (self._folder / EVENTS).glob("*") if file.is_file()}
@@ -46,29 +43,25 @@ class Uploader:
             if (self._folder / name).exists():
                 self._send(self._folder / name, name)
         self._remote.remove(self._remote.files(EVENTS) - events)
-        if paths:
-            step, newest = max(paths.items())
-            self._prune(step, self._send_folder(newest) if newest.is_dir() else self._send_file(newest))
+        if parcel:
+            self._prune(parcel.name, self._send_folder(parcel))
+        elif files:
+            self._send(files[-1], name := f"{CHECKPOINTS}/{files[-1].name}")
+            self._prune(files[-1].name, {name})
 
-    def _send_file(self, file: Path) -> set[str]:
-        self._send(file, self._name_of(file))
-        return {self._name_of(file)}
+    def _send_folder(self, parcel: Parcel) -> set[str]:
+        """state.pth goes last."""
+        folder = f"{CHECKPOINTS}/{parcel.name}"
+        self.send_shards(parcel)
+        names = {f"{folder}/{name}" for name in listed_files(parcel.files[STATE])}
+        if missing := names - self._remote.checkpoint_files():
+            raise AwaitingShards(f"{min(missing)} has not come from its host")
+        self._send(parcel.files[STATE], f"{folder}/{STATE}")
+        return names | {f"{folder}/{STATE}"}
 
-    def _send_folder(self, folder: Path) -> set[str]:
-        """state.pth goes last. It is copied first, since a later save of this step would list other shards."""
-        with tempfile.TemporaryDirectory(prefix="visionrig-") as temporary:
-            state = Path(shutil.copy2(folder / STATE, temporary))
-            files = [folder / name for name in listed_files(state)]
-            self.send_shards([file for file in files if file.exists()])
-            names = set(map(self._name_of, files))
-            if missing := names - self._remote.checkpoint_files():
-                raise AwaitingShards(f"{min(missing)} has not come from its host")
-            self._send(state, self._name_of(folder / STATE))
-        return names | {self._name_of(folder / STATE)}
-
-    def _prune(self, step: int, newest: set[str]) -> None:
+    def _prune(self, checkpoint: str, newest: set[str]) -> None:
         """Those of later steps stay, and so do unknown shards of this one: another host may be ahead of this one."""
-        files = self._remote.checkpoint_files()
+        step, files = step_of(checkpoint) or 0, self._remote.checkpoint_files()
         kept = [each for each in whole_checkpoints(files) if each <= step][-self._cfg.CHECKPOINT.KEEP :]
 
         def is_outdated(name: str) -> bool:
@@ -80,9 +73,6 @@ class Uploader:
         # A folder stops being a checkpoint before it loses any shard.
         self._remote.remove(sorted(filter(is_outdated, files), key=lambda name: not name.endswith(".pth")))
         self._shards = newest
-
-    def _name_of(self, file: Path) -> str:
-        return f"{CHECKPOINTS}/{file.relative_to(self._store.folder).as_posix()}"
 
     def _send(self, file: Path, name: str) -> None:
         status = file.stat()

@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from framework.checkpoint.mirror import Mirror
 from framework.checkpoint.sharded import save_sharded
 from framework.checkpoint.store import CheckpointStore
 from framework.config.node import Config
@@ -16,14 +16,11 @@ from framework.distributed.joining import timeout
 
 
 class BackgroundWriter:
-    """One at a time, so a slow disk holds the run back and does not fill the memory.
+    """One at a time, so a slow disk holds the run back and does not fill the memory."""
 
-    `when_written` gets this process's files that rank 0 cannot see.
-    """
-
-    def __init__(self, store: CheckpointStore, cfg: Config, when_written: Callable[[list[Path]], None]) -> None:
+    def __init__(self, store: CheckpointStore, cfg: Config, mirror: Mirror | None) -> None:
         self._store, self._keep, self._timeout = store, cfg.CHECKPOINT.KEEP, timeout(cfg)
-        self._when_written = when_written
+        self._mirror = mirror
         self._job: Future[None] | None = None
 
     def write(self, checkpoint: dict[str, Any], is_sharded: bool) -> None:
@@ -58,7 +55,11 @@ class BackgroundWriter:
 
     def _save_whole(self, checkpoint: dict[str, Any]) -> None:
         self._store.save(checkpoint, self._keep)
-        self._when_written([])
+        if self._mirror:
+            self._mirror.offer(None)
 
     def _save_shards(self, checkpoint: dict[str, Any], process_group: Any) -> None:
-        self._when_written(save_sharded(self._store, checkpoint, self._keep, process_group))
+        mirror = self._mirror
+        written = save_sharded(self._store, checkpoint, self._keep, process_group, mirror.is_busy if mirror else bool)
+        if mirror:
+            mirror.offer(written)

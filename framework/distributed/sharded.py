@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from framework.distributed import group
@@ -25,8 +27,28 @@ def shard(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -
         weight.data = weight.data.contiguous()  # FSDP refuses channels-last weights
     mesh = init_device_mesh(device.type, (group.world_size(),))
     for unit in (*_untied(model, blocks), model):
+        if unit is not model:
+            unit.register_forward_hook(_without_views)
         # The model itself too, or hooks would find whole weights after an evaluation and slices after a step.
         fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    DTensor.data = property(Tensor.data.__get__, _set_data)  # type: ignore[attr-defined, assignment]
+
+
+def _without_views(block: nn.Module, inputs: object, outputs: Any) -> Any:
+    """Changing a view in place, as a ReLU may, drops the hook that gathers the block's weights for its gradients."""
+    if isinstance(outputs, Tensor):
+        return outputs.clone() if outputs.requires_grad and outputs._is_view() else outputs
+    return None
+
+
+def _set_data(tensor: Tensor, values: Tensor) -> None:
+    """PyTorch lets this pass on a sharded weight, and goes on with the old values."""
+    if isinstance(tensor, nn.Parameter):
+        raise UserError(
+            "Under fsdp, assigning to a weight's `.data` has no effect. Change it in place: `weight.copy_(values)`, "
+            "under torch.no_grad(), where `values` is sharded as the weight is."
+        )
+    Tensor.data.__set__(tensor, values)  # type: ignore[attr-defined]
 
 
 def _untied(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:

@@ -1,5 +1,6 @@
 """Tensors of which each process holds a slice, as a model's weights are under fsdp."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,15 +32,17 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_shard(tensor) else tensor
 
 
-def norms(tensors: Sequence[Any]) -> Tensor:
-    """Each whole tensor's L2 norm, by one collective for all. They are all sharded alike, or none is."""
-    of_slices = torch.stack([torch.linalg.vector_norm(local(tensor)).float() for tensor in tensors])
+def norms(tensors: Sequence[Any], order: float = 2.0) -> Tensor:
+    """Each whole tensor's norm, by one collective for all. They are all sharded alike, or none is."""
+    slices = (each if each.numel() else each.new_zeros(1) for each in map(local, tensors))
+    of_slices = torch.stack([torch.linalg.vector_norm(each, order).float() for each in slices])
     if not is_shard(first := tensors[0]):
         return of_slices
     from torch.distributed.tensor import DTensor, Partial
 
-    summed = [Partial() if placement.is_shard() else placement for placement in first.placements]
-    return DTensor.from_local(of_slices.square(), first.device_mesh, summed).full_tensor().sqrt()
+    power, joined = (1.0, Partial("max")) if order == math.inf else (order, Partial())
+    placements = [joined if placement.is_shard() else placement for placement in first.placements]
+    return DTensor.from_local(of_slices**power, first.device_mesh, placements).full_tensor() ** (1 / power)
 
 
 def outline(tensor: Tensor) -> Tensor:

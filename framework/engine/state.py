@@ -14,7 +14,7 @@ from framework.distributed import group
 from framework.distributed.shards import dealt_out, is_shard, is_sharded
 from framework.engine.runner import Runner
 from framework.errors import UserError
-from framework.structures import Place, host_copy, map_tensors
+from framework.structures import Place, host_copy, map_placed_tensors, map_tensors
 
 
 def training_state(runner: Runner) -> dict[str, Any]:
@@ -48,18 +48,26 @@ def from_rank_0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> di
     loaded: list[Any] = []
     group.from_main(lambda: loaded.append(load()))
     checkpoint = loaded[0] if loaded else None
-    were_sharded = checkpoint.pop("sharded", ()) if checkpoint else ()
+    were_sharded = checkpoint.pop("sharded", None) if checkpoint else None
     weights = runner.model.state_dict()
     trained = dict(enumerate(weight for each in runner.optimizer.param_groups for weight in each["params"]))
-    any_shard = next(filter(is_shard, runner.model.parameters()))
+    by_shape = {weight.shape: weight for weight in runner.model.parameters() if is_shard(weight)}
+    of_hooks: dict[Place, Tensor] = {}
+    for name, hook in _stateful_hooks(runner).items() if checkpoint and were_sharded is None else ():
+        map_placed_tensors(of_hooks.setdefault, hook.state_dict(), ("training", "hooks", name, "state"))
 
     def pattern(place: Place, tensor: Tensor) -> Any:
+        own: Any = None
         if place[0] == "model":
             own = weights.get(place[1])
         elif place[1:3] == ("optimizer", "state") and getattr(trained.get(place[3]), "shape", None) == tensor.shape:
             own = trained[place[3]]
-        else:
-            return any_shard if tensor.ndim and (tensor.is_meta or place in were_sharded) else None
+        elif tensor.ndim and (tensor.is_meta or place in (were_sharded or ())):
+            own = next(iter(by_shape.values()))
+        elif were_sharded is None and place[1] == "hooks":
+            # Saved whole, so nothing says which are copies of weights but the hook's own, their names and their shapes.
+            own = of_hooks.get(place, weights.get(place[-1], by_shape.get(tensor.shape)))
+            own = own if own is not None and own.shape == tensor.shape else None
         return own if is_shard(own) else None
 
     return dealt_out(checkpoint, pattern)

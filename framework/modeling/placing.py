@@ -26,6 +26,8 @@ def placed(cfg: Config, model: nn.Module) -> nn.Module:
         blocks = find_blocks(model, cfg.MODEL.BLOCKS)
         shard(model, blocks, choose_device(cfg))
         logger.info(f"The model is sharded over {group.world_size()} processes, with {len(blocks)} blocks.")
+        if not blocks:
+            logger.warning("With no blocks, all weights are gathered at once. Name their classes in MODEL.BLOCKS.")
         return model
     # Not model.to(memory_format=...), which fails on a lazy layer, and on a 3D convolution.
     layout = memory_format(cfg)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from framework.distributed.shards import is_sharded, local, norms
+
 
 @dataclass(frozen=True)
 class Clipping:
@@ -16,8 +18,19 @@ class Clipping:
     def apply(self, model: nn.Module) -> None:
         if self.kind == "value":
             nn.utils.clip_grad_value_(model.parameters(), self.limit)
+        elif is_sharded(model):
+            self._apply_to_shards(model)
         elif self.kind == "full_model":
             nn.utils.clip_grad_norm_(model.parameters(), self.limit, self.norm_type)
         else:
             for weight in model.parameters():
                 nn.utils.clip_grad_norm_(weight, self.limit, self.norm_type)
+
+    def _apply_to_shards(self, model: nn.Module) -> None:
+        """PyTorch's own takes a collective for each tensor's norm, and fails on an empty slice's largest value."""
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        sizes = norms(gradients, self.norm_type)
+        if self.kind == "full_model":
+            sizes = sizes.norm(self.norm_type).expand_as(sizes)
+        for gradient, factor in zip(gradients, (self.limit / (sizes + 1e-6)).clamp(max=1), strict=True):
+            local(gradient).mul_(factor)

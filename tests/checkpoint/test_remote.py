@@ -118,20 +118,34 @@ def test_a_signal_uploads_the_step_that_it_saves(s3):
     assert s3.checkpoints()[-1] == "step_00000007.pth"
 
 
+def run_sharded_on_two_hosts(*settings, disks=("disk_0", "disk_1")):
+    meeting = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = (TRAIN_NET, "--config", STACKED, "DISTRIBUTED.STRATEGY", "fsdp", *settings, "OUTPUT_DIR")
+    hosts = [
+        in_background(*command, disk, log=rank, env=meeting | {"RANK": rank})
+        for rank, disk in zip("01", disks, strict=True)
+    ]
+    with hosts[0] as first, hosts[1] as second:
+        assert (first.wait(120), second.wait(120)) == (0, 0)
+
+
+@pytest.mark.parametrize("disks", [("shared", "shared"), ("disk_0", "disk_1")])
+def test_a_store_that_is_slower_than_the_checkpoints_still_gets_whole_ones(disks):
+    saving = ("CHECKPOINT", "{REMOTE: mirror, KEEP: 1}", "SOLVER.CHECKPOINT_PERIOD", 1, "HOOKS", "slow_store")
+    run_sharded_on_two_hosts(*saving, disks=disks)
+    assert int(Path("whole_in_time").read_text()) >= 1
+    assert {file.parts[2] for file in Path("mirror").glob("checkpoints/*/*")} == {"step_00000020"}
+    assert not list(Path().glob("*/checkpoints/.sending*"))
+
+
 def test_shards_on_two_hosts_disks_make_one_checkpoint_and_half_of_one_is_never_chosen(s3, capsys):
-    meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     for steps in (5, 10):
-        hosts = [
-            in_background(
-                *(TRAIN_NET, "--config", STACKED, "DISTRIBUTED.STRATEGY", "fsdp", *REMOTE, "SOLVER.MAX_ITER", steps),
-                *("OUTPUT_DIR", f"disk_{rank}"),
-                log=f"host_{rank}.txt",
-                env={**meeting, "RANK": str(rank), "GLOO_SOCKET_IFNAME": "lo"},
-            )
-            for rank in range(2)
-        ]
-        with hosts[0] as first, hosts[1] as second:
-            assert (first.wait(120), second.wait(120)) == (0, 0)
+        run_sharded_on_two_hosts(*REMOTE, "SOLVER.MAX_ITER", steps)
     assert {file.name for file in Path("disk_1").rglob("*.distcp")} == {"__1_0.distcp"}
     assert [name.rpartition("/")[2] for name in s3.checkpoints()].count("state.pth") == 2
 
@@ -182,6 +196,12 @@ def test_another_runs_remote_is_refused_and_left_alone(toy, has_own_checkpoint):
     with pytest.raises(UserError, match=r"(?s)holds another run.*SEED was 0.*CHECKPOINT.REMOTE of its own"):
         train(toy("CHECKPOINT.REMOTE", "mirror", "SEED", 1))
     assert {path: path.read_bytes() for path in Path("mirror").rglob("*") if path.is_file()} == files
+
+
+def test_a_folder_that_another_run_wrote_itself_is_no_remote(toy):
+    train(toy("OUTPUT_DIR", "other", "SOLVER.MAX_ITER", 2))
+    with pytest.raises(UserError, match="files that were not mirrored there"):
+        train(toy("CHECKPOINT.REMOTE", "other"))
 
 
 @pytest.mark.parametrize("url", [f"s3://key:a/{SECRET}@runs/a", f"az://runs/a?sig={SECRET}"])

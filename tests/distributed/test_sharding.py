@@ -26,6 +26,7 @@ from tests.runs import (
 )
 
 FSDP = ("--num-procs", 2, "DISTRIBUTED.STRATEGY", "fsdp")
+CLIP = {"ENABLED": True, "CLIP_VALUE": 0.2}
 FOLDER = Path("output/toy/checkpoints")
 
 
@@ -66,8 +67,18 @@ def test_two_processes_give_the_weights_of_one_and_whole_weight_files():
 @pytest.mark.parametrize(
     "settings",
     [
-        ("SOLVER.MICRO_BATCH", 1, "MODEL.ACTIVATION_CHECKPOINTING", True, "SOLVER.CLIP_GRADIENTS.ENABLED", True),
-        ("MODEL.ARGS.branch", True, "SOLVER.WEIGHT_DECAY", 0.1, "HOOKS", "thaw"),
+        ("SOLVER.MICRO_BATCH", 1, "MODEL.ACTIVATION_CHECKPOINTING", True, "SOLVER.CLIP_GRADIENTS", CLIP),
+        (
+            "MODEL.ARGS.branch",
+            True,
+            "SOLVER.WEIGHT_DECAY",
+            0.1,
+            "HOOKS",
+            "thaw",
+            "SOLVER.CLIP_GRADIENTS",
+            CLIP | {"NORM_TYPE": "inf"},
+        ),
+        ("MODEL.NAME", "row_mlp", "SOLVER.BASE_LR", 0.01),
         (
             "SOLVER.OPTIMIZER",
             "lamb",
@@ -78,7 +89,7 @@ def test_two_processes_give_the_weights_of_one_and_whole_weight_files():
         ),
         ("SOLVER.OPTIMIZER", "novograd", "SOLVER.CLIP_GRADIENTS", "{ENABLED: true, CLIP_TYPE: value, CLIP_VALUE: 0.1}"),
     ],
-    ids=["accumulated", "unused", "lamb", "novograd"],
+    ids=["accumulated", "unused", "views", "lamb", "novograd"],
 )
 def test_other_settings_give_the_weights_of_one_process_too(settings):
     train_net("--config", STACKED, *FSDP, *settings)
@@ -118,11 +129,16 @@ def test_a_run_moves_between_strategies_and_numbers_of_processes():
 
 
 def test_a_hooks_sharded_state_resumes():
+    train(config(STACKED, "HOOKS", "average", "SOLVER.MAX_ITER", 3))
     for steps in (7, 14):
         train_net("--config", STACKED, *FSDP, "HOOKS", "average", "SOLVER.MAX_ITER", steps)
     train(config(STACKED, "HOOKS", "average"))
     train(one("HOOKS", "average"))
     assert metrics()[-1]["summed"] == pytest.approx(metrics("one")[-1]["summed"], rel=1e-5)
+
+
+def test_a_hook_that_assigns_to_a_weights_data_is_told_that_this_does_nothing():
+    assert "`.data` has no effect" in train_net("--config", STACKED, *FSDP, "HOOKS", "swaps_weights", status=2)
 
 
 def test_a_killed_run_ends_bit_for_bit_as_an_undisturbed_one():

@@ -1,0 +1,39 @@
+"""A sharded checkpoint's files, held for as long as their upload takes."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class Parcel:
+    """Hard links, which outlast the checkpoint's own deletion. Else a slow store would never get all of one.
+
+    Attributes:
+        name: the checkpoint's.
+        files: by their paths from its folder.
+    """
+
+    def __init__(self, checkpoint: Path, names: Iterable[str], rank: int) -> None:
+        self.name = checkpoint.name
+        self._folder = Path(tempfile.mkdtemp(prefix=_prefix(rank), dir=checkpoint.parent))
+        self.files = {name: self._folder / str(number) for number, name in enumerate(names)}
+        for name, link in self.files.items():
+            try:
+                os.link(checkpoint / name, link)
+            except OSError:
+                shutil.copy2(checkpoint / name, link)
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def discard_parcels(folder: Path, rank: int) -> None:
+    """Those that a killed run has left."""
+    for parcel in folder.glob(f"{_prefix(rank)}*"):
+        shutil.rmtree(parcel, ignore_errors=True)
+
+
+def _prefix(rank: int) -> str:
+    return f".sending_{rank}_"
