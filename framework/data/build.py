@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from framework.annotations.keypoints import flip_pairs
 from framework.components import Component
 from framework.config.derived import global_batch_size, run_length
 from framework.config.node import Config
@@ -14,7 +15,6 @@ from framework.data.collate import collate_classification, collate_detection
 from framework.data.datasets import Dataset
 from framework.data.in_memory import slicer_for
 from framework.data.joining import build_training_set
-from framework.data.keypoints import flip_pairs
 from framework.data.loader import EvaluationLoader, TrainingLoader
 from framework.data.pixels import PixelFormat
 from framework.data.sampler import TrainingSampler, evaluation_plans, repeat_factors

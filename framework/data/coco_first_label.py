@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from framework.data.coco_json import read_coco
+from framework.annotations.coco_json import read_coco
+from framework.annotations.index import Index
 from framework.data.images import read_image
-from framework.data.index import Index
 from framework.errors import UserError, some_of
 from framework.log import logger
 from framework.registry import DATASETS

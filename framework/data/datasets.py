@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.annotations.ground_truth import Truth
 from framework.data.detection_dataset import DetectionDataset
-from framework.data.ground_truth import Truth
 from framework.errors import UserError
 from framework.task import Vocabulary
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from framework.data.coco_json import read_coco
-from framework.data.coco_shapes import ShapeReader
-from framework.data.ground_truth import GroundTruth
+from framework.annotations.coco_json import read_coco
+from framework.annotations.coco_shapes import ShapeReader
+from framework.annotations.ground_truth import GroundTruth
+from framework.annotations.layouts import read_split
+from framework.annotations.masks import as_rle, decode
+from framework.annotations.repairs import clipped_corners, repaired
 from framework.data.images import read_image
-from framework.data.layouts import read_split
-from framework.data.masks import as_rle, decode
-from framework.data.repairs import clipped_corners, repaired
 from framework.errors import UserError
 from framework.log import logger
 from framework.registry import DATASETS

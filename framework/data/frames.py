@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torchvision import tv_tensors
 
-from framework.data.ground_truth import Truth
+from framework.annotations.ground_truth import Truth
 from framework.data.objects import Size, Target
 from framework.errors import UserError
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageOps
 from torchvision import tv_tensors
 
-from framework.data.image_files import is_turned, opened
+from framework.annotations.image_files import is_turned, opened
 from framework.errors import UserError
 
 

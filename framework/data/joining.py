@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from framework.annotations.keypoints import unnamed
 from framework.components import Component
 from framework.config.node import Config
 from framework.data.datasets import Dataset, Part
 from framework.data.detection_dataset import DetectionDataset
-from framework.data.keypoints import unnamed
 from framework.data.location import dataset_root
 from framework.errors import UserError, some_of
 from framework.registry import DATASETS

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from framework.annotations.boxes import from_corners
+from framework.annotations.ground_truth import Truth
+from framework.annotations.masks import encode, rle_area
 from framework.data import frames, objects
-from framework.data.boxes import from_corners
 from framework.data.collate import Sample
 from framework.data.datasets import Dataset
-from framework.data.ground_truth import Truth
 from framework.data.images import as_tensor
-from framework.data.masks import encode, rle_area
 from framework.errors import UserError
 
 

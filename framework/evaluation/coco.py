@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from framework.data.boxes import from_corners
-from framework.data.coco_fields import Record
+from framework.annotations.boxes import from_corners
+from framework.annotations.coco_fields import Record
+from framework.annotations.ground_truth import Truth
+from framework.annotations.keypoints import oks_sigmas
 from framework.data.datasets import Dataset
 from framework.data.detection_dataset import DetectionDataset
-from framework.data.ground_truth import Truth
-from framework.data.keypoints import oks_sigmas
 from framework.errors import UserError, some_of
 from framework.evaluation.coco_metrics import Scorer
 from framework.evaluation.restoring import Detections

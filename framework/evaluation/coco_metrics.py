@@ -11,9 +11,9 @@ import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.data.coco_fields import Record
-from framework.data.ground_truth import Truth
-from framework.data.masks import box_rle
+from framework.annotations.coco_fields import Record
+from framework.annotations.ground_truth import Truth
+from framework.annotations.masks import box_rle
 
 FIELD_OF_KIND = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 

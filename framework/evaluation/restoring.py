@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from framework.annotations.masks import Rle, encode
 from framework.data.frames import Frame
-from framework.data.masks import Rle, encode
 from framework.errors import UserError
 from framework.structures import ImageBatch
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from framework.data import coco_fields as fields
-from framework.data.coco_fields import Record
-from framework.data.coco_json import read_coco
-from framework.data.coco_shapes import ShapeReader
-from framework.data.ground_truth import GroundTruth
-from framework.data.keypoints import oks_sigmas
-from framework.data.masks import as_rle, pack_mask, rle_size
-from framework.data.repairs import repaired
+from framework.annotations import coco_fields as fields
+from framework.annotations.coco_fields import Record
+from framework.annotations.coco_json import read_coco
+from framework.annotations.coco_shapes import ShapeReader
+from framework.annotations.ground_truth import GroundTruth
+from framework.annotations.keypoints import oks_sigmas
+from framework.annotations.masks import as_rle, pack_mask, rle_size
+from framework.annotations.repairs import repaired
 from framework.errors import UserError, some_of
 from framework.evaluation.coco_metrics import FIELD_OF_KIND, Scorer
 from framework.log import logger

@@ -12,9 +12,9 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
 from framework import UserError
+from framework.annotations.keypoints import flip_pairs, oks_sigmas
+from framework.annotations.masks import pack_mask
 from framework.data.detection_dataset import DetectionDataset
-from framework.data.keypoints import flip_pairs, oks_sigmas
-from framework.data.masks import pack_mask
 from tests.block_files import CORNERS, block_record
 
 BLOCKS = [(2, 3, 20, 10), (15, 8, 12, 16), (30, 1, 9, 9)]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from framework.data.boxes import to_corners
-from framework.data.index import Index
-from framework.data.masks import as_rle, extent, rle_size
+from framework.annotations.boxes import to_corners
+from framework.annotations.index import Index
+from framework.annotations.masks import as_rle, extent, rle_size
 
 # One image's objects for scoring, in its own pixels. docs/extending.md lists the keys. Beside them, `bbox` has the
 # boxes as the file does: a round trip through corners could move an overlap of exactly 0.5 across the threshold.

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.data.boxes import to_corners
-from framework.data.image_files import shown_size
-from framework.data.index import Index, Shapes
-from framework.data.masks import extent, rle_size
+from framework.annotations.boxes import to_corners
+from framework.annotations.image_files import shown_size
+from framework.annotations.index import Index, Shapes
+from framework.annotations.masks import extent, rle_size
 from framework.errors import UserError, some_of
 from framework.log import logger
 

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from framework.data.coco_json import read_coco
-from framework.data.coco_shapes import ShapeReader
-from framework.data.index import Index
-from framework.data.voc_xml import read_voc
+from framework.annotations.coco_json import read_coco
+from framework.annotations.coco_shapes import ShapeReader
+from framework.annotations.index import Index
+from framework.annotations.voc_xml import read_voc
 from framework.errors import UserError, some_of
 
 _VALIDATION = ("val", "valid", "validation")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.data import coco_fields as fields
-from framework.data.coco_fields import Record
-from framework.data.index import PackedBytes, Shapes
-from framework.data.keypoints import unnamed
-from framework.data.masks import extent, pack_mask
+from framework.annotations import coco_fields as fields
+from framework.annotations.coco_fields import Record
+from framework.annotations.index import PackedBytes, Shapes
+from framework.annotations.keypoints import unnamed
+from framework.annotations.masks import extent, pack_mask
 from framework.errors import some_of
 from framework.log import logger
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from framework.data.index import ImageId
+from framework.annotations.index import ImageId
 from framework.errors import UserError
 
 Record = dict[str, Any]

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from framework.data import coco_fields as fields
-from framework.data.coco_fields import Record
-from framework.data.coco_shapes import ShapeReader
-from framework.data.image_files import find_images
-from framework.data.index import ImageId, Index, pack_ids, pack_names, starts_of
+from framework.annotations import coco_fields as fields
+from framework.annotations.coco_fields import Record
+from framework.annotations.coco_shapes import ShapeReader
+from framework.annotations.image_files import find_images
+from framework.annotations.index import ImageId, Index, pack_ids, pack_names, starts_of
 from framework.errors import UserError, some_of
 from framework.log import logger
 

@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from framework.data.boxes import from_corners
-from framework.data.coco_fields import class_name, flag, number
-from framework.data.image_files import IMAGE_SUFFIXES, find_images
-from framework.data.index import Index, Shapes, pack_ids, pack_names
+from framework.annotations.boxes import from_corners
+from framework.annotations.coco_fields import class_name, flag, number
+from framework.annotations.image_files import IMAGE_SUFFIXES, find_images
+from framework.annotations.index import Index, Shapes, pack_ids, pack_names
 from framework.errors import UserError, some_of
 from framework.log import logger
 

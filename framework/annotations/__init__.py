@@ -1,0 +1,1 @@
+"""From the files that a labelling tool wrote to one checked index. Nothing here imports torch."""
