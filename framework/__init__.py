@@ -15,6 +15,7 @@ _EXPORTS = {
     "MODELS": "registry",
     "NECKS": "registry",
     "OPTIMIZERS": "registry",
+    "READERS": "registry",
     "STEPS": "registry",
     "TRANSFORMS": "registry",
     "Hook": "engine.hook",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from framework.registry import MODELS as MODELS
     from framework.registry import NECKS as NECKS
     from framework.registry import OPTIMIZERS as OPTIMIZERS
+    from framework.registry import READERS as READERS
     from framework.registry import STEPS as STEPS
     from framework.registry import TRANSFORMS as TRANSFORMS
     from framework.solver.build import make_lr_scheduler as make_lr_scheduler

@@ -44,10 +44,10 @@ class _LogFile(logging.FileHandler):
             super().close()
 
 
-def progress_bar(label: str, total: int, initial: int = 0) -> "tqdm[Any]":
+def progress_bar(label: str, total: int, initial: int = 0, unit: str = "step") -> "tqdm[Any]":
     """Shown only on a terminal, and only by the process that prints the log."""
     shown = sys.stdout.isatty() and logger.isEnabledFor(logging.INFO)
-    return tqdm(desc=label, total=total, initial=initial, unit="step", file=sys.stdout, leave=False, disable=not shown)
+    return tqdm(desc=label, total=total, initial=initial, unit=unit, file=sys.stdout, leave=False, disable=not shown)
 
 
 @contextmanager

@@ -118,6 +118,7 @@ BACKBONES = Registry("backbone", built_in=("framework.modeling.resnet", "framewo
 DATASETS = Registry(
     "dataset",
     built_in=(
+        "framework.data.classification_dataset",
         "framework.data.coco_first_label",
         "framework.data.detection_dataset",
         "framework.data.cifar10",
@@ -126,9 +127,18 @@ DATASETS = Registry(
     supplied=("root", "training_classes"),
     options={"folder": "", "_supplied": (), "_replaces_root": ""},
 )
+READERS = Registry(
+    "reader",
+    built_in=tuple(
+        f"framework.annotations.readers.{name}" for name in ("coco", "voc", "yolo", "class_folders", "table")
+    ),
+    supplied=("data",),
+    # `_watches`: it reads every file through its DataFolder.
+    options={"task": "classification", "version": 1, "_watches": False},
+)
 TRANSFORMS = Registry(
     "transform",
-    built_in=("framework.data.transforms",),
+    built_in=("framework.data.transforms", "framework.data.photo_transforms"),
     supplied=("input_size", "short_sides", "longest_side"),
     called_with=("sample",),
 )
@@ -143,7 +153,12 @@ LR_SCHEDULERS = Registry(
     supplied=("optimizer", "max_iters"),
     called_with=("step", "length"),
 )
-STEPS = Registry("step function", built_in=("framework.engine.step",), called_with=("model", "batch"))
+STEPS = Registry(
+    "step function",
+    built_in=("framework.engine.step", "framework.engine.mixing"),
+    options={"_supplied": ()},
+    called_with=("model", "batch"),
+)
 HOOKS = Registry(
     "hook",
     built_in=(
@@ -171,6 +186,7 @@ REGISTRIES = {
     "NECKS": NECKS,
     "HEADS": HEADS,
     "DATASETS": DATASETS,
+    "READERS": READERS,
     "TRANSFORMS": TRANSFORMS,
     "OPTIMIZERS": OPTIMIZERS,
     "LR_SCHEDULERS": LR_SCHEDULERS,

@@ -8,9 +8,10 @@ from framework.config.derived import output_dir
 from framework.config.node import Config
 from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
-from framework.config.values import plain
+from framework.config.values import convert, plain
 from framework.credentials import has_credentials
 from framework.data.location import dataset_root, is_nowhere, path_arguments, uses_root
+from framework.data.replacing import fit_datasets_to
 from framework.engine.hook import priority_value
 from framework.errors import UserError, some_of
 from framework.log import logger
@@ -35,6 +36,11 @@ def resolved(cfg: Config) -> Config:
     cfg = cfg.thawed()
     cfg.PLUGINS = [locate_plugin(str(plugin), Path()) for plugin in cfg.PLUGINS]
     import_plugins(cfg.PLUGINS)
+    if cfg.DATASETS.HOLDOUT >= 1:
+        raise UserError(f"{cfg.DATASETS.where('HOLDOUT')} is a share of the images, from 0 to under 1, such as 0.2.")
+    if cfg.DATASETS.ROOT and (root := convert(cfg.DATASETS.ROOT, Path)).exists():
+        _check_components(cfg)  # a mistake in the config comes before any look at the data
+        fit_datasets_to(cfg, root)
     _check_components(cfg)
     precision_name(cfg)
     _locate_data(cfg)
@@ -104,11 +110,11 @@ def _locate_data(cfg: Config) -> None:
             f"--data or DATASETS.ROOT would put one folder in place of {some_of(sorted(own_roots))}. "
             "Set each dataset's ARGS.root instead."
         )
-    if cfg.DATASETS.ROOT and not min(roots).is_dir():
+    if cfg.DATASETS.ROOT and not min(roots).exists():
         raise UserError(f"The data folder {min(roots)} does not exist. Check --data or DATASETS.ROOT.")
 
     if training and all(map(path_arguments, training)) and testing and all(is_nowhere(cfg, each) for each in testing):
         logger.warning("Only the training data's location is given, so nothing is evaluated. --data gives the rest.")
         cfg.DATASETS.TEST = []
-    elif len(roots) == 1 and min(roots).is_dir() and all(dataset_root(cfg, each) for each in training + testing):
+    elif len(roots) == 1 and min(roots).exists() and all(dataset_root(cfg, each) for each in training + testing):
         cfg.DATASETS.ROOT = min(roots)

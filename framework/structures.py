@@ -1,7 +1,7 @@
 """What travels from the loader to the model."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -28,10 +28,12 @@ class Batch(tuple[Any, Any]):
     Attributes:
         size: the images in the slice. It is 0 for a stand-in, which holds one image that counts for nothing.
         weight: the factor on this process's loss that makes the mean over processes a mean over images.
+        damaged: the files in whose place it holds other images.
     """
 
     size: int
     weight: float
+    damaged: Sequence[str] = ()
 
     def __new__(cls, images: Any, targets: Any, size: int, weight: float = 1.0) -> Self:
         batch = super().__new__(cls, (images, targets))

@@ -72,7 +72,8 @@ def _train(cfg: Config, device: torch.device, saved: RunRecord | None, first_siz
     model = build_blank_model(cfg, vocabulary) if saved else build_starting_model(cfg, vocabulary)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer, loader.iters_per_epoch)
-    runner = Runner(model, Component(STEPS, cfg.SOLVER.STEP).build(), cfg, device, optimizer, scheduler)
+    step = Component(STEPS, cfg.SOLVER.STEP).build(num_classes=len(loader.classes))
+    runner = Runner(model, step, cfg, device, optimizer, scheduler)
     for hook in hooks:
         runner.register_hook(hook, hook.priority)
     logger.info(
@@ -107,7 +108,7 @@ def evaluate(cfg: Config) -> Results:
                 )
             weights = group.from_main(lambda: read_weights(source)) if source else None
             vocabulary = weights.vocabulary if weights and weights.vocabulary.classes else _training_vocabulary(cfg)
-            evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder)
+            evaluation, vocabulary = build_evaluation(_with_holdout_of(weights, cfg), vocabulary, folder)
             if weights:
                 _warn_of_other_settings(cfg, weights)
                 model = build_trained_model(cfg, vocabulary, weights)
@@ -155,6 +156,17 @@ def _contents(folder: Path) -> tuple[bool, bool]:
 def _start_of(folder: Path) -> str:
     config = read_weights(str(folder / FINAL_WEIGHTS)).config
     return stored_cfg(config or {}).MODEL.WEIGHTS
+
+
+def _with_holdout_of(weights: Weights | None, cfg: Config) -> Config:
+    """Images are held out only of the data that the weights were trained on, and then as that run held them out."""
+    cfg, trained = cfg.thawed(), stored_cfg(weights.config or {}) if weights else get_cfg()
+    # By name, since the data may have moved.
+    if trained.DATASETS.TRAIN and Path(trained.DATASETS.ROOT).name == Path(cfg.DATASETS.ROOT).name:
+        cfg.SEED, cfg.DATASETS.HOLDOUT = trained.SEED, trained.DATASETS.HOLDOUT
+    else:
+        cfg.DATASETS.HOLDOUT = 0
+    return cfg
 
 
 def _training_vocabulary(cfg: Config) -> Vocabulary:

@@ -45,8 +45,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VISIONRIG_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch_home"))
     for name in ("VISIONRIG_DATASETS", "PROCESSOR", *_CLUSTER_VARIABLES):
         monkeypatch.delenv(name, raising=False)

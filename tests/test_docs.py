@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ from framework import get_cfg, train
 from framework.config.aliases import ALIASES
 from framework.config.keys import flat_keys
 from framework.resolve import resolved
+from tests.dataset_files import write_image
 from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results
 
 DOCS = REPOSITORY / "docs"
@@ -40,6 +42,26 @@ def test_every_example_of_adding_a_component_runs(blocks):
     brief = ("DATASETS.ROOT", "blocks", "SOLVER.MAX_ITER", 1, "INPUT", {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64})
     train(config("projects/laterals/laterals.yaml", *brief))
     assert final_weights("output/laterals")["neck.2.weight"].shape == (64, 512, 1, 1)
+
+    for name in ("cat.1", "cat.2", "dog.1"):
+        write_image(f"pets/{name}.jpg")
+    result = python(
+        "-m",
+        "framework",
+        "check-data",
+        "--data",
+        "pets",
+        "--json",
+        "--plugins",
+        "projects/prefixes/reader.py",
+        env={"PYTHONPATH": str(REPOSITORY)},
+    )
+    assert json.loads(result.stdout)["classes"] == ["cat", "dog"]
+
+
+def test_the_options_of_the_classifiers_recipe_name_real_components():
+    Path("a.yaml").write_text(next(code for language, code in code_blocks("data.md") if language == "yaml"))
+    assert resolved(config("a.yaml")).SOLVER.STEP.ARGS == {"p": 0.5}
 
 
 def test_the_example_config_loads():

@@ -8,9 +8,13 @@ import math
 import reprlib
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from framework.annotations import limits
 from framework.annotations.index import ImageId
 from framework.errors import UserError
 
@@ -19,24 +23,43 @@ Record = dict[str, Any]
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "none": False, "": False}
 
 
-def read_json(file: Path, on_record: Callable[[Record], Any] | None = None) -> Any:
+def read_json(file: Path, quickly: Callable[[bytes], Any] = json.loads) -> Any:
+    """`quickly` may refuse what only Python's own parser takes: a BOM, UTF-16, NaN, another shape."""
     try:
-        return json.loads(file.read_bytes(), object_hook=on_record)
+        if file.stat().st_size > limits.JSON_BYTES:
+            raise UserError(f"{file} is larger than {limits.JSON_BYTES:,} bytes, the limit for a JSON file.")
+        content = file.read_bytes()
+        with suppress(msgspec.MsgspecError):
+            return quickly(content)
+        return json.loads(content)
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise UserError(f"{file} is not UTF-8 text at byte {error.start}. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{file} is nested more than {limits.JSON_DEPTH} deep, the limit for a JSON file.") from None
+    except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from None
 
 
 def field(record: Record, name: str) -> Any:
-    if record.get(name) is None or isinstance(record[name], list | dict):
+    value = record.get(name)
+    if value is None or isinstance(value, (list, dict)):
         raise ValueError(f"has no `{name}`.")
-    return record[name]
+    return value
+
+
+def column(records: list[Record], name: str, kind: Any) -> list[Any]:
+    """That field of every record, if all are of that kind as they stand."""
+    try:
+        return msgspec.convert([record.get(name) for record in records], list[kind])
+    except msgspec.ValidationError as error:
+        raise ValueError(error) from None
 
 
 def whole(value: Any, name: str, limit: int = 2**53) -> int:
+    if type(value) is int and 0 <= value < limit:
+        return value
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -57,6 +80,8 @@ def numbers(values: Any, name: str, count: int) -> list[float]:
 
 
 def number(value: Any, name: str) -> float:
+    if type(value) is float and math.isfinite(value):
+        return value
     try:
         return numbers([value], name, 1)[0]
     except ValueError:
@@ -64,6 +89,8 @@ def number(value: Any, name: str) -> float:
 
 
 def flag(value: Any, name: str) -> bool:
+    if not value and value in (0, None):
+        return False
     text = str(value).strip().lower()
     if text not in _FLAGS:
         raise ValueError(f"has {name} {reprlib.repr(value)}, which is neither 0 nor 1.")
@@ -72,10 +99,12 @@ def flag(value: Any, name: str) -> bool:
 
 def image_id(record: Record, name: str) -> ImageId:
     """Ids are opaque, and matched by their text. A table tool turns 7 into 7.0."""
+    if type(value := record.get(name)) is int:
+        return value
     value = field(record, name)
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    return value if type(value) is int else str(value)
+    return str(value)
 
 
 def keypoint_list(record: Record, count: int) -> list[float]:

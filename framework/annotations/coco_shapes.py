@@ -1,20 +1,23 @@
 """Reading the boxes, masks and keypoints of a COCO file's annotations."""
 
+import io
+import itertools
 import math
 from array import array
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations import coco_fields as fields
 from framework.annotations.coco_fields import Record
+from framework.annotations.findings import Findings
 from framework.annotations.index import PackedBytes, Shapes
 from framework.annotations.keypoints import unnamed
 from framework.annotations.masks import extent, pack_mask
 from framework.errors import some_of
-from framework.log import logger
 
 _NO_BOX: tuple[Any, ...] = (None, [], [0, 0, 0, 0])
 
@@ -27,57 +30,74 @@ class ShapeReader:
         self._keypoint_names: tuple[str, ...] = ()
         self._boxes, self._areas, self._keypoints = array("d"), array("d"), array("d")
         self._crowd: list[bool] = []
-        self._masks: list[bytes] = []
+        self._masks, self._mask_ends = io.BytesIO(), array("q", [0])
         self._short_parts = self._boxes_from_masks = 0
-
-    def on_parsed(self, record: Record) -> Record:
-        """Packs or drops each mask as the file is parsed: as Python numbers, COCO's polygons take gigabytes."""
-        if "segmentation" in record:
-            needed = self._wants_masks or record.get("bbox") in _NO_BOX
-            try:
-                record["segmentation"] = pack_mask(record["segmentation"] if needed else None)
-            except ValueError as error:
-                record["segmentation"] = error  # raised in `read`, where the record's place is known
-        return record
 
     def start(self, document: Record) -> None:
         if self._wants_keypoints:
             self._keypoint_names = _keypoint_names(document)
 
     def read(self, record: Record) -> None:
-        segmentation = record.get("segmentation", (b"", 0))
-        if isinstance(segmentation, ValueError):
-            raise segmentation
-        mask, short_parts = segmentation
-        self._short_parts += short_parts
-        box = record.get("bbox")
+        """Adds all of it, or raises and adds nothing."""
+        box, mask = record.get("bbox"), b""
+        if self._wants_masks or box in _NO_BOX:
+            mask, short_parts = pack_mask(record.get("segmentation"))
+            self._short_parts += short_parts
         if mask and box in _NO_BOX:
             box = extent(mask)[0]
             self._boxes_from_masks += 1
         if box is None or box == []:
             raise ValueError("has no `bbox`, and no `segmentation` to take one from.")
-        self._boxes.extend(fields.numbers(box, "bbox", 4))
-        area = record.get("area")
-        self._areas.append(math.nan if area in (None, "") else fields.number(area, "area"))
-        self._crowd.append(fields.flag(record.get("iscrowd"), "iscrowd"))
-        if self._wants_masks:
-            self._masks.append(mask)
+        box, area = fields.numbers(box, "bbox", 4), record.get("area")
+        area = math.nan if area is None or area == "" else fields.number(area, "area")
+        is_crowd = fields.flag(record.get("iscrowd"), "iscrowd")
         if count := len(self._keypoint_names):
             self._keypoints.extend(fields.keypoint_list(record, count) if record.get("keypoints") else [0] * 3 * count)
+        self._boxes.extend(box)
+        self._areas.append(area)
+        self._crowd.append(is_crowd)
+        if self._wants_masks:
+            self._add_mask(mask)
 
-    def finish(self, rows: NDArray[np.intp], file: Path) -> Shapes:
+    def read_usual(self, records: list[Record]) -> bool:
+        """All of them, several times faster, if none needs a conversion or a message. Otherwise it adds nothing."""
+        if self._keypoint_names:
+            return False
+        try:
+            boxes = fields.column(records, "bbox", Annotated[list[float], msgspec.Meta(min_length=4, max_length=4)])
+            areas, crowd = fields.column(records, "area", float), fields.column(records, "iscrowd", Literal[0, 1])
+            numbers = np.fromiter(itertools.chain.from_iterable(boxes), np.float64).reshape(-1, 4)
+            if not (math.isfinite(sum(areas)) and np.isfinite(numbers).all() and numbers.any(1).all()):
+                return False
+            for record in records if self._wants_masks else ():
+                mask, short_parts = pack_mask(record.get("segmentation"))
+                self._short_parts += short_parts
+                self._add_mask(mask)
+        except ValueError:
+            self._masks, self._mask_ends, self._short_parts = io.BytesIO(), array("q", [0]), 0
+            return False
+        self._boxes, self._areas, self._crowd = array("d", numbers.tobytes()), array("d", areas), crowd
+        return True
+
+    def _add_mask(self, mask: bytes) -> None:
+        self._masks.write(mask)
+        self._mask_ends.append(self._masks.tell())
+
+    def finish(self, rows: NDArray[np.intp], file: Path, findings: Findings) -> Shapes:
         """Those of the annotations, in that order. An area that the file does not give is NaN."""
         if self._short_parts:
-            logger.warning(f"{file}: {self._short_parts} polygons have under 3 points, and were dropped.")
+            findings.repair(f"{file}: {self._short_parts} polygons have under 3 points, and were dropped.")
         if self._boxes_from_masks:
-            logger.warning(f"{file}: {self._boxes_from_masks} annotations have no box, and were given their mask's.")
+            findings.repair(f"{file}: {self._boxes_from_masks} annotations have no box, and were given their mask's.")
         count = len(self._keypoint_names)
+        masks = PackedBytes.of(self._masks.getvalue(), np.array(self._mask_ends))
+        self._masks.close()
         return Shapes(
             boxes=np.array(self._boxes).reshape(-1, 4)[rows],
             areas=np.array(self._areas)[rows],
             crowd=np.array(self._crowd, dtype=bool)[rows],
             difficult=np.zeros(len(rows), dtype=bool),
-            masks=PackedBytes(self._masks[row] for row in rows.tolist()) if self._wants_masks else None,
+            masks=masks.take(rows) if self._wants_masks else None,
             keypoints=np.array(self._keypoints).reshape(-1, count, 3)[rows] if count else None,
             keypoint_names=self._keypoint_names,
         )
@@ -86,7 +106,7 @@ class ShapeReader:
 def _keypoint_names(document: Record) -> tuple[str, ...]:
     """The categories' names for them or, failing those, as many numbers as the first annotation with any has points."""
     declared = {
-        tuple(map(str, category["keypoints"])): category["name"]
+        tuple(map(str, category["keypoints"])): category.get("name")
         for category in document["categories"]
         if category.get("keypoints") and isinstance(category["keypoints"], list)
     }

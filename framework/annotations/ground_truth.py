@@ -13,7 +13,7 @@ from framework.annotations.masks import as_rle, extent, rle_size
 Truth = dict[str, Any]
 
 
-class GroundTruth:
+class Labels:
     """Categories with one name are one class.
 
     Attributes:
@@ -24,8 +24,6 @@ class GroundTruth:
     """
 
     def __init__(self, index: Index) -> None:
-        assert index.shapes is not None
-        self.index, self.shapes = index, index.shapes
         categories = {key: name for key, name in sorted(index.categories.items()) if key not in index.headings}
         self.classes = list(dict.fromkeys(categories.values()))
         by_name = {name: label for label, name in enumerate(self.classes)}
@@ -34,6 +32,13 @@ class GroundTruth:
         self.labels = np.array([self.label_of[key] for key in used.tolist()], dtype=np.int64)[places]
         preferred = {categories[key]: key for key in [*reversed(categories), *reversed(used.tolist())]}
         self.category_ids = [preferred[name] for name in self.classes]
+
+
+class GroundTruth(Labels):
+    def __init__(self, index: Index) -> None:
+        assert index.shapes is not None
+        super().__init__(index)
+        self.index, self.shapes = index, index.shapes
 
     @property
     def has_masks(self) -> bool:

@@ -1,67 +1,80 @@
-"""Finding the image files that an annotation file names, and what their headers say."""
+"""Opening and decoding an image file, with the one policy on its rotation and its pixels."""
 
-import functools
-import os
-import posixpath
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import ExifTags, Image
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
 
-from framework.errors import UserError, some_of
-from framework.log import logger
+from framework.annotations import limits
+from framework.errors import UserError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+Size = tuple[int, int]  # height and width
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
 
+# Pillow's own limit is lower than aerial images are. It refuses at twice this.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, limits.PIXELS)
 
-def find_images(names: list[str], folder: Path, source: Path) -> list[str]:
-    """Each name as a path from `folder`: as it is written or, failing that, by a base name that is unique."""
 
-    @functools.cache
-    def listing(parent: str) -> set[str]:
-        # One listing a folder is far quicker than a stat a file, above all on a network disk.
-        return set(os.listdir(folder / parent)) if os.path.isdir(folder / parent) else set()
-
-    names = [name.replace("\\", "/") for name in names]
-    lost = {name for name in names if posixpath.basename(name) not in listing(posixpath.dirname(name))}
-    if not lost:
-        return names
-
-    on_disk = defaultdict(list)
-    for parent, _, files in os.walk(folder):
-        for file in files:
-            on_disk[file].append(os.path.relpath(os.path.join(parent, file), folder))
-    claims = Counter(map(posixpath.basename, set(names)))
-    found = {
-        name: on_disk[base][0] for name in lost if len(on_disk[base := posixpath.basename(name)]) == claims[base] == 1
-    }
-    if missing := sorted(lost - found.keys()):
-        raise UserError(
-            f"{source}: {len(missing)} of its {len(names)} images are not in {folder}, by their path or by a unique "
-            f"name: {some_of(missing)}. Check the folder, or remove them from the file."
-        )
-    logger.warning(f"{source}: {len(found)} images are not at their recorded paths, and were found by name.")
-    return [found.get(name, name) for name in names]
+class DamagedImage(UserError):
+    """A file that is there, but does not decode."""
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path | str) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
+            if image.width * image.height > limits.PIXELS:
+                raise Image.DecompressionBombError
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} cannot be read as an image: {error}. Replace it, or remove its record.") from None
+    except Image.DecompressionBombError:
+        raise UserError(f"{path} has more than {limits.PIXELS:,} pixels, the limit. Cut it into tiles.") from None
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # what a damaged file raises depends on the byte at which it goes wrong
+        kind = UserError if getattr(error, "errno", None) else DamagedImage
+        raise kind(f"{path} cannot be read as an image: {error}. Replace it, or remove its record.") from None
 
 
 def is_turned(image: Image.Image) -> bool:
-    return image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    """By the header alone, and from then on for this image. Pillow turns a TIFF by itself."""
+    return image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
 
 
-def shown_size(path: Path) -> tuple[int, int]:
-    """The (height, width) after EXIF rotation."""
+def shown_size(image: Image.Image, recorded: Size | None, path: Path | str) -> Size:
+    """EXIF rotation counts, unless only the unrotated image has the size that its annotations record."""
+    stored = (image.height, image.width)
+    shown = (image.width, image.height) if is_turned(image) else stored
+    if recorded not in (None, stored, shown):
+        raise UserError(
+            f"{path} is {shown[1]}x{shown[0]} pixels, but its record says {recorded and recorded[1]}x"
+            f"{recorded and recorded[0]}. Use the image that was annotated, or correct the record."
+        )
+    return recorded or shown
+
+
+def read_image(path: Path, size: tuple[int, int] | None = None) -> Image.Image:
+    """The decoded image. `size` is the (height, width) that the annotations record.
+
+    EXIF rotation is applied, unless only the unrotated image has that size.
+    """
     with opened(path) as image:
-        return (image.width, image.height) if is_turned(image) else (image.height, image.width)
+        stays_unturned = shown_size(image, size, path) != (image.width, image.height) and is_turned(image)
+        image.load()
+        if not stays_unturned:
+            ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def in_mode(image: Image.Image, mode: str) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips these at 255.
+        pixels = np.asarray(image)
+        if image.mode == "F" or pixels.min() < 0 or pixels.max() > 65535:
+            raise UserError("its image has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
+        image = Image.fromarray((pixels / 257).round().astype(np.uint8))
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == mode else image.convert(mode)

@@ -4,10 +4,12 @@ It is a few flat arrays. A list of Python objects would be copied, page by page,
 because reading an object writes its reference count.
 """
 
+import io
+import itertools
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +22,20 @@ class PackedBytes:
     """Byte strings in one buffer."""
 
     def __init__(self, items: Iterable[bytes]) -> None:
-        listed = list(items)
-        self.buffer = b"".join(listed)
-        self.starts = np.cumsum([0, *map(len, listed)], dtype=np.int64)
+        # One at a time: a million small objects, once freed, would stay in the process's heap.
+        joined = io.BytesIO()
+        self.starts = np.fromiter(itertools.chain([0], map(joined.write, items)), np.int64).cumsum()
+        self.buffer = joined.getvalue()
+
+    @classmethod
+    def of(cls, buffer: bytes, starts: NDArray[np.int64]) -> "PackedBytes":
+        packed = cls(())
+        packed.buffer, packed.starts = buffer, starts
+        return packed
+
+    def take(self, rows: NDArray[np.intp]) -> "PackedBytes":
+        spans = zip(self.starts[rows].tolist(), self.starts[rows + 1].tolist(), strict=True)
+        return PackedBytes(self.buffer[start:end] for start, end in spans)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -59,7 +72,7 @@ class Shapes:
             self.areas[rows],
             self.crowd[rows],
             self.difficult[rows],
-            None if self.masks is None else PackedBytes(map(self.masks.__getitem__, rows.tolist())),
+            None if self.masks is None else self.masks.take(rows),
             None if self.keypoints is None else self.keypoints[rows],
             self.keypoint_names,
         )
@@ -78,7 +91,10 @@ class Index:
         category_ids: (M,), the source's own ids.
         categories: the name of each id that the source declares.
         headings: those of them that are no class, but only the parent of all the others.
-        shapes: None where only the objects' categories were asked for.
+        shapes: None where only the objects' categories were asked for. An image of one class has one such object.
+        signatures: (N,), a number that identical files share.
+        damaged: the positions of the images whose headers cannot be read.
+        digest: changes with the files' names, the classes and the objects.
     """
 
     source: Path
@@ -91,6 +107,9 @@ class Index:
     categories: dict[int, str]
     headings: frozenset[int] = frozenset()
     shapes: Shapes | None = None
+    signatures: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
+    damaged: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    digest: str = ""
 
     def __len__(self) -> int:
         return len(self.files)
@@ -126,10 +145,23 @@ class Index:
             shapes=self.shapes and self.shapes.take(rows),
         )
 
+    def of_images(self, positions: NDArray[np.intp]) -> "Index":
+        """With only those images, which are in ascending order."""
+        objects = self.keeping(np.isin(self.owners(), positions))
+        return replace(
+            objects,
+            files=self.files.take(positions),
+            image_ids=self.image_ids.take(positions),
+            sizes=self.sizes[positions],
+            starts=np.append(objects.starts[positions], objects.starts[-1]),
+            signatures=self.signatures[positions],
+            damaged=np.flatnonzero(np.isin(positions, self.damaged)),
+        )
+
 
 def starts_of(owners: NDArray[np.intp], images: int) -> NDArray[np.int64]:
     """`Index.starts`, from each object's image."""
-    return np.cumsum([0, *np.bincount(owners, minlength=images)], dtype=np.int64)
+    return np.append(0, np.bincount(owners, minlength=images).cumsum())
 
 
 def pack_names(names: Iterable[str]) -> PackedBytes:

@@ -1,68 +1,112 @@
-"""Finding a split of a detection dataset in its folder."""
+"""Recognising a dataset's layout, and the splits in it."""
 
-import re
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
-from framework.annotations.coco_json import read_coco
-from framework.annotations.coco_shapes import ShapeReader
-from framework.annotations.index import Index
-from framework.annotations.voc_xml import read_voc
-from framework.errors import UserError, some_of
+from framework.annotations.folder import DataFolder, Stamps
+from framework.annotations.splits import candidates, is_plain, role_of
+from framework.errors import UserError, some_of, suggest
+from framework.registry import READERS, Entry
 
-_VALIDATION = ("val", "valid", "validation")
-
-
-def read_split(root: Path, split: str, images: Path | None, masks: bool, keypoints: bool) -> Index:
-    """`split` is `train`, `val` or any other name. In COCO's layout it may leave out the year, to mean the latest."""
-    if not root.is_dir():
-        raise UserError(
-            f"There is no data folder {root}. --data names one, and `visionrig download coco` fetches COCO."
-        )
-    names = _VALIDATION if split.lower() in _VALIDATION else (split,)
-    pattern = "|".join(map(re.escape, names))
-    kind = "person_keypoints" if keypoints else "instances"
-    coco_files = _files(root / "annotations", ".json")
-    for prefix in (kind, "instances", "image_info"):
-        if found := _matching(coco_files, rf"{prefix}_({pattern})(\d{{4}})?"):
-            file = found[-1]
-            folder = images or _coco_images(root, file.stem[len(prefix) + 1 :])
-            return read_coco(file, folder, ShapeReader(masks, keypoints))
-    voc_files = _files(root / "ImageSets" / "Main", ".txt")
-    if found := _matching(voc_files, pattern):
-        return read_voc(found[-1], _folder(root / "Annotations"), _folder(images or root / "JPEGImages"))
-    present = some_of(file.relative_to(root) for file in coco_files + voc_files or sorted(root.iterdir()))
-    raise UserError(
-        f"{root} has no split {split!r}: neither COCO's annotations/{kind}_{split}*.json nor Pascal VOC's "
-        f"ImageSets/Main/{split}.txt. It has: {present or 'nothing'}. The dataset's ARGS may name another `split`, "
-        "or a COCO file and its folder as `annotations` and `images`."
-    )
+Part = Literal["whole", "kept", "held out"]
 
 
-def _files(folder: Path, suffix: str) -> list[Path]:
-    return sorted(file for file in folder.glob("*") if file.suffix.lower() == suffix)
+class NoLayout(UserError):
+    pass
 
 
-def _matching(files: list[Path], pattern: str) -> list[Path]:
-    return [file for file in files if re.fullmatch(pattern, file.stem, re.IGNORECASE)]
+@dataclass(frozen=True)
+class Layout:
+    """`stamps` are of what was read to recognise it."""
+
+    data: DataFolder
+    entry: Entry
+    reader: Any
+    stamps: Stamps
+
+    @property
+    def detects(self) -> bool:
+        return self.entry.options["task"] == "detection"
+
+    @property
+    def splits(self) -> dict[str, Path]:
+        return self.reader.splits
+
+    def find(self, wanted: str) -> str | None:
+        """The layout's own name for a split. Data that is not split is for training."""
+        if self.is_unsplit and (wanted == "all" or is_plain(wanted)):
+            only = next(iter(self.splits))
+            return only if wanted in ("all", only) or role_of(wanted) == "train" else None
+        found = candidates(self.splits, wanted)
+        if len(found) > 1:
+            raise UserError(f"{self.data.root}: any of {self._listed(found)} could be the split {wanted!r}. {_CHOOSE}")
+        return found[0] if found else None
+
+    @property
+    def is_unsplit(self) -> bool:
+        return len(self.splits) == 1 and (bool(self.data.file) or not is_plain(next(iter(self.splits))))
+
+    def choose(self, wanted: str, holds_out: bool) -> tuple[str, Part]:
+        """With no validation split, training and validation share the training split."""
+        role = role_of(wanted) if is_plain(wanted) else None
+        lacks_validation = role in ("train", "val") and (self.is_unsplit or self.find("val") is None)
+        if lacks_validation and holds_out and (training := self.find(wanted if role == "train" else "train")):
+            return training, "kept" if role == "train" else "held out"
+        fallbacks = ("test", "train") if lacks_validation and role == "val" else ()
+        if found := next(filter(None, map(self.find, (wanted, *fallbacks))), None):
+            return found, "whole"
+        raise UserError(f"{self.data.root} has no split {wanted!r}. It has: {self._listed(self.splits)}. {_CHOOSE}")
+
+    def _listed(self, names: Any) -> str:
+        sources = {name: self.splits[name] for name in names}
+        shown = {
+            n: s.relative_to(self.data.root) if s.is_relative_to(self.data.root) else s for n, s in sources.items()
+        }
+        return some_of((f"{source} ({name})" for name, source in shown.items()), 10)
 
 
-def _coco_images(root: Path, split: str) -> Path:
-    """test-dev2017's images are in test2017."""
-    name = split.replace("-dev", "")
-    for folder in (root / "images" / name, root / name):
-        if folder.is_dir():
-            return folder
-    shared = root / "images" if (root / "images").is_dir() else root
-    # Images are also found by their base names, which here would take training's for this split's.
-    if not name.lower().startswith("train") and any(folder.is_dir() for folder in shared.glob("train*")):
-        own = [folder for folder in shared.iterdir() if folder.is_dir() and folder.name[:3].lower() == name[:3].lower()]
-        if len(own) != 1:
-            raise UserError(f"There is no image folder {shared / name}. The dataset's `images` may name another.")
-        return own[0]
-    return shared
+_CHOOSE = "Name a file or a folder further in as --data, or give the dataset's ARGS another `split`."
 
 
-def _folder(folder: Path) -> Path:
-    if not folder.is_dir():
-        raise UserError(f"There is no folder {folder}, which a Pascal VOC dataset has.")
-    return folder
+def recognise(path: Path, task: str | None = None, name: str = "") -> Layout:
+    """`task` settles it where readers of both tasks fit. `name` is the one reader to use, if the user has said."""
+    data, entries = DataFolder(path), READERS.entries()
+    if name and name not in entries:
+        raise UserError(f"No reader is registered as {name!r}. {suggest(name, entries)}")
+    entries = {name: entries[name]} if name else entries
+    layouts: list[Layout] = []
+    # A detector's annotations account for the folders that its images are in, which may look like classes.
+    for wanted in dict.fromkeys([task or "detection", "detection", "classification"]):
+        layouts = layouts or _fitting(data, [each for each in entries.values() if each.options["task"] == wanted])
+    if len(layouts) > 1:
+        found = [f"  {each.entry.name}: {some_of(dict.fromkeys(each.splits.values()), 3)}" for each in layouts]
+        advice = "Name one of those files as --data, or the layout as DATASETS.FORMAT (for check-data, --format)."
+        raise UserError("\n".join([f"{path} fits {len(layouts)} layouts:", *found, advice]))
+    if not layouts:
+        expected = [
+            f"  {key}: {(entry.target.__doc__ or '').strip().partition(chr(10))[0]}" for key, entry in entries.items()
+        ]
+        raise NoLayout("\n".join([f"{path} fits no layout. {_contents(data)} The layouts are:", *expected]))
+    return layouts[0]
+
+
+def _fitting(data: DataFolder, entries: list[Entry]) -> list[Layout]:
+    readers = [(entry, entry.target(data)) for entry in entries]
+    return [Layout(data, entry, reader, dict(data.stamps)) for entry, reader in readers if reader.splits]
+
+
+def _contents(data: DataFolder) -> str:
+    if data.file:
+        return "It is no annotation file of a known kind."
+    listings = [listing for _, listing in data.walk(data.root)]
+    others = [name for listing in listings for name in listing.others]
+    examples = {Path(name).suffix.lower(): name for name in reversed(others)}
+    kinds = Counter(Path(name).suffix.lower() for name in others).most_common(6)
+    found = [
+        f"{sum(len(listing.images) for listing in listings):,} images",
+        *(f"{count:,} {suffix or 'other'} files such as {examples[suffix]}" for suffix, count in kinds),
+        f"the folders {some_of(listings[0].folders)}" if listings[0].folders else "no folders",
+    ]
+    return f"It has {', '.join(found)}."

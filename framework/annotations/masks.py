@@ -1,21 +1,27 @@
 """Instance masks: from the forms that COCO files hold, to bytes for the index, to run-length encodings (RLE)."""
 
 import struct
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from hotcoco import mask as rle_codec
 from numpy.typing import NDArray
+
+from framework.annotations.index import PackedBytes
 
 Rle = dict[str, Any]  # COCO's compressed form: {"size": [height, width], "counts": text}
 
 _POLYGONS, _RLE = b"P", b"R"
 _SIZE = struct.Struct("<II")
-_GAP = np.array([np.nan]).tobytes()
+_encode = msgspec.msgpack.Encoder().encode
+_decode_usual = msgspec.json.Decoder(list[Annotated[list[float], msgspec.Meta(min_length=6)]]).decode
 
 
 def pack_mask(segmentation: Any) -> tuple[bytes, int]:
     """The mask, which is empty if there is none, and how many of its parts were dropped for having under 3 points."""
+    if type(segmentation) is msgspec.Raw:
+        return _pack_text(segmentation)
     if not segmentation:
         return b"", 0
     try:
@@ -28,13 +34,27 @@ def pack_mask(segmentation: Any) -> tuple[bytes, int]:
     raise ValueError("has a `segmentation` that is neither a list of polygons nor an RLE.")
 
 
+def _pack_text(text: msgspec.Raw) -> tuple[bytes, int]:
+    """The usual polygons go without NumPy, whose calls would take most of a file's time."""
+    try:
+        parts = _decode_usual(text)
+        if len(parts[0]) % 2 == 0 if len(parts) == 1 else parts and not any(len(part) % 2 for part in parts):
+            return _POLYGONS + _encode(parts), 0
+    except (msgspec.MsgspecError, RecursionError):
+        pass
+    try:
+        return pack_mask(msgspec.json.decode(text))
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise ValueError(f"has a `segmentation` that cannot be read: {error}.") from None
+
+
 def _pack_rle(rle: Rle) -> bytes:
     height, width = (int(side) for side in rle["size"])
     counts = rle["counts"]
     if not counts:
         return b""
     if isinstance(counts, list):
-        counts = [int(count) for count in counts]
+        counts = list(map(int, counts))
     total = sum(counts) if isinstance(counts, list) else _pixels_in(counts)
     if total != height * width:
         raise ValueError(f"its runs add up to {total}, not to {height} × {width}")
@@ -61,12 +81,21 @@ def _pack_polygons(parts: list[Any]) -> tuple[bytes, int]:
     if any(len(polygon) % 2 or not np.isfinite(polygon).all() for polygon in kept):
         raise ValueError("a polygon is pairs of numbers")
     short = sum(0 < len(polygon) < 6 for polygon in polygons)
-    return _POLYGONS + b"".join(polygon.tobytes() + _GAP for polygon in kept) if kept else b"", short
+    return _POLYGONS + _encode([polygon.tolist() for polygon in kept]) if kept else b"", short
 
 
-def _polygons(packed: bytes) -> list[NDArray[np.float64]]:
-    numbers = np.frombuffer(packed[1:])
-    return [part[:-1] for part in np.split(numbers, np.flatnonzero(np.isnan(numbers))[:-1] + 1)]
+def _polygons(packed: bytes) -> list[list[float]]:
+    return msgspec.msgpack.decode(packed[1:])
+
+
+def scaled_polygon(packed: bytes, scale: NDArray[np.float64]) -> bytes:
+    """Of a mask that is one polygon, or empty. `scale` is for x and for y."""
+    return packed and _POLYGONS + _encode([(np.reshape(_polygons(packed), (-1, 2)) * scale).ravel().tolist()])
+
+
+def rle_rows(masks: PackedBytes) -> list[int]:
+    rows = np.flatnonzero(np.diff(masks.starts))
+    return rows[np.frombuffer(masks.buffer, np.uint8)[masks.starts[rows]] == _RLE[0]].tolist()
 
 
 def rle_size(packed: bytes) -> tuple[int, int] | None:
@@ -78,7 +107,7 @@ def as_rle(packed: bytes, size: tuple[int, int]) -> Rle:
     """A mask that is not empty, in an image of that (height, width)."""
     if packed.startswith(_RLE):
         return {"size": list(size), "counts": packed[1 + _SIZE.size :].decode()}
-    return _as_text(rle_codec.merge([rle_codec.fr_poly(polygon.tolist(), *size) for polygon in _polygons(packed)]))
+    return _as_text(rle_codec.merge([rle_codec.fr_poly(polygon, *size) for polygon in _polygons(packed)]))
 
 
 def box_rle(box: list[float], size: tuple[int, int]) -> Rle:
@@ -90,7 +119,7 @@ def extent(packed: bytes) -> tuple[list[float], float]:
     if size := rle_size(packed):
         rle = as_rle(packed, size)
         return rle_codec.to_bbox(rle).tolist(), float(rle_codec.area(rle))
-    polygons = [polygon.reshape(-1, 2) for polygon in _polygons(packed)]
+    polygons = [np.reshape(polygon, (-1, 2)) for polygon in _polygons(packed)]
     points = np.concatenate(polygons)
     area = sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in (polygon.T for polygon in polygons))
     return [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()], float(area)

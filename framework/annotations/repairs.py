@@ -1,41 +1,53 @@
 """Checking the objects that a reader found, and mending what has one sensible reading."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.boxes import to_corners
-from framework.annotations.image_files import shown_size
+from framework.annotations.findings import Findings
 from framework.annotations.index import Index, Shapes
-from framework.annotations.masks import extent, rle_size
+from framework.annotations.masks import extent, rle_rows, rle_size
 from framework.errors import UserError, some_of
-from framework.log import logger
 
 _AGREEMENT_SAMPLE = 500
 
 
-def repaired(index: Index, crowd_as_instances: bool, crowd_option: str) -> Index:
-    """With every size known where the images are at hand, no empty box, and every area the object's own.
-
-    `crowd_option` is how the user turns `crowd_as_instances` on.
-    """
-    index = _without_empty_boxes(_with_sizes(index))
+def repaired(index: Index, crowd_as_instances: bool, crowd_option: str, findings: Findings) -> Index:
+    """With no empty box, and every area the object's own. `crowd_option` is how the user sets `crowd_as_instances`."""
+    with findings.collecting():
+        index = _without_empty_boxes(index, findings)
     shapes = _shapes(index)
-    _check_masks(index)
-    _check_agreement(index)
+    _check_masks(index, findings)
+    _check_agreement(index, findings)
     crowd = np.zeros_like(shapes.crowd) if crowd_as_instances else shapes.crowd
     if len(crowd) and crowd.all():
-        raise UserError(
+        findings.error(
             f"{index.source}: all {len(crowd)} annotations are crowd regions, which are neither trained on nor scored. "
             f"Some tools flag every RLE mask so. To treat them as objects, give {crowd_option}."
         )
-    if crowd.any():
-        logger.info(f"{index.source}: {crowd.sum()} crowd regions are left out of training, and ignored in scoring.")
+    elif crowd.any():
+        findings.note(f"{index.source}: {crowd.sum()} crowd regions are left out of training, and ignored in scoring.")
     if index.headings:
         names = some_of(repr(index.categories[heading]) for heading in index.headings)
-        logger.info(f"{index.source}: {len(index.headings)} category is only the others' parent, not a class: {names}.")
-    return replace(index, shapes=replace(shapes, areas=_areas(index), crowd=crowd))
+        findings.note(
+            f"{index.source}: {len(index.headings)} category is only the others' parent, not a class: {names}."
+        )
+    return replace(index, shapes=replace(shapes, areas=_areas(index, findings), crowd=crowd))
+
+
+def warn_of_similar_classes(index: Index, findings: Findings) -> None:
+    """They are not merged, since `a` and `A` may well be two classes."""
+    alike: dict[str, list[str]] = defaultdict(list)
+    for key, name in index.categories.items():
+        if key not in index.headings and repr(name) not in alike[name.casefold()]:
+            alike[name.casefold()].append(repr(name))
+    if groups := [" and ".join(names) for names in alike.values() if len(names) > 1]:
+        findings.repair(
+            f"{index.source}: these differ only in letter case, and are separate classes: {some_of(groups)}."
+        )
 
 
 def clipped_corners(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.float64]:
@@ -53,17 +65,7 @@ def _images_of(index: Index, objects: NDArray[np.bool_]) -> str:
     return some_of(map(index.name, np.unique(index.owners()[objects]).tolist()))
 
 
-def _with_sizes(index: Index) -> Index:
-    unknown = np.flatnonzero(index.sizes.min(1) == 0).tolist()
-    if not unknown or index.folder is None:
-        return index
-    sizes = index.sizes.copy()
-    sizes[unknown] = [shown_size(index.path(position)) for position in unknown]
-    logger.info(f"{index.source}: {len(unknown)} images have no recorded size, so it was read from their files.")
-    return replace(index, sizes=sizes)
-
-
-def _without_empty_boxes(index: Index) -> Index:
+def _without_empty_boxes(index: Index, findings: Findings) -> Index:
     boxes, sizes = _shapes(index).boxes, index.sizes[index.owners()]
     corners = clipped_corners(boxes, sizes)
     sides = corners[:, 2:] - corners[:, :2]
@@ -81,36 +83,47 @@ def _without_empty_boxes(index: Index) -> Index:
     # Rounding to two decimals takes many a box past the edge by a hair.
     outside = ((boxes[:, 2:] - sides).max(1) > 0.1) & ~empty
     if outside.any():
-        logger.warning(
+        findings.repair(
             f"{index.source}: {outside.sum()} boxes reach outside their images, and are clipped for training: "
-            f"{_images_of(index, outside)}."
+            f"{_images_of(index, outside)}.{_other_form(boxes, sizes) if far_outside.sum() > 2 else ''}"
         )
     if not empty.any():
         return index
-    logger.warning(f"{index.source}: {empty.sum()} boxes are empty, and were dropped: {_images_of(index, empty)}.")
+    findings.repair(f"{index.source}: {empty.sum()} boxes are empty, and were dropped: {_images_of(index, empty)}.")
     return index.keeping(~empty)
 
 
-def _check_masks(index: Index) -> None:
+def _other_form(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> str:
+    """A hint, where every box would fit its image if its four numbers meant something else."""
+    first, second = boxes[:, :2], boxes[:, 2:]
+    forms = {"two corners": (first, second), "a centre and a size": (first - second / 2, first + second / 2)}
+    for name, (low, high) in forms.items():
+        if ((low >= -1) & (low < high) & (high <= sizes[:, ::-1] + 1)).all():
+            return f" ALL WOULD FIT if their numbers were {name}: look at them with `visionrig check-data --output`."
+    return ""
+
+
+def _check_masks(index: Index, findings: Findings) -> None:
     masks = _shapes(index).masks
     if masks is None:
         return
-    for row, owner in enumerate(index.owners().tolist()):
-        size = rle_size(masks[row])
-        if size and size != (index.size(owner) or size):
-            raise UserError(
+    owners = index.owners()
+    for row in rle_rows(masks):
+        size, owner = rle_size(masks[row]), owners[row]
+        if size != (index.size(owner) or size):
+            findings.error(
                 f"{index.source}: {index.name(owner)} has the height and width {index.size(owner)}, but one of its "
                 f"RLE masks has {size}. Export the masks at the image's size."
             )
     lacking = np.diff(masks.starts) == 0
     if lacking.any() and not lacking.all():
-        logger.warning(
+        findings.repair(
             f"{index.source}: {lacking.sum()} objects have no mask, so they count for boxes alone: "
             f"{_images_of(index, lacking)}."
         )
 
 
-def _check_agreement(index: Index) -> None:
+def _check_agreement(index: Index, findings: Findings) -> None:
     """Masks and keypoints that mostly lie away from their boxes mean that one or the other is in another format."""
     shapes = _shapes(index)
     rows = range(0, len(shapes.boxes), len(shapes.boxes) // _AGREEMENT_SAMPLE + 1)
@@ -128,13 +141,13 @@ def _check_agreement(index: Index) -> None:
             )
     for kind, flags in is_away.items():
         if sum(flags) > max(2, len(flags) / 2):
-            raise UserError(
+            findings.error(
                 f"{index.source}: the {kind} of most objects lie away from their boxes. All have to be in pixels, "
                 "and a box is its top left corner, not its centre, and then its width and height."
             )
 
 
-def _areas(index: Index) -> NDArray[np.float64]:
+def _areas(index: Index, findings: Findings) -> NDArray[np.float64]:
     shapes = _shapes(index)
     given, box_areas = shapes.areas, shapes.boxes[:, 2:].prod(1)
     image_areas = index.sizes[index.owners()].prod(1, dtype=np.int64)
@@ -142,7 +155,7 @@ def _areas(index: Index) -> NDArray[np.float64]:
     wrong = (given > 2 * (shapes.boxes[:, 2:] + 1).prod(1)) | (given < 1e-4 * box_areas)
     wrong |= (given == image_areas) & (box_areas < 0.95 * image_areas)
     if wrong.any():
-        logger.warning(f"{index.source}: {wrong.sum()} areas cannot be their objects', and were recomputed.")
+        findings.repair(f"{index.source}: {wrong.sum()} areas cannot be their objects', and were recomputed.")
     redone = wrong | np.isnan(given)
     areas = np.where(redone, box_areas, given)
     if shapes.masks is not None:

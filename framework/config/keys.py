@@ -72,6 +72,8 @@ KEYS: dict[str, Any] = {
     },
     "DATASETS": {
         "ROOT": Key(str, "", free=True),
+        "FORMAT": Key(str, "", free=True),
+        "HOLDOUT": Key(float, 0.2, minimum=0),
         "TRAIN": Choices(_choice()),
         "TEST": Choices(_choice()),
     },

@@ -52,7 +52,7 @@ def read_yaml(path: Path) -> Any:
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a config.")
+        raise UserError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a YAML file.")
     return parse_yaml(content, str(path))
 
 
@@ -72,7 +72,7 @@ def parse_yaml(content: str | bytes, file: str = "") -> Any:
     except yaml.reader.ReaderError as error:
         raise reader.error(None, f"not UTF-8 text at position {error.position}. Save it as UTF-8.") from None
     except RecursionError:
-        raise reader.error(None, f"nested more than {MAX_DEPTH} deep, the limit for a config.") from None
+        raise reader.error(None, f"nested more than {MAX_DEPTH} deep, the limit for a YAML file.") from None
 
 
 class _Reader:

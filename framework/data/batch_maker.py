@@ -1,39 +1,64 @@
 """Making the batch that a plan describes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
+from framework.annotations.image_files import DamagedImage
 from framework.data.collate import Collate, Sample
 from framework.data.datasets import Dataset
 from framework.data.sampler import BatchPlan
 from framework.errors import UserError
-from framework.seeding import reseed
+from framework.seeding import derive_seed, reseed
 from framework.structures import Batch
+
+_MOST_SUBSTITUTES = 30
 
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """The result depends on the plan alone, whichever process makes it."""
+    """The result depends on the plan alone, whichever process makes it.
+
+    With `substitutes`, another sample takes a damaged image's place, and the batch's `damaged` names it.
+    """
 
     dataset: Dataset
     make_sample: Callable[[Dataset, int], Sample]
     collate: Collate
+    substitutes: bool = False
 
     def __call__(self, plan: BatchPlan) -> Batch:
-        samples = []
-        for place, index in enumerate(plan.indices, plan.first):
-            reseed(*plan.stream, place)
-            try:
-                samples.append(self.make_sample(self.dataset, index))
-            except UserError as error:
-                name = self.dataset.describe(index)
-                raise UserError(str(error) if name in str(error) else f"{name}: {error}") from None
-            except StopIteration as error:  # let through, it would pass for the end of the data
-                raise RuntimeError(f"Loading {self.dataset.describe(index)} raised StopIteration.") from error
-            except Exception as error:
-                error.add_note(f"This happened while loading {self.dataset.describe(index)}.")
-                raise
-        images, targets = self.collate(
-            samples, lambda place: self.dataset.describe(plan.indices[place]), len(self.dataset.classes)
+        damaged: list[str] = []
+        places = enumerate(plan.indices, plan.first)
+        indices, samples = zip(
+            *(self._whole((*plan.stream, place), index, damaged) for place, index in places), strict=True
         )
-        return Batch(images, targets, plan.size, plan.weight)
+        images, targets = self.collate(
+            samples, lambda place: self.dataset.describe(indices[place]), len(self.dataset.classes)
+        )
+        batch = Batch(images, targets, plan.size, plan.weight)
+        batch.damaged = damaged
+        return batch
+
+    def _whole(self, position: tuple[int | str, ...], index: int, damaged: list[str]) -> tuple[int, Sample]:
+        for attempt in range(_MOST_SUBSTITUTES * self.substitutes):
+            with suppress(DamagedImage):
+                return index, self._sample(position, index)
+            damaged.append(self.dataset.describe(index))
+            index = derive_seed(*position, "substitute", attempt) % len(self.dataset)
+        return index, self._sample(position, index)
+
+    def _sample(self, position: tuple[int | str, ...], index: int) -> Sample:
+        reseed(*position)
+        try:
+            return self.make_sample(self.dataset, index)
+        except UserError as error:
+            name = self.dataset.describe(index)
+            if name in str(error):
+                raise
+            raise UserError(f"{name}: {error}") from None
+        except StopIteration as error:  # let through, it would pass for the end of the data
+            raise RuntimeError(f"Loading {self.dataset.describe(index)} raised StopIteration.") from error
+        except Exception as error:
+            error.add_note(f"This happened while loading {self.dataset.describe(index)}.")
+            raise

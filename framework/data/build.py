@@ -39,12 +39,15 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
     import_plugins(cfg.PLUGINS)
     dataset = build_training_set(cfg)
     sampler = _sampler(cfg, dataset)
-    transforms = _transforms(cfg, cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN)
-    samples = _sample_maker(cfg, transforms, _flip_pairs(cfg, dataset))
-    workers = _workers(cfg, dataset, samples, samples.for_detector)
+    workers = _workers(cfg, dataset, training_sample_maker(cfg, dataset), is_training=True)
     return TrainingLoader(
         dataset, sampler, workers, _pixel_format(cfg, "DATASETS.TRAIN"), run_length(cfg, sampler.iters_per_epoch)
     )
+
+
+def training_sample_maker(cfg: Config, dataset: Dataset) -> SampleMaker:
+    transforms = _transforms(cfg, cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN)
+    return _sample_maker(cfg, transforms, _flip_pairs(cfg, dataset))
 
 
 def make_evaluation_loader(cfg: Config, dataset: Dataset) -> EvaluationLoader:
@@ -55,7 +58,7 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset) -> EvaluationLoader:
         # Transforms that cannot be undone are refused now, and not at the first evaluation.
         with keeping_random_state():
             BatchMaker(dataset, samples.for_detector_test, collate_detection)(plans[0])
-    workers = _workers(cfg, dataset, samples, samples.for_detector_test)
+    workers = _workers(cfg, dataset, samples, is_training=False)
     return EvaluationLoader(plans, workers, _pixel_format(cfg, "DATASETS.TEST"))
 
 
@@ -117,16 +120,17 @@ def _sample_maker(cfg: Config, transforms: list[Any], pairs: Sequence[tuple[int,
     )
 
 
-def _workers(cfg: Config, dataset: Dataset, samples: SampleMaker, for_detector: Any) -> Workers:
+def _workers(cfg: Config, dataset: Dataset, samples: SampleMaker, is_training: bool) -> Workers:
     raise_open_file_limit()
     count = cfg.DATALOADER.NUM_WORKERS
     if task_of(cfg).detects:
-        make = BatchMaker(dataset, for_detector, collate_detection)
+        make_sample = samples.for_detector if is_training else samples.for_detector_test
+        make = BatchMaker(dataset, make_sample, collate_detection, is_training)
     elif slicer := slicer_for(dataset, samples.transforms, samples.channels):
         # Slicing a batch is quicker than fetching one from another process.
         return Workers(slicer, count or 0, is_exact=True)
     else:
-        make = BatchMaker(dataset, samples.for_classifier, collate_classification)
+        make = BatchMaker(dataset, samples.for_classifier, collate_classification, is_training)
     return Workers(make, _default_workers(cfg) if count is None else count)
 
 

@@ -1,6 +1,6 @@
 """COCO as a classification dataset."""
 
-import hashlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from framework.annotations.coco_json import read_coco
+from framework.annotations.builder import Wanted
 from framework.annotations.index import Index
-from framework.data.images import read_image
+from framework.annotations.layouts import NoLayout, recognise
+from framework.data.indexed import SUPPLIED, IndexedDataset
 from framework.errors import UserError, some_of
 from framework.log import logger
 from framework.registry import DATASETS
@@ -18,8 +19,8 @@ from framework.registry import DATASETS
 MAX_CATEGORY_ID = 100_000
 
 
-@DATASETS.register("coco_first_label", folder="coco")
-class CocoFirstLabel:
+@DATASETS.register("coco_first_label", folder="coco", _supplied=SUPPLIED)
+class CocoFirstLabel(IndexedDataset):
     """COCO images, each labelled with the category id of its first annotation, or 0 if it has none.
 
     Labels are the file's raw ids, so there is a class for every number up to the largest. Where there are
@@ -33,27 +34,28 @@ class CocoFirstLabel:
         images: Path | None = None,
         annotations: Path | None = None,
         training_classes: Sequence[str] | None = None,
+        holdout: float = 0.0,
+        seed: int = 0,
+        layout: str = "",
     ) -> None:
         hint = f"`visionrig download coco` fetches COCO, and --data names a folder with annotations/ and {split}/."
-        file = annotations or root / "annotations" / f"instances_{split}.json"
-        folder = images or (root / "images" / split if (root / "images" / split).is_dir() else root / split)
-        if not file.is_file():
-            raise UserError(f"There is no annotation file {file}. {'' if annotations else hint}")
-        if not folder.is_dir():
-            raise UserError(f"There is no image folder {folder}. {'' if images else hint}")
-        self._index = read_coco(file, folder)
-        self.classes = list(training_classes) if training_classes else _raw_classes(self._index, file)
-        self._labels = _first_labels(self._index, self.classes, file)
-        self.fingerprint = hashlib.sha256(self._index.files.buffer + self._labels.tobytes()).hexdigest()
-
-    def __len__(self) -> int:
-        return len(self._index)
+        if annotations and not annotations.is_file():
+            raise UserError(f"There is no annotation file {annotations}.")
+        if images and not images.is_dir():
+            raise UserError(f"There is no image folder {images}.")
+        try:
+            found = recognise(annotations or root, "detection", "" if annotations else layout)
+        except NoLayout as error:
+            raise UserError(f"{error}\n{hint}") from None
+        # The recipe's own year says nothing of other data.
+        is_dated = any(re.search(r"\d{4}$", name) for name in found.splits) and not found.data.file
+        split = "all" if annotations else split if is_dated else split.removesuffix("2017")
+        super().__init__(found, split, Wanted(shapes=False, images=images), holdout, seed)
+        self.classes = list(training_classes) if training_classes else _raw_classes(self.index, self.index.source)
+        self._labels = _first_labels(self.index, self.classes, self.index.source)
 
     def __getitem__(self, position: int) -> tuple[Image.Image, int]:
-        return read_image(self._index.path(position), self._index.size(position)), int(self._labels[position])
-
-    def file_name(self, position: int) -> str:
-        return str(self._index.path(position))
+        return self.image(position), int(self._labels[position])
 
     def labels_of(self, position: int) -> list[int]:
         return [int(self._labels[position])]

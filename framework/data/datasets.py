@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.ground_truth import Truth
+from framework.annotations.index import Index
 from framework.data.detection_dataset import DetectionDataset
+from framework.data.indexed import IndexedDataset
 from framework.errors import UserError
 from framework.task import Vocabulary
 
@@ -70,6 +72,11 @@ class Dataset:
         if hasattr(part.samples, "imgs") and hasattr(part.samples, "samples"):
             return str(part.samples.samples[position][0])
         return f"sample {position} of the dataset {part.name!r}"
+
+    @property
+    def indexes(self) -> list[Index]:
+        """Of the parts that have one."""
+        return [part.samples.index for part in self.parts if isinstance(part.samples, IndexedDataset)]
 
     def aspect_groups(self) -> NDArray[np.int64]:
         """For each sample, 1 if it is taller than wide, 0 if not, and 2 if its dataset does not tell."""

@@ -1,6 +1,5 @@
 """The built-in dataset for detectors."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +7,22 @@ import numpy as np
 import torch
 from PIL import Image
 
-from framework.annotations.coco_json import read_coco
-from framework.annotations.coco_shapes import ShapeReader
+from framework.annotations.builder import Wanted
 from framework.annotations.ground_truth import GroundTruth
-from framework.annotations.layouts import read_split
+from framework.annotations.layouts import recognise
 from framework.annotations.masks import as_rle, decode
-from framework.annotations.repairs import clipped_corners, repaired
-from framework.data.images import read_image
+from framework.annotations.repairs import clipped_corners
+from framework.data.indexed import SUPPLIED, IndexedDataset
 from framework.errors import UserError
 from framework.log import logger
 from framework.registry import DATASETS
 
 
-@DATASETS.register("detection", folder="coco", _supplied=("with_masks", "with_keypoints"), _replaces_root="annotations")
-class DetectionDataset:
-    """Boxes, masks and keypoints: a split of a COCO or Pascal VOC folder, or one COCO file as `annotations`."""
+@DATASETS.register(
+    "detection", folder="coco", _supplied=("with_masks", "with_keypoints", *SUPPLIED), _replaces_root="annotations"
+)
+class DetectionDataset(IndexedDataset):
+    """Boxes, masks and keypoints: a split of a COCO, Pascal VOC or YOLO folder, or all of one file as `annotations`."""
 
     def __init__(
         self,
@@ -33,20 +33,32 @@ class DetectionDataset:
         crowd_as_instances: bool = False,
         with_masks: bool = False,
         with_keypoints: bool = False,
+        holdout: float = 0.0,
+        seed: int = 0,
+        layout: str = "",
     ) -> None:
         if images and not images.is_dir():
             raise UserError(f"There is no image folder {images}.")
-        if annotations and split not in ("train", "val"):  # those two may be left over from a recipe
+        if annotations and not annotations.is_file():
+            raise UserError(f"There is no annotation file {annotations}.")
+        found = recognise(annotations or root, "detection", "" if annotations else layout)
+        if not found.detects:
             raise UserError(
-                f"The split {split!r} is asked for, but `annotations` names the file {annotations}. Keep one."
+                f"{annotations or root} has a class for each image, in the layout {found.entry.name}, and no boxes. "
+                "Choose a classifier's recipe, such as classify_r18."
             )
-        if annotations:
-            index = read_coco(annotations, images or annotations.parent, ShapeReader(with_masks, with_keypoints))
-        else:
-            index = read_split(root, split, images, with_masks, with_keypoints)
-        self.index = repaired(index, crowd_as_instances, "the dataset the argument `crowd_as_instances: true`")
+        if annotations and found.is_unsplit:
+            if split not in ("train", "val"):  # those two may be left over from a recipe
+                raise UserError(
+                    f"The split {split!r} is asked for, but `annotations` names the file {annotations}. Keep one."
+                )
+            split = "all"
+        super().__init__(
+            found, split, Wanted(True, with_masks, with_keypoints, crowd_as_instances, images), holdout, seed
+        )
+        index = self.index
         self.truth = GroundTruth(self.index)
-        self.classes = self.truth.classes
+        self.classes, self.labels = self.truth.classes, self.truth.labels
         self.keypoint_names = self.truth.shapes.keypoint_names
         self._has_keypoints = with_keypoints
         self.is_annotated = bool(len(self.truth.labels))
@@ -54,11 +66,7 @@ class DetectionDataset:
             raise UserError(f"{index.source} has no masks, which the model needs. Choose a model for boxes.")
         if self.is_annotated and with_keypoints and not self.truth.has_keypoints:
             raise UserError(f"{index.source} has no keypoints, which the model needs. Choose a model for boxes.")
-        self.fingerprint = self._fingerprint()
         logger.info(f"{index.source}: {len(index):,} images, with {len(self.truth.labels):,} objects.")
-
-    def __len__(self) -> int:
-        return len(self.index)
 
     def __getitem__(self, position: int) -> tuple[Image.Image, dict[str, Any]]:
         """Without crowd regions. An object that has no mask gets one of zeros."""
@@ -81,23 +89,9 @@ class DetectionDataset:
             target["keypoints"] = torch.zeros(0, len(self.keypoint_names), 3)
         return image, target
 
-    def image(self, position: int) -> Image.Image:
-        return read_image(self.index.path(position), self.index.size(position))
-
-    def file_name(self, position: int) -> str:
-        return str(self.index.path(position))
-
     def size_of(self, position: int) -> tuple[int, int]:
         return self.truth.size(position)
 
     def labels_of(self, position: int) -> list[int]:
         rows = self.index.rows(position)
         return self.truth.labels[rows][~self.truth.shapes.crowd[rows]].tolist()
-
-    def _fingerprint(self) -> str:
-        shapes, digest = self.truth.shapes, hashlib.sha256(self.index.files.buffer)
-        arrays = (self.index.sizes, self.index.starts, self.truth.labels, shapes.boxes, shapes.crowd, shapes.difficult)
-        for values in (*arrays, shapes.keypoints):
-            digest.update(b"" if values is None else values.tobytes())
-        digest.update(b"" if shapes.masks is None else shapes.masks.buffer)
-        return digest.hexdigest()

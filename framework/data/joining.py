@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from framework.annotations.keypoints import unnamed
+from framework.annotations.splits import role_of
 from framework.components import Component
 from framework.config.node import Config
+from framework.data.classification_dataset import ClassificationDataset
 from framework.data.datasets import Dataset, Part
 from framework.data.detection_dataset import DetectionDataset
+from framework.data.indexed import IndexedDataset
 from framework.data.location import dataset_root
 from framework.errors import UserError, some_of
 from framework.registry import DATASETS
@@ -26,7 +29,7 @@ def build_training_set(cfg: Config) -> Dataset:
     keypoints: list[str] = []
     backgrounds: list[DetectionDataset] = []
     for choice in cfg.DATASETS.TRAIN:
-        samples = _construct(cfg, choice, classes or None)
+        samples = _construct(cfg, choice, classes or None, _is_validated_on(cfg, choice))
         is_background = isinstance(samples, DetectionDataset) and not samples.is_annotated
         backgrounds += [samples] * is_background
         if len(backgrounds) == len(cfg.DATASETS.TRAIN):
@@ -44,14 +47,19 @@ def build_training_set(cfg: Config) -> Dataset:
 
 def build_test_set(cfg: Config, choice: Config, model: Vocabulary) -> Dataset:
     """What `model` leaves empty is taken from the dataset."""
-    samples = _construct(cfg, choice, model.classes or None)
+    samples = _construct(cfg, choice, model.classes or None, holds_out=True)
     own = _own_classes(cfg, choice, samples, model.classes)
     classes = model.classes or _padded(cfg, own)
     used = own
-    if isinstance(samples, DetectionDataset):
-        used = [own[label] for label in np.unique(samples.truth.labels)]
+    if isinstance(samples, DetectionDataset | ClassificationDataset):
+        used = [own[label] for label in np.unique(samples.labels)]
+    if isinstance(samples, IndexedDataset) and len(damaged := samples.index.damaged):
+        raise UserError(
+            f"{samples.index.source}: {len(damaged)} of the images to evaluate on are damaged: "
+            f"{some_of(map(samples.file_name, damaged))}. Replace them, or remove them from the data."
+        )
     if unknown := sorted(set(used) - set(classes)):
-        source = samples.index.source if isinstance(samples, DetectionDataset) else _described(choice)
+        source = samples.index.source if isinstance(samples, IndexedDataset) else _described(choice)
         raise UserError(
             f"{source} has classes that training does not declare: {some_of(map(repr, unknown))}. "
             f"The model's {len(classes)} are {some_of(map(repr, classes))}."
@@ -60,11 +68,22 @@ def build_test_set(cfg: Config, choice: Config, model: Vocabulary) -> Dataset:
     return Dataset([_part(choice, samples, own, classes)], vocabulary)
 
 
+def _is_validated_on(cfg: Config, training: Config) -> bool:
+    """Whether a test set asks for the validation split of the same data. If none does, nothing is held out."""
+
+    def place(choice: Config) -> tuple[object, ...]:
+        component = Component(DATASETS, choice)
+        return choice.NAME, component.args.get("annotations") or dataset_root(cfg, component) or choice.ARGS.get("root")
+
+    tests = (choice for choice in cfg.DATASETS.TEST if role_of(str(choice.ARGS.get("split"))) == "val")
+    return place(training) in map(place, tests)
+
+
 def _described(choice: Config) -> str:
     return f"{choice.where('NAME')}: the dataset {choice.NAME!r}"
 
 
-def _construct(cfg: Config, choice: Config, classes: Sequence[str] | None) -> Any:
+def _construct(cfg: Config, choice: Config, classes: Sequence[str] | None, holds_out: bool) -> Any:
     component, task = Component(DATASETS, choice), task_of(cfg)
     root = dataset_root(cfg, component)
     if root:
@@ -73,7 +92,13 @@ def _construct(cfg: Config, choice: Config, classes: Sequence[str] | None) -> An
         # The same seed for all, so that datasets that each make one random split agree on it.
         reseed(cfg.SEED, "dataset")
         samples = component.build(
-            root=root, training_classes=classes, with_masks=task.masks, with_keypoints=task.keypoints
+            root=root,
+            training_classes=classes,
+            with_masks=task.masks,
+            with_keypoints=task.keypoints,
+            holdout=cfg.DATASETS.HOLDOUT if holds_out else 0.0,
+            seed=cfg.SEED,
+            layout=cfg.DATASETS.FORMAT,
         )
     if not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__") and len(samples)):
         raise UserError(f"{_described(choice)} is empty, or is not a sequence of samples.")

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Self
 
+from framework.data.damage import DamageCount
 from framework.data.datasets import Dataset
 from framework.data.pixels import PixelFormat
 from framework.data.sampler import BatchPlan, TrainingSampler
@@ -31,6 +32,8 @@ class TrainingLoader:
         self.pixel_format = pixel_format
         self.num_workers = workers.count
         self._sampler, self._workers, self._length = sampler, workers, length
+        self._damage = DamageCount(len(dataset))
+        self._damage.add(str(index.path(position)) for index in dataset.indexes for position in index.damaged)
         self._step = 0
         self._batches: Iterator[Batch] | None = None
 
@@ -49,6 +52,7 @@ class TrainingLoader:
         batches = iter(self)._batches
         assert batches is not None
         batch = next(batches)
+        self._damage.add(batch.damaged)
         self._step += 1
         return batch
 

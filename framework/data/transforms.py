@@ -13,14 +13,14 @@ from framework.data.collate import Sample
 from framework.errors import UserError
 from framework.registry import TRANSFORMS
 
-_GREY = 128
+GREY = 128
 _MAX_SHIFT = 1024
 
 
 @TRANSFORMS.register("resize")
 def resize(sample: Sample, input_size: list[int]) -> Sample:
     """Resizes to exactly INPUT.SIZE, a height and a width; one number gives a square."""
-    return _resized(sample, *_height_and_width(input_size))
+    return _resized(sample, *height_and_width(input_size))
 
 
 @TRANSFORMS.register("resize_short_side")
@@ -76,12 +76,12 @@ def large_scale_jitter(sample: Sample, input_size: list[int], min_scale: float =
     """Fits the image into INPUT.SIZE times a random scale, and then crops it, or pads it with grey, to INPUT.SIZE."""
     if not 0 < min_scale <= max_scale:
         raise UserError(f"large_scale_jitter needs 0 < min_scale <= max_scale, not {min_scale} and {max_scale}.")
-    height, width = _height_and_width(input_size)
+    height, width = height_and_width(input_size)
     fit = min(height / sample[0].shape[-2], width / sample[0].shape[-1])
     sample = _scaled(sample, fit * _uniform(min_scale, max_scale))
     sample = _cropped(sample, min(height, sample[0].shape[-2]), min(width, sample[0].shape[-1]))
     padding = [0, 0, width - sample[0].shape[-1], height - sample[0].shape[-2]]
-    image, grey = sample[0], 0 if sample[0].is_floating_point() else _GREY
+    image, grey = sample[0], 0 if sample[0].is_floating_point() else GREY
     return _moved(sample, lambda part: functional.pad(part, padding, fill=grey if part is image else 0))
 
 
@@ -94,7 +94,7 @@ def color_jitter(brightness: float = 0.2, contrast: float = 0.2, saturation: flo
         raise UserError(f"color_jitter: {error}") from None
 
 
-def _height_and_width(input_size: list[int]) -> tuple[int, int]:
+def height_and_width(input_size: list[int]) -> tuple[int, int]:
     if len(input_size) not in (1, 2):
         raise UserError(f"INPUT.SIZE is a height and a width, or one number for both, not {input_size}.")
     return input_size[0], input_size[-1]

@@ -6,21 +6,26 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from framework.annotations.holdout import describe_overlap
 from framework.components import Component
 from framework.config.node import Config
 from framework.data.build import make_evaluation_loader
 from framework.data.datasets import Dataset
 from framework.data.joining import build_test_set
+from framework.distributed import group
 from framework.distributed.device import choose_device
 from framework.evaluation.coco import CocoEvaluator
 from framework.evaluation.evaluate import Evaluation, EvaluationSet
 from framework.evaluation.predicting import classify, detect
+from framework.log import logger
 from framework.registry import EVALUATORS
 from framework.solver.build import make_precision
 from framework.task import Vocabulary, task_of
 
 
-def build_evaluation(cfg: Config, vocabulary: Vocabulary, folder: Path) -> tuple[Evaluation, Vocabulary]:
+def build_evaluation(
+    cfg: Config, vocabulary: Vocabulary, folder: Path, training: Dataset | None = None
+) -> tuple[Evaluation, Vocabulary]:
     """The evaluation of DATASETS.TEST, and its vocabulary: what is given, and else the first test set's.
 
     Evaluators write into `folder` and, for test sets after the first, into a folder in it of the set's name.
@@ -30,6 +35,9 @@ def build_evaluation(cfg: Config, vocabulary: Vocabulary, folder: Path) -> tuple
     for choice in cfg.DATASETS.TEST:
         dataset = build_test_set(cfg, choice, vocabulary)
         vocabulary = dataset.vocabulary
+        if training and group.rank() == 0:
+            for overlap in filter(None, (describe_overlap(training.indexes, index) for index in dataset.indexes)):
+                logger.warning(overlap)
         uses[choice.NAME] += 1
         name = choice.NAME if uses[choice.NAME] == 1 else f"{choice.NAME}_{uses[choice.NAME]}"
         own_folder = folder / re.sub(r"[^\w-]", "_", name) if sets else folder

@@ -8,6 +8,7 @@ from framework.annotations import coco_fields as fields
 from framework.annotations.coco_fields import Record
 from framework.annotations.coco_json import read_coco
 from framework.annotations.coco_shapes import ShapeReader
+from framework.annotations.findings import Findings
 from framework.annotations.ground_truth import GroundTruth
 from framework.annotations.keypoints import oks_sigmas
 from framework.annotations.masks import as_rle, pack_mask, rle_size
@@ -34,8 +35,11 @@ def score_file(
     kinds = [kind for kind in ("keypoints", "segm", "bbox") if any(_has(record, kind) for record in records)] or [
         "bbox"
     ]
-    index = read_coco(annotations, None, ShapeReader("segm" in kinds, "keypoints" in kinds))
-    truth = GroundTruth(repaired(index, crowd_as_instances, "--crowd-as-instances"))
+    findings = Findings()
+    with findings.collecting():
+        index = read_coco(annotations, ShapeReader("segm" in kinds, "keypoints" in kinds), findings)
+        truth = GroundTruth(repaired(index, crowd_as_instances, "--crowd-as-instances", findings))
+    findings.announce()
     kinds = _annotated(kinds, truth, results)
     names = truth.shapes.keypoint_names
     scorer = Scorer(

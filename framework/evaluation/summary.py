@@ -7,7 +7,7 @@ from framework.files import scalars_as_json, write_text
 
 Results = dict[str, float | None]
 
-_OF_A_CLASS = re.compile(r"((?:.*?/)??(?:bbox|segm|keypoints)/AP)-(.*)", re.DOTALL)
+_OF_A_CLASS = re.compile(r"((?:.*?/)??(?:(?:bbox|segm|keypoints)/AP|top1))-(.*)", re.DOTALL)
 _MAX_CLASSES_SHOWN = 100
 
 

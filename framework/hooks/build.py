@@ -47,7 +47,7 @@ def hooks_of_run(cfg: Config, dataset: Dataset | None, saved: RunRecord | None, 
     vocabulary, fingerprint = (Vocabulary(), "") if dataset is None else (dataset.vocabulary, dataset.fingerprint)
     evaluation = None
     if cfg.DATASETS.TEST:
-        evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder)
+        evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder, dataset)
         fingerprint = " ".join([fingerprint, *(test_set.fingerprint for test_set in evaluation.sets)])
     if saved:
         refuse_changed_data(saved, fingerprint, cfg)

@@ -14,8 +14,11 @@ class Classifier(nn.Module):
     The backbone gives (N, C, H, W) or, if it pools for itself, (N, C), where C is its `out_channels`.
     """
 
-    def __init__(self, backbone: nn.Module, num_classes: int) -> None:
+    def __init__(self, backbone: nn.Module, num_classes: int, label_smoothing: float = 0.0) -> None:
         super().__init__()
+        if not 0 <= label_smoothing < 1:
+            raise UserError(f"MODEL.ARGS.label_smoothing is from 0 to under 1, not {label_smoothing}.")
+        self.label_smoothing = label_smoothing
         channels = getattr(backbone, "out_channels", None)
         if not isinstance(channels, int):
             raise UserError(f"The backbone {type(backbone).__name__} needs `out_channels`: the width of its output.")
@@ -26,7 +29,7 @@ class Classifier(nn.Module):
         features = self.backbone(images)
         logits = self.head(features.mean((2, 3)) if features.ndim == 4 else features)
         if self.training and targets is not None:
-            return {"loss_cls": functional.cross_entropy(logits, targets)}
+            return {"loss_cls": functional.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)}
         return logits
 
     def rename_weight(self, key: str) -> str:

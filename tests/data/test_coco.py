@@ -10,8 +10,9 @@ from torchvision import transforms
 from torchvision.datasets import CocoDetection
 
 from framework import UserError, make_data_loader
+from framework.annotations.image_files import read_image
 from framework.data.coco_first_label import CocoFirstLabel
-from framework.data.images import as_tensor, read_image
+from framework.data.images import as_tensor
 from tests.coco_files import document, write_split
 from tests.runs import config
 

@@ -43,7 +43,8 @@ class MadeToOrder:
             "bad label": lambda: (image, 2 * (index == 3)),
             "float label": lambda: (image, 0.5),
             "ragged": lambda: (image[:, : 3 + (index == 3)], 0),
-            "one channel": lambda: (image[:1], 0),
+            "two channels": lambda: (image[:2], 0),
+            "grey": lambda: (image[:1] * 0 + 255, 1),
             "no pair": lambda: {"image": image},
         }[self.kind]()
 
@@ -97,7 +98,7 @@ def test_workers_start_late_last_through_epochs_and_end_on_close(toy):
     assert not any(map(psutil.pid_exists, workers))
 
 
-@pytest.mark.parametrize("kind", ["pil", "array"])
+@pytest.mark.parametrize("kind", ["pil", "array", "grey"])
 def test_a_plain_dataset_may_return_other_forms(toy, kind):
     images, labels = next(ordered(toy, kind))
     assert (images.shape, images.dtype, int(images.min())) == ((6, 3, 4, 4), torch.uint8, 255)
@@ -110,7 +111,7 @@ def test_a_plain_dataset_may_return_other_forms(toy, kind):
         ("bad label", "sample 3 of the dataset 'made_to_order' has the label 2, not an integer from 0 to 1"),
         ("float label", "has the label 0.5"),
         ("ragged", "Add `resize`"),
-        ("one channel", "1 channels, but MODEL.PIXEL_MEAN has 3"),
+        ("two channels", "2 channels, but MODEL.PIXEL_MEAN has 3"),
         ("no pair", "returned a dict, not a pair"),
     ],
 )
@@ -125,12 +126,12 @@ def test_an_exception_in_a_worker_names_the_sample(toy):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_damaged_image_is_named_without_a_traceback(coco, workers):
+def test_a_damaged_image_is_named_and_the_batch_stays_whole(coco, workers, caplog):
     damaged = coco / "train2017" / "2.jpg"
     damaged.write_bytes(damaged.read_bytes()[:-20])
-    with pytest.raises(UserError) as raised:
-        next(make_data_loader(config("coco_r18", "DATASETS.ROOT", coco, "DATALOADER.NUM_WORKERS", workers)))
-    assert str(raised.value).startswith(f"{damaged} cannot be read")
+    loader = make_data_loader(config("coco_r18", "DATASETS.ROOT", coco, "DATALOADER.NUM_WORKERS", workers))
+    assert len(next(loader).images) == len(loader.dataset)
+    assert f"{damaged} is damaged" in caplog.text
 
 
 def test_too_little_shared_memory_is_explained(toy, monkeypatch):

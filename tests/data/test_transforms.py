@@ -9,7 +9,7 @@ from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
 from framework import TRANSFORMS, UserError
-from framework.data import transforms
+from framework.data import photo_transforms, transforms
 from framework.data.samples import SampleMaker
 
 BUILT_IN = {
@@ -20,7 +20,10 @@ BUILT_IN = {
     "large_scale_jitter": functools.partial(transforms.large_scale_jitter, input_size=[140], min_scale=0.7),
     "shift": functools.partial(transforms.shift, pixels=20),
     "color_jitter": transforms.color_jitter(0.1, 0.1, 0.1, 0.01),
+    "center_crop": functools.partial(photo_transforms.center_crop, input_size=[140, 120]),
+    "random_resized_crop": photo_transforms.random_resized_crop([140], min_area=0.4),
 }
+REFUSED_FOR_BOXES = {"rand_augment", "random_erasing"}
 STOCK = {
     "RandomHorizontalFlip": v2.RandomHorizontalFlip(),
     "RandomVerticalFlip": v2.RandomVerticalFlip(),
@@ -52,7 +55,7 @@ def turn(points):
 
 def test_every_built_in_transform_is_in_the_property_test():
     built_in = {name for name, entry in TRANSFORMS.entries().items() if entry.source.startswith("framework.")}
-    assert built_in == BUILT_IN.keys()
+    assert built_in - REFUSED_FOR_BOXES == BUILT_IN.keys()
 
 
 @settings(max_examples=200)
@@ -80,7 +83,7 @@ def test_boxes_masks_and_keypoints_stay_on_their_object(names, size, seed):
         assert ((box[:2] - 1 <= visible) & (visible <= box[2:] + 1)).all()
         if len(visible) == 3:
             assert turn(points) == turn(TRIANGLE), "left and right are mixed up"
-        if not {"crop", "shift", "large_scale_jitter", "RandomResizedCrop"} & set(names):
+        if not any(word in name.lower() for name in names for word in ("crop", "shift", "large_scale_jitter")):
             fractions = (visible[0] - box[:2]) / (box[2:] - box[:2])
             assert torch.minimum(fractions, 1 - fractions).tolist() == pytest.approx([0.25, 0.25], abs=0.04)
 

@@ -229,7 +229,7 @@ def test_trainings_images_never_stand_in_for_a_missing_folder(blocks):
     Path("blocks/val").rename("blocks/validation")
     assert evaluate(blocks(*FINDER))["bbox/AP50"] == 100
     Path("blocks/validation").rename("elsewhere")
-    with pytest.raises(UserError, match=r"no image folder .*val"):
+    with pytest.raises(UserError, match=r"instances_val\.json: 7 of its 7 images are not in"):
         evaluate(blocks(*FINDER))
 
 

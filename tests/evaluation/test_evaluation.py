@@ -12,18 +12,20 @@ from tests.runs import final_weights, results
 
 
 def test_accuracy_by_a_worked_example():
-    evaluator, logits = Accuracy(6), torch.tensor([6.0, 5, 4, 3, 2, 1]).log()
+    evaluator, logits = Accuracy("abcdef"), torch.tensor([6.0, 5, 4, 3, 2, 1]).log()
     evaluator.process(logits.expand(3, 6), torch.tensor([0, 4, 5]))
     evaluator.process(logits.expand(1, 6), torch.tensor([1]))
     loss = -sum(math.log(weight / 21) for weight in (6, 2, 1, 5)) / 4
-    assert evaluator.compute() == pytest.approx({"top1": 25, "top5": 75, "loss": loss})
+    by_class = {"top1-a": 100, "top1-b": 0, "top1-c": None, "top1-d": None, "top1-e": 0, "top1-f": 0}
+    expected = {"top1": 25, "top5": 75, "loss": loss, "mean_class_top1": 25, **by_class}
+    assert evaluator.compute() == pytest.approx(expected)
 
 
 def test_logits_of_another_shape_or_nan_are_not_scored():
     with pytest.raises(UserError, match=r"shape \(1, 3\), not \(1, 4\)"):
-        Accuracy(3).process(torch.zeros(1, 4), torch.tensor([0]))
+        Accuracy("abc").process(torch.zeros(1, 4), torch.tensor([0]))
     with pytest.raises(FloatingPointError):
-        Accuracy(3).process(torch.full((1, 3), math.nan), torch.tensor([0]))
+        Accuracy("abc").process(torch.full((1, 3), math.nan), torch.tensor([0]))
 
 
 def test_results_are_those_of_the_final_weights_on_the_whole_test_set(toy):
@@ -34,7 +36,7 @@ def test_results_are_those_of_the_final_weights_on_the_whole_test_set(toy):
     logits = model(functional.normalize(data.images / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
     top1 = 100 * (logits.argmax(1) == data.labels).sum().item() / 23
     loss = torch.nn.functional.cross_entropy(logits, data.labels).item()
-    assert results() == pytest.approx({"top1": top1, "top5": None, "loss": loss}, abs=1e-5)
+    assert [results()[name] for name in ("top1", "top5", "loss")] == pytest.approx([top1, None, loss], abs=1e-5)
 
 
 def test_later_test_sets_have_their_name_as_a_prefix(toy):

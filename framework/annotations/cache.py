@@ -1,0 +1,118 @@
+"""Indexes kept on disk, outside the data's own folder.
+
+A file is a zip, whose CRCs tell if it is damaged: a JSON header, and each array's bytes.
+"""
+
+import dataclasses
+import hashlib
+import json
+import os
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from framework.annotations.findings import Findings
+from framework.annotations.folder import DataFolder
+from framework.annotations.index import Index, PackedBytes, Shapes
+from framework.files import replacing
+from framework.log import logger
+from framework.version import __version__
+
+CACHE_VARIABLE = "VISIONRIG_CACHE"
+
+_FORMAT = 1  # also goes up when a shared check or repair changes
+_UNUSED_SECONDS = 30 * 24 * 3600
+
+Reading = tuple[Index | None, Findings]
+
+
+def cache_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get(CACHE_VARIABLE) or os.path.join(base, "visionrig")))
+
+
+def cached(key: str, data: DataFolder, read: Callable[[], Reading]) -> Reading:
+    """One process reads, while others that share the cache wait for it. What has errors is not kept."""
+    name = hashlib.sha256(ascii((_FORMAT, __version__, key)).encode()).hexdigest()[:32]
+    file = cache_folder() / "indexes" / f"{name}.zip"
+    if found := _load(file, data):
+        return found
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(file.with_suffix(".lock")))
+            if found := _load(file, data):
+                return found
+        index, findings = read()
+        if index is not None and not findings.error_count:
+            try:
+                _save(file, index, findings, data)
+                _drop_unused(file.parent)
+            except OSError as error:
+                logger.info(
+                    f"The index is not cached: {file.parent}: {error.strerror}. {CACHE_VARIABLE} names another."
+                )
+        return index, findings
+
+
+def _save(file: Path, index: Index, findings: Findings, data: DataFolder) -> None:
+    def stored(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return {"array": stored(value.tobytes()), "type": value.dtype.str, "shape": value.shape}
+        if isinstance(value, bytes):
+            archive.writestr(name := str(len(archive.filelist)), value)
+            return name
+        if isinstance(value, PackedBytes):
+            return {"buffer": stored(value.buffer), "starts": stored(value.starts)}
+        if dataclasses.is_dataclass(value):
+            return {each.name: stored(getattr(value, each.name)) for each in dataclasses.fields(value)}
+        if isinstance(value, dict | frozenset):
+            return list(value.items() if isinstance(value, dict) else value)
+        return str(value) if isinstance(value, Path) else value
+
+    with replacing(file) as partial, zipfile.ZipFile(partial, "w") as archive:
+        header = {"format": _FORMAT, "stamps": data.stamps, "repairs": findings.repairs, "index": stored(index)}
+        archive.writestr("header.json", json.dumps(header))
+
+
+def _load(file: Path, data: DataFolder) -> Reading | None:
+    def restored(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if "array" in value:
+            return np.frombuffer(archive.read(value["array"]), value["type"]).reshape(value["shape"])
+        if "buffer" in value:
+            return PackedBytes.of(archive.read(value["buffer"]), restored(value["starts"]))
+        return {name: restored(item) for name, item in value.items()}
+
+    try:
+        with zipfile.ZipFile(file) as archive:
+            header = json.loads(archive.read("header.json"))
+            if not data.is_as_stamped(header["stamps"]):
+                return None
+            fields = restored(header["index"])
+        if shapes := fields["shapes"]:
+            fields["shapes"] = Shapes(**shapes | {"keypoint_names": tuple(shapes["keypoint_names"])})
+        paths = {name: Path(fields[name]) for name in ("source", "folder")}
+        index = Index(
+            **fields | paths | {"categories": dict(fields["categories"]), "headings": frozenset(fields["headings"])}
+        )
+    except Exception:  # what a damaged file raises depends on the byte at which it goes wrong
+        return None
+    with suppress(OSError):
+        os.utime(file)
+    return index, Findings([(text, is_warning) for text, is_warning in header["repairs"]])
+
+
+def _drop_unused(folder: Path) -> None:
+    for file in folder.glob("*.zip"):
+        with suppress(OSError):
+            if file.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                file.unlink()
+                file.with_suffix(".lock").unlink()

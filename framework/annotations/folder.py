@@ -1,0 +1,166 @@
+"""A dataset's folder. It remembers all that is read through it, by which a cached index is known to be current."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from stat import S_ISREG
+
+from framework.annotations import limits
+from framework.errors import UserError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+
+Stamps = dict[str, str]  # by path; a folder's ends in a slash
+
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin")
+_CLOCK_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Names, sorted, without hidden files and the clutter of file browsers."""
+
+    folders: list[str] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+
+
+class DataFolder:
+    """What `--data` names.
+
+    Attributes:
+        root: that folder or, if it names a file, the file's folder.
+        file: that file, or None.
+    """
+
+    def __init__(self, path: Path) -> None:
+        if not os.path.exists(path):
+            raise UserError(
+                f"There is no data folder {path}. --data names one, and `visionrig download coco` fetches COCO."
+            )
+        self.file = None if path.is_dir() else path
+        self.root = path.parent if self.file else path
+        self.stamps: Stamps = {}
+        self._listings: dict[str, tuple[Listing, str]] = {}
+
+    def files(self, *suffixes: str) -> list[Path]:
+        """Those at any depth with one of these lower-case suffixes. If `--data` names a file, no other counts."""
+        if self.file:
+            return [self.file] * self.file.name.lower().endswith(suffixes)
+        found = ((folder, name) for folder, listing in self.walk(self.root) for name in listing.others)
+        return [folder / name for folder, name in found if name.lower().endswith(suffixes)]
+
+    def listing(self, folder: Path) -> Listing:
+        """Empty for a folder that is not there."""
+        key = os.path.join(os.path.abspath(folder), "")
+        if key not in self._listings:
+            listing = _list(key)
+            names = "\0".join([*listing.folders, "/", *listing.images, *listing.others])
+            self._listings[key] = listing, hashlib.sha256(names.encode(errors="surrogatepass")).hexdigest()
+        listing, self.stamps[key] = self._listings[key]
+        return listing
+
+    def walk(self, top: Path, depth: int | None = None) -> Iterator[tuple[Path, Listing]]:
+        """Follows links, but not in circles, and leaves out the folders that runs have written."""
+        waiting: list[tuple[Path, tuple[str, ...]]] = [(top, ())]
+        while waiting:
+            folder, above = waiting.pop()
+            real = os.path.realpath(folder)
+            if above and (any(Path(each).is_relative_to(real) for each in above) or _is_a_run(folder)):
+                continue
+            if len(above) > limits.FOLDER_DEPTH:
+                raise UserError(f"{folder} is nested more than {limits.FOLDER_DEPTH} deep, the limit for a dataset.")
+            yield folder, (listing := self.listing(folder))
+            if depth is None or len(above) < depth:
+                waiting += [(folder / name, (*above, real)) for name in reversed(listing.folders)]
+
+    def watch(self, file: Path | str) -> int:
+        """Before a file is read. Returns its size."""
+        try:
+            status = os.stat(file)
+        except (OSError, ValueError) as error:
+            raise UserError(f"{file} cannot be read: {getattr(error, 'strerror', error)}.") from None
+        if not S_ISREG(status.st_mode):
+            raise UserError(f"{file} is not a file.")
+        # A second change within one tick of the file system's clock would leave the same times.
+        changed = max(status.st_mtime_ns, status.st_ctime_ns)
+        tick = _CLOCK_TICK_NS if changed % 10**9 else _COARSE_TICK_NS
+        if 0 <= (age := time.time_ns() - changed) < tick:
+            time.sleep((tick - age) / 1e9)
+        self.stamps[os.path.abspath(file)] = _stamp(status)
+        return status.st_size
+
+    def read_bytes(self, file: Path, limit: int = limits.TABLE_BYTES) -> bytes:
+        if self.watch(file) > limit:
+            raise UserError(f"{file} is larger than {limit:,} bytes, the limit for a file of its kind.")
+        try:
+            return file.read_bytes()
+        except OSError as error:
+            raise UserError(f"{file} cannot be read: {error.strerror}.") from None
+
+    def read_text(self, file: Path, limit: int = limits.TABLE_BYTES) -> str:
+        try:
+            return self.read_bytes(file, limit).decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise UserError(f"{file} is not UTF-8 text at byte {error.start}. Save it as UTF-8.") from None
+
+    def read_lines(self, file: Path, limit: int = limits.TABLE_BYTES) -> list[str]:
+        """Those that are not blank, without the spaces around them."""
+        return list(filter(None, map(str.strip, self.read_text(file, limit).splitlines())))
+
+    def sample(self, file: Path, length: int = 1 << 16) -> bytes:
+        """Its start and its end, to tell its kind by. Without zeros, so that UTF-16 is told too."""
+        try:
+            size = self.watch(file)
+            with file.open("rb") as opened:
+                start = opened.read(length)
+                opened.seek(max(length, size - length))
+                return (start + opened.read(length)).replace(b"\0", b"")
+        except OSError as error:
+            raise UserError(f"{file} cannot be read: {error.strerror}.") from None
+
+    def is_as_stamped(self, stamps: Stamps) -> bool:
+        for path, stamp in stamps.items():
+            if path.endswith(os.sep):
+                self.listing(Path(path))
+            try:
+                if stamp != (self.stamps[path] if path.endswith(os.sep) else _stamp(os.stat(path))):
+                    return False
+            except OSError:
+                return False
+        return True
+
+
+def _stamp(status: os.stat_result) -> str:
+    """Tools restore a file's modification time, but none can restore its change time."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _is_a_run(folder: Path) -> bool:
+    return os.path.exists(folder / "log.txt") and any(os.path.exists(folder / n) for n in (".lock", "config.yaml"))
+
+
+def _list(folder: str) -> Listing:
+    listing = Listing()
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                name, lower = entry.name, entry.name.lower()
+                if name[0] == "." or lower in _CLUTTER:
+                    continue
+                # Following each link of a folder of linked images would take long.
+                if lower.endswith(IMAGE_SUFFIXES) and not entry.is_dir(follow_symlinks=False):
+                    listing.images.append(name)
+                else:
+                    (listing.folders if entry.is_dir() else listing.others).append(name)
+    except PermissionError as error:
+        if not folder.endswith(f"lost+found{os.sep}"):
+            raise UserError(f"{folder} cannot be read: {error.strerror}.") from None
+    except (OSError, ValueError):
+        pass
+    for names in (listing.folders, listing.images, listing.others):
+        names.sort()
+    return listing

@@ -1,0 +1,79 @@
+"""A folder of images for each class."""
+
+import os
+from pathlib import Path
+
+from framework.annotations.builder import IndexBuilder, in_natural_order
+from framework.annotations.coco_fields import class_name
+from framework.annotations.folder import DataFolder
+from framework.annotations.splits import is_plain, role_of
+from framework.errors import some_of
+from framework.registry import READERS
+
+# Folders of these names, side by side, are the parts of some other layout.
+_PARTS = {"images", "jpegimages", "imgs", "labels", "masks", "annotations", "segmentationclass", "segmentationobject"}
+
+
+@READERS.register("folders", task="classification", _watches=True)
+class ClassFolders:
+    """a folder of images for each class, at the top or in train/ and val/"""
+
+    def __init__(self, data: DataFolder) -> None:
+        self._data = data
+        self.splits: dict[str, Path] = {}
+        if data.file:
+            return
+        top = self._unwrapped(data.root)
+        filled = self._filled(top)
+        splits = {name: self._unwrapped(top / name, keeps_a_class=True) for name in filled if role_of(name)}
+        # A class may be called `train`, but then it has its images in itself.
+        self.splits = {name: folder for name, folder in splits.items() if self._has_classes(folder, 1)}
+        self._top, self._beside = top, [name for name in filled if name not in self.splits]
+        if not self.splits and self._has_classes(top, 2) and not all(map(role_of, filled)):
+            self.splits, self._beside = {"all": top}, []
+
+    def read(self, split: str, index: IndexBuilder) -> None:
+        index.folder = folder = self.splits[split]
+        names = self._data.listing(folder).folders
+        for name in in_natural_order(set(map(class_name, names))):
+            index.add_class(name)
+        empty, skipped = [], []
+        for name in names:
+            listings = [(os.path.relpath(each, folder), listing) for each, listing in self._data.walk(folder / name)]
+            files = [os.path.join(path, image) for path, listing in listings for image in listing.images]
+            for file in files:
+                index.add_image(file, name)
+            empty += [repr(name)] * (not files)
+            skipped += [other for _, listing in listings for other in listing.others]
+        counted = {
+            "class folders have no images, and stay as classes": empty,
+            "files are not images by their names, and were left out": skipped,
+            "images are in no class's folder, and were left out": self._data.listing(folder).images,
+        }
+        for text, items in counted.items():
+            if items:
+                index.repair(f"{folder}: {len(items)} {text}: {some_of(items)}.")
+        if self._beside and role_of(split) == "train":
+            index.repair(f"{self._top}: {len(self._beside)} folders are no split of classes: {some_of(self._beside)}.")
+
+    def _filled(self, folder: Path) -> list[str]:
+        def has_images(name: str) -> bool:
+            return any(listing.images for _, listing in self._data.walk(folder / name))
+
+        return list(filter(has_images, self._data.listing(folder).folders))
+
+    def _unwrapped(self, folder: Path, keeps_a_class: bool = False) -> Path:
+        """Unpacking an archive often leaves the data inside one more folder."""
+        while len(filled := self._filled(folder)) == 1 and not self._data.listing(folder).images:
+            inner = folder / filled[0]
+            is_a_class = self._data.listing(inner).images or (keeps_a_class and len(self._filled(inner)) < 2)
+            if is_a_class or (is_plain(inner.name) and not keeps_a_class):
+                break
+            folder = inner
+        return folder
+
+    def _has_classes(self, folder: Path, least: int) -> bool:
+        filled, listing = self._filled(folder), self._data.listing(folder)
+        parts = _PARTS.intersection(map(str.lower, listing.folders))
+        is_other_layout = len(parts) > 1 or (parts and all(name.lower() in parts or role_of(name) for name in filled))
+        return bool(filled) and len(listing.folders) >= least and not is_other_layout

@@ -1,0 +1,195 @@
+"""A CSV or TSV table of each image's label."""
+
+import csv
+import io
+import itertools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework.annotations.builder import IndexBuilder, in_natural_order
+from framework.annotations.coco_fields import class_name
+from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
+from framework.annotations.splits import named_splits
+from framework.errors import UserError, some_of
+from framework.registry import READERS
+
+Row = tuple[int, list[str]]  # with its line's number
+
+# In the order of preference, without spaces or underscores.
+_FILE_HEADINGS = (
+    *("filepath", "imagepath", "filepaths", "path", "filename", "filenames", "file", "imagefile", "imagename"),
+    *("image", "img", "imageid", "imgid", "name", "id"),
+)
+_LABEL_HEADINGS = (
+    *("label", "labels", "labelname", "class", "classname", "category", "categoryname", "choice", "target"),
+    *("classid", "labelid", "categoryid"),
+)
+_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition")
+_BOX_HEADINGS = {"xmin", "x1", "bbox", "bboxx", "box", "xcenter", "regionshapeattributes"}
+_ROWS_LOOKED_AT = 50
+_EXAMPLE = "A table has the columns `file` and `label`, and may have `split`."
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """`one_hot` has each class's column, where there is no one column of labels."""
+
+    first_row: int
+    width: int
+    file: int
+    label: int | None
+    split: int | None
+    one_hot: dict[int, str]
+
+
+@READERS.register("table", task="classification", _watches=True)
+class Table:
+    """a CSV or TSV file with the columns `file` and `label`"""
+
+    def __init__(self, data: DataFolder) -> None:
+        self._data = data
+        files = data.files(".csv", ".tsv")
+        files = [
+            file for file in files if data.file or ("submission" not in file.name.lower() and self._is_table(file))
+        ]
+        self.splits = named_splits(((file.stem, file) for file in files), data.root)
+        self._values: set[str] = set()
+        if len(files) == 1 and _has_heading(self._data.sample(files[0], 4096), _SPLIT_HEADINGS):
+            rows, columns = self._parsed(files[0])
+            if columns.split is not None:
+                self._values = {_cell(cells, columns.split).lower() for _, cells in rows} - {""}
+                self.splits = dict.fromkeys(sorted(self._values), files[0]) or self.splits
+
+    def read(self, split: str, index: IndexBuilder) -> None:
+        file = self.splits[split]
+        rows, columns = self._parsed(file)
+        labels: dict[str, dict[str, int]] = defaultdict(dict)
+        classes, repeats = set(columns.one_hot.values()), 0
+        for number, cells in rows:
+            try:
+                name, label = _file_and_label(cells, columns)
+                if self._values and not _cell(cells, columns.split):
+                    raise ValueError("has no split.")
+            except ValueError as error:
+                index.error(f"{file}:{number}: the row {error}")
+                continue
+            classes.add(label)
+            if not self._values or _cell(cells, columns.split).lower() == split:
+                repeats += labels[name].setdefault(label, number) != number
+        for label in in_natural_order(classes):
+            index.add_class(label)
+        for name, lines in labels.items():
+            if len(lines) > 1:
+                given = some_of(f"{label!r} on line {number}" for label, number in lines.items())
+                index.error(f"{file}: {name} has several labels, {given}. An image has one class.")
+            index.add_image(name, next(iter(lines)))
+        if repeats:
+            index.repair(f"{file}: {repeats} rows repeat another, and were left out.")
+
+    def _is_table(self, file: Path) -> bool:
+        """Of images and something else. Tables of boxes, and of the classes' own names, are not."""
+        sample = self._data.sample(file, 4096)
+        has_images = any(suffix.encode() in sample.lower() for suffix in IMAGE_SUFFIXES)
+        has_ids = _has_heading(sample, _FILE_HEADINGS[:-2] + _FILE_HEADINGS[-1:]) and self._names_an_image(sample)
+        has_columns = any(mark in sample for mark in (b",", b";", b"\t"))
+        return has_columns and (has_images or has_ids) and not _has_heading(sample, tuple(_BOX_HEADINGS))
+
+    def _names_an_image(self, sample: bytes) -> bool:
+        cells = set(re.split(r'\s*[,;\t\r\n"]\s*', sample.decode(errors="replace")))
+        listings = (listing for _, listing in self._data.walk(self._data.root))
+        return any(os.path.splitext(name)[0] in cells for listing in listings for name in listing.images)
+
+    def _parsed(self, file: Path) -> tuple[list[Row], _Columns]:
+        text = self._data.read_text(file)
+        try:
+            rows = list(_rows(text, _delimiter(text)))
+            columns = _columns(rows[:_ROWS_LOOKED_AT])
+        except (csv.Error, ValueError) as error:
+            raise UserError(f"{file}: {str(error).rstrip('.')}. {_EXAMPLE}") from None
+        heading = rows[columns.first_row - 1][1] if columns.first_row else None
+        return [row for row in rows[columns.first_row :] if row[1] != heading], columns
+
+
+def _heading(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.lower())
+
+
+def _has_heading(sample: bytes, headings: tuple[str, ...]) -> bool:
+    cells = re.split(r"[,;\t\r\n]", "\n".join(sample.decode(errors="replace").splitlines()[:10]))
+    return not set(map(_heading, cells)).isdisjoint(headings)
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+    for cells in reader:
+        stripped = [cell.strip() for cell in cells]
+        while stripped and not stripped[-1]:
+            stripped.pop()
+        if stripped:
+            yield reader.line_num, stripped
+
+
+def _delimiter(text: str) -> str:
+    """The one that gives most rows of several cells. A comma is the likeliest to be in a label, so it comes last."""
+
+    def split_rows(delimiter: str) -> int:
+        return sum(len(cells) > 1 for _, cells in itertools.islice(_rows(text[:100_000], delimiter), _ROWS_LOOKED_AT))
+
+    return max("\t;,", key=split_rows)
+
+
+def _cell(cells: list[str], column: int | None) -> str:
+    return cells[column] if column is not None and column < len(cells) else ""
+
+
+def _columns(rows: list[Row]) -> _Columns:
+    """A title may come before the headings, and there may be no headings."""
+    is_image = [[cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells] for _, cells in rows]
+    first = next((place for place, marks in enumerate(is_image) if any(marks) and len(marks) > 1), None)
+    above = range(len(rows) if first is None else first)
+    named = [
+        place for place in above if len(rows[place][1]) > 1 and set(map(_heading, rows[place][1])) & {*_FILE_HEADINGS}
+    ]
+    place = named[0] if named else first - 1 if first and len(rows[first - 1][1]) >= len(rows[first][1]) else None
+    if place is None and first is None:
+        raise ValueError("no column has image files")
+    start = first or 0 if place is None else place + 1
+    titles = [""] * len(rows[start][1]) if place is None else rows[place][1]
+    headings = list(map(_heading, titles))
+    if boxes := _BOX_HEADINGS.intersection(headings):
+        raise ValueError(f"it has the column {min(boxes)}, and boxes are read from COCO, Pascal VOC or YOLO files")
+
+    def column(names: tuple[str, ...], among: list[int]) -> int | None:
+        return next((each for name in names for each in among if _cell(headings, each) == name), None)
+
+    everywhere = list(range(len(headings)))
+    with_images = everywhere if first is None else [each for each, mark in enumerate(is_image[first]) if mark]
+    file = next(each for each in (column(_FILE_HEADINGS, with_images), with_images[0]) if each is not None)
+    split = column(_SPLIT_HEADINGS, everywhere)
+    rest = [each for each in everywhere if each not in (file, split) and (headings[each] or place is None)]
+    label = rest[0] if len(rest) == 1 else column(_LABEL_HEADINGS, rest)
+    values = {_cell(cells, each) for _, cells in rows[start:] for each in rest}
+    if label is None and not (rest and place is not None and values <= {"0", "1", "0.0", "1.0"}):
+        raise ValueError(f"none of its columns is plainly the label: {some_of(map(repr, titles), 10)}")
+    one_hot = {each: class_name(titles[each]) for each in rest} if label is None else {}
+    return _Columns(start, len(headings), file, label, split, one_hot)
+
+
+def _file_and_label(cells: list[str], columns: _Columns) -> tuple[str, str]:
+    if len(cells) > columns.width:
+        raise ValueError(
+            f"has {len(cells)} cells, and the first has {columns.width}. Put a label with a comma in quotes."
+        )
+    marked = [name for column, name in columns.one_hot.items() if _cell(cells, column) not in ("0", "0.0", "")]
+    if len(marked) > 1:
+        raise ValueError(f"marks {some_of(marked)}. An image has one class.")
+    name, label = _cell(cells, columns.file), class_name(marked[0] if marked else _cell(cells, columns.label))
+    if not (name and label):
+        raise ValueError(f"has no {'label' if name else 'file'}. Fill it in, or remove the row.")
+    if "\n" in label:
+        raise ValueError("has a label of several lines. Is a closing quote missing?")
+    return name, label

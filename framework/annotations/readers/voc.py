@@ -1,0 +1,200 @@
+"""Pascal VOC: an XML file an image, with ImageSets or without."""
+
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from xml.etree import ElementTree
+
+from framework.annotations import limits
+from framework.annotations.builder import IndexBuilder
+from framework.annotations.coco_fields import class_name, flag, number
+from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
+from framework.annotations.splits import role_of
+from framework.errors import UserError, some_of
+from framework.registry import READERS
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_LIST_OF_A_CLASS = re.compile(rb"\S+ +(-1|0|1)\s*$", re.MULTILINE)
+_ANNOTATION_FOLDERS = ("annotations", "annotation", "annots", "labels", "xml", "xmls")
+_IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img")
+
+
+@dataclass(frozen=True)
+class _Page:
+    """One XML file. `size` is a height and a width, or zeros. An object is a name, corners, and if it is difficult."""
+
+    file_name: str
+    size: list[int]
+    objects: list[tuple[str, list[float], bool]]
+
+
+@READERS.register("voc", task="detection", _watches=True)
+class Voc:
+    """an XML file for each image, in Annotations/ with ImageSets/Main/train.txt, or beside the images"""
+
+    def __init__(self, data: DataFolder) -> None:
+        self._data, self.splits = data, {}
+        self._folders: dict[str, list[Path]] = defaultdict(list)
+        if data.file and _is_image_set(data.file):
+            self.splits[data.file.stem] = data.file
+            return
+        in_folders = defaultdict(list)
+        for file in data.files(".xml"):
+            in_folders[file.parent].append(file)
+        folders = [
+            folder
+            for folder, files in in_folders.items()
+            if any(re.search(rb"<annotation[\s>]", data.sample(file, 4096)) for file in files[:20])
+        ]
+        sets = [
+            file for file in data.files(".txt") if folders and _is_image_set(file) and not self._is_of_a_class(file)
+        ]
+        is_one_set = len({file.parent for file in sets}) == 1
+        for file in sets:
+            name = file.stem if is_one_set else f"{file.parents[2].relative_to(data.root).as_posix()}/{file.stem}"
+            self.splits[name] = file
+        for folder in () if sets else folders:
+            name = next(filter(role_of, reversed(folder.relative_to(data.root).parts)), "all")
+            self._folders[name].append(folder)
+            self.splits[name] = Path(os.path.commonpath(self._folders[name]) or ".")
+
+    def read(self, split: str, index: IndexBuilder) -> None:
+        """Classes get ids from 1 in the order of their names."""
+        source = self.splits[split]
+        files = self._all_in(self._folders[split]) if split in self._folders else self._listed_in(source, index)
+        pages = {}
+        for file in files:
+            with index.findings.collecting():
+                pages[file] = _read_page(self._data, file, index)
+        for name in sorted({name for page in pages.values() for name, *_ in page.objects}):
+            index.add_class(name)
+        images = _Images(self._data, index.wanted.images)
+        index.folder = index.wanted.images or (images.folder_for(files[0].parent) if files else None)
+        for file, page in pages.items():
+            index.add_image(images.name_for(file, page, index.folder), size=page.size)
+            for name, corners, is_difficult in page.objects:
+                index.add_object(name, corners, difficult=is_difficult)
+        if split in self._folders and len(pages) == len(files) and (unlabelled := images.unclaimed()):
+            index.repair(
+                f"{source}: {len(unlabelled)} images have no XML file, and were left out: {some_of(unlabelled)}."
+            )
+
+    def _is_of_a_class(self, file: Path) -> bool:
+        """VOC's own `cat_train.txt` has a flag after each name."""
+        return "_" in file.stem and bool(_LIST_OF_A_CLASS.match(self._data.sample(file, 256)))
+
+    def _all_in(self, folders: list[Path]) -> list[Path]:
+        names = ((folder, name) for folder in folders for name in self._data.listing(folder).others)
+        return [folder / name for folder, name in names if name.lower().endswith(".xml")]
+
+    def _listed_in(self, image_set: Path, index: IndexBuilder) -> list[Path]:
+        base = (image_set.parent / ".." / "..") if len(image_set.parents) < 3 else image_set.parents[2]
+        folder = _subfolder(self._data, base, _ANNOTATION_FOLDERS) or base / "Annotations"
+        split = map(os.path.splitext, self._data.read_lines(image_set))
+        listed = [stem if suffix.lower() in (*IMAGE_SUFFIXES, ".xml") else stem + suffix for stem, suffix in split]
+        stems = list(dict.fromkeys(listed))
+        if not stems:
+            raise UserError(f"{image_set} is empty. It lists the split's images, one a line.")
+        if len(stems) < len(listed):
+            index.repair(f"{image_set}: {len(listed) - len(stems)} lines repeat an image, and were left out.")
+        files = self._all_in([each for each, _ in self._data.walk(folder)])
+        on_disk = {file.stem: file for file in files if file.parent == folder}
+        on_disk |= {file.relative_to(folder).as_posix()[:-4]: file for file in files if file.parent != folder}
+        found = {stem: on_disk.get(stem) or on_disk.get(PureWindowsPath(stem).name) for stem in stems}
+        if missing := [f"{stem}.xml" for stem, file in found.items() if file is None]:
+            index.error(
+                f"{image_set}: {len(missing)} of its {len(stems)} images have no file in {folder}: "
+                f"{some_of(missing)}. An image with no objects needs one too."
+            )
+        return list(dict.fromkeys(filter(None, found.values())))
+
+
+class _Images:
+    """An XML file's image is the one of the same name. <filename> goes stale on renaming, so it comes second."""
+
+    def __init__(self, data: DataFolder, given: Path | None) -> None:
+        self._data, self._given = data, given
+        self._by_folder: dict[Path, tuple[Path | None, dict[str, list[str]]]] = {}
+        self._claimed: set[tuple[Path, str]] = set()
+
+    def folder_for(self, xml_folder: Path) -> Path | None:
+        return self._beside(xml_folder)[0]
+
+    def name_for(self, file: Path, page: _Page, base: Path | None) -> str:
+        folder, by_stem = self._beside(file.parent)
+        recorded, found = PureWindowsPath(page.file_name).name, by_stem.get(file.stem, ())
+        name = found[0] if found and recorded not in found else recorded or f"{file.stem}.jpg"
+        if folder is None:
+            return name
+        self._claimed.add((folder, name))
+        return name if folder == base else os.path.relpath(folder / name, base or self._data.root)
+
+    def unclaimed(self) -> list[str]:
+        folders = dict.fromkeys(folder for folder, _ in self._by_folder.values() if folder)
+        names = ((folder, name) for folder in folders for name in self._data.listing(folder).images)
+        return [name for folder, name in names if (folder, name) not in self._claimed]
+
+    def _beside(self, xml_folder: Path) -> tuple[Path | None, dict[str, list[str]]]:
+        if xml_folder not in self._by_folder:
+            places = [self._given, xml_folder]
+            for parent in (xml_folder, *xml_folder.parents[:2]):
+                if parent.name.lower() in _ANNOTATION_FOLDERS:
+                    sibling = _subfolder(self._data, parent.parent, _IMAGE_FOLDERS) or parent.parent
+                    places += [sibling / xml_folder.relative_to(parent), sibling]
+            folder = next((each for each in places if each and self._data.listing(each).images), None)
+            by_stem = defaultdict(list)
+            for name in self._data.listing(folder).images if folder else ():
+                by_stem[os.path.splitext(name)[0]].append(name)
+            self._by_folder[xml_folder] = folder, by_stem
+        return self._by_folder[xml_folder]
+
+
+def _is_image_set(file: Path) -> bool:
+    parts = [part.lower() for part in file.absolute().parts[-3:]]
+    return parts[:2] == ["imagesets", "main"] and parts[2].endswith(".txt")
+
+
+def _subfolder(data: DataFolder, folder: Path, names: tuple[str, ...]) -> Path | None:
+    present = {name.lower(): name for name in data.listing(folder).folders}
+    return next((folder / present[name] for name in names if name in present), None)
+
+
+def _read_page(data: DataFolder, file: Path, index: IndexBuilder) -> _Page:
+    content = data.read_bytes(file, limits.PAGE_BYTES)
+    try:
+        if b"<!ENTITY" in content.replace(b"\0", b""):
+            raise UserError(f"{file} declares XML entities, and the limit is none. Write their text out.")
+        root = ElementTree.fromstring(content.lstrip(b" \t\r\n"))
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise UserError(f"{file} is not valid XML: {error}. Is it saved as UTF-8?") from None
+    if root.tag.lower() != "annotation":
+        raise UserError(f"{file} starts with <{root.tag}>, and a Pascal VOC file with <annotation>.")
+    for element in root.iter():
+        element.tag = element.tag.lower()
+    objects = []
+    for place, element in enumerate(root.iter("object"), 1):
+        try:
+            objects.append(_object(element))
+        except ValueError as error:
+            index.error(f"{file}: object {place} {error}")
+    try:
+        size = [number(_text(root, f"size/{side}") or 0, side) for side in ("height", "width")]
+    except ValueError:
+        size = [0, 0]
+    return _Page(_text(root, "filename"), [round(side) if 0 < side < 2**30 else 0 for side in size], objects)
+
+
+def _text(element: ElementTree.Element, path: str) -> str:
+    return element.findtext(path, "").strip()
+
+
+def _object(element: ElementTree.Element) -> tuple[str, list[float], bool]:
+    texts = {path: _text(element, path) for path in ("name", *(f"bndbox/{corner}" for corner in _CORNERS))}
+    for path, text in texts.items():
+        if not text:
+            raise ValueError(f"has no <{path.replace('/', '><')}>.")
+    corners = [number(texts[f"bndbox/{corner}"], corner) for corner in _CORNERS]
+    difficult = _text(element, "difficult")
+    return class_name(texts["name"]), corners, difficult.lower() != "unspecified" and flag(difficult, "difficult")

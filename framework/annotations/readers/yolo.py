@@ -1,0 +1,176 @@
+"""YOLO, as Ultralytics and Darknet lay it out: a text file of labels for each image."""
+
+import os
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
+
+from framework.annotations import limits
+from framework.annotations.builder import IndexBuilder
+from framework.annotations.folder import DataFolder
+from framework.annotations.readers.yolo_project import Project, project_files, read_project
+from framework.annotations.readers.yolo_rows import parse_row
+from framework.annotations.splits import role_of
+from framework.errors import UserError, some_of
+from framework.registry import READERS
+
+_NOT_LABELS = ("classes", "train", "val", "valid", "test", "readme", "license")
+
+
+@READERS.register("yolo", task="detection", _watches=True)
+class Yolo:
+    """a YAML file with `names`, or Darknet's obj.names or classes.txt, with a .txt file of labels for each image"""
+
+    def __init__(self, data: DataFolder) -> None:
+        self._data = data
+        self.splits: dict[str, Path] = {}
+        self._sources: dict[str, list[Path]] = defaultdict(list)
+        self._lost: dict[str, str] = {}
+        files = project_files(data)
+        # Class folders may come with a list of their names too.
+        if not files or not (data.file or any(_is_label_file(file.name) for file in data.files(".txt"))):
+            return
+        projects = [read_project(data, file) for file in files]
+        self._project = project = projects[0]
+        if any((other.names, other.entries) != (project.names, project.entries) for other in projects):
+            raise UserError(f"{data.root} has YOLO files that differ: {some_of(files)}. Name one of them as --data.")
+        for name, entries in project.entries.items():
+            places = {entry: self._find(project, entry) for entry in entries}
+            if any(places.values()) or role_of(name) == "train":
+                self._sources[name] = [place for place in places.values() if place]
+            self._lost |= {entry: name for entry, place in places.items() if place is None}
+        for folder, listing in () if project.entries else data.walk(data.root):
+            if listing.images:
+                self._sources[next(filter(role_of, reversed(folder.relative_to(data.root).parts)), "all")].append(
+                    folder
+                )
+        self.splits = dict.fromkeys(self._sources or ["all"], project.file)
+
+    def read(self, split: str, index: IndexBuilder) -> None:
+        project, data = self._project, self._data
+        index.folder, index.in_fractions = data.root, True
+        index.keypoint_names = _keypoint_names(project)
+        for class_id, name in sorted(project.names.items()):
+            index.add_class(name, class_id)
+        for entry, name in self._lost.items():
+            if name == split or (name not in self.splits and role_of(split) == "train"):
+                report = index.error if name == split else index.repair
+                report(f"{project.file}: its `{name}` is {entry}, which is not in {project.file.parent}.")
+        labels, unlabelled = _LabelFiles(data), []
+        images = list(dict.fromkeys(image for source in self._sources[split] for image in self._images(source)))
+        for folder, name in images:
+            index.add_image(os.path.join(labels.from_root(folder), name))
+            if file := labels.of(folder, name):
+                with index.findings.collecting():
+                    self._read_labels(file, index)
+            else:
+                unlabelled.append(name)
+        if images and len(unlabelled) == len(images) and role_of(split) != "test":
+            index.error(
+                f"{project.file}: none of the {len(images)} images of `{split}` has a label file. That of "
+                "images/a.jpg is labels/a.txt, or a.txt beside it."
+            )
+        elif unlabelled:
+            index.repair(
+                f"{project.file}: {len(unlabelled)} images of `{split}` have no label file, and count as having no "
+                f"objects: {some_of(unlabelled)}."
+            )
+        if orphans := labels.without_an_image():
+            index.repair(
+                f"{project.file}: {len(orphans)} label files have no image, and were left out: {some_of(orphans)}."
+            )
+
+    def _find(self, project: Project, entry: str) -> Path | None:
+        """What is beside the file comes first: `path` may lead to another copy of the data, or be another machine's."""
+        home, written = project.file.parent, PurePosixPath(entry.replace("\\", "/"))
+        base = Path(os.path.normpath(home / project.path.replace("\\", "/")))
+        parts = [part for part in written.parts if part not in ("..", "/")]
+        is_inside = Path(os.path.abspath(base)).is_relative_to(os.path.abspath(home))
+        near = [home.joinpath(*parts[start:]) for start in range(len(parts) or 1)]
+        own_role = role_of("/".join(parts[-2:]))
+        # Shortened to `images`, train/images would be some other split's, or all of them.
+        near = [place for place in near if not own_role or role_of(place.relative_to(home).as_posix())]
+        places = [*[base.joinpath(*parts)] * is_inside, *near[:1], base / written, home / written, *near[1:]]
+        return next((Path(os.path.normpath(place)) for place in places if self._exists(place)), None)
+
+    def _exists(self, path: Path) -> bool:
+        self._data.listing(path.parent)  # for the cache, which is stale once it appears
+        return os.path.exists(path)
+
+    def _images(self, source: Path) -> list[tuple[Path, str]]:
+        if source.is_dir():
+            depth = None if self._project.entries else 0
+            return [(folder, name) for folder, listing in self._data.walk(source, depth) for name in listing.images]
+        lines = [line.replace("\\", "/").rpartition("/") for line in self._data.read_lines(source)]
+        listing = Project(source, {}, path=os.path.relpath(self._project.file.parent, source.parent))
+        folders = {
+            written: self._find(listing, written or ".")
+            or self._find(self._project, written)
+            or source.parent / written
+            for written in {written for written, *_ in lines}
+        }
+        return [(folders[written], name) for written, _, name in lines]
+
+    def _read_labels(self, file: Path, index: IndexBuilder) -> None:
+        names = self._project.names
+        for number, line in enumerate(self._data.read_text(file, limits.PAGE_BYTES).splitlines(), 1):
+            if line.strip():
+                try:
+                    row = parse_row(line, names, self._project.keypoint_shape)
+                    index.add_object(names[row.class_id], row.corners, row.polygon, row.keypoints)
+                except ValueError as error:
+                    index.error(f"{file}:{number}: {error}")
+
+
+class _LabelFiles:
+    def __init__(self, data: DataFolder) -> None:
+        self._data = data
+        self._by_folder: dict[Path, dict[str, Path]] = {}
+        self._from_root: dict[Path, str] = {}
+        self._used: set[Path] = set()
+
+    def from_root(self, folder: Path) -> str:
+        if folder not in self._from_root:
+            self._from_root[folder] = "" if (path := os.path.relpath(folder, self._data.root)) == "." else path
+        return self._from_root[folder]
+
+    def of(self, folder: Path, image: str) -> Path | None:
+        if folder not in self._by_folder:
+            files = [(place, name) for place in self._places(folder) for name in self._data.listing(place).others]
+            texts = [(name[:-4], place / name) for place, name in files if name.lower().endswith(".txt")]
+            self._by_folder[folder] = {stem.lower(): file for stem, file in texts} | dict(texts)
+        files_here, stem = self._by_folder[folder], os.path.splitext(image)[0]
+        file = files_here.get(stem) or files_here.get(image) or files_here.get(stem.lower())
+        self._used.add(file or folder)
+        return file
+
+    def without_an_image(self) -> list[str]:
+        """Those of an image in the folder that the split's list leaves out do not count."""
+        orphans = set()
+        for folder, files in self._by_folder.items():
+            stems = {os.path.splitext(name)[0] for name in self._data.listing(folder).images}
+            unused = (file for file in files.values() if file not in self._used)
+            orphans |= {file.name for file in unused if file.stem not in stems and _is_label_file(file.name)}
+        return sorted(orphans)
+
+    def _places(self, folder: Path) -> list[Path]:
+        """The last wins: beside the images, and then `labels` in place of the last `images` of the path."""
+        folder = Path(os.path.abspath(folder))
+        images = next(
+            (each for each in (folder, *folder.parents) if each.name.lower() in ("images", "jpegimages")), None
+        )
+        parent, rest = (images.parent, folder.relative_to(images)) if images else (folder, Path())
+        names = [name for name in self._data.listing(parent).folders if name.lower() == "labels"]
+        return [folder, *(parent / name / rest for name in names)]
+
+
+def _is_label_file(name: str) -> bool:
+    return name.lower().endswith(".txt") and name.lower().partition(".")[0] not in _NOT_LABELS
+
+
+def _keypoint_names(project: Project) -> tuple[str, ...]:
+    """`flip_idx` pairs the points, and the rest of the package pairs them by left and right."""
+    flips = project.flips if len(project.flips) == project.keypoint_shape[0] else range(project.keypoint_shape[0])
+    return tuple(
+        str(point) if point == other else f"{'left' if point < other else 'right'} {min(point, other)}"
+        for point, other in enumerate(flips)
+    )

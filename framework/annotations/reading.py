@@ -1,0 +1,89 @@
+"""A split's way from its reader to a checked index."""
+
+import dataclasses
+import hashlib
+import inspect
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from framework.annotations import cache
+from framework.annotations.builder import IndexBuilder, Wanted
+from framework.annotations.findings import Findings
+from framework.annotations.headers import with_headers_read
+from framework.annotations.index import Index, PackedBytes
+from framework.annotations.layouts import Layout
+from framework.annotations.locating import with_images_located
+from framework.annotations.masks import scaled_polygon
+from framework.annotations.repairs import repaired, warn_of_similar_classes
+from framework.process import collector_paused
+
+CROWD_OPTION = "the dataset the argument `crowd_as_instances: true`"
+
+_SOME_SIDE = 1000  # of an image that cannot be read, whose objects are still counted
+
+
+def read_split(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Findings]:
+    """From the cache if that is current. There is no index only where there are errors."""
+    data, entry = layout.data, layout.entry
+    data.stamps = dict(layout.stamps)
+    if not entry.options["_watches"]:
+        # A plugin may read files as it likes, and its author may forget its version.
+        for folder, listing in data.walk(data.root):
+            for name in listing.others:
+                with suppress(Exception):
+                    data.watch(folder / name)
+        with suppress(TypeError, OSError):
+            data.watch(inspect.getfile(entry.target))
+    path = data.file or data.root
+    key = (entry.source, entry.options["version"], str(path), os.path.abspath(path), split, dataclasses.astuple(wanted))
+    return cache.cached(repr(key), data, lambda: _read(layout, split, wanted))
+
+
+def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Findings]:
+    findings, index = Findings(), None
+    builder = IndexBuilder(layout.splits[split], layout.data.root, wanted, findings)
+    with findings.collecting(), collector_paused():
+        index = layout.reader.read(split, builder) or builder.finish(layout.detects)
+        index, missing = with_images_located(index, layout.data, split, wanted.images, findings)
+        index = with_headers_read(index, missing, layout.data, findings)
+        if index.shapes is not None:
+            index = _in_pixels(index) if builder.in_fractions else index
+            index = repaired(index, wanted.crowd_as_instances, CROWD_OPTION, findings)
+        warn_of_similar_classes(index, findings)
+        index = replace(index, digest=_digest(index))
+    return index, findings
+
+
+def _in_pixels(index: Index) -> Index:
+    shapes = index.shapes
+    assert shapes is not None
+    scales = np.where(index.sizes > 0, index.sizes, _SOME_SIDE)[index.owners(), ::-1].astype(np.float64)
+    masks, points = shapes.masks, shapes.keypoints
+    if masks is not None:
+        masks = PackedBytes(scaled_polygon(masks[row], scale) for row, scale in enumerate(scales))
+    if points is not None:
+        points = np.concatenate([points[..., :2] * scales[:, None], points[..., 2:]], -1)
+    return replace(
+        index, shapes=replace(shapes, boxes=shapes.boxes * np.tile(scales, 2), masks=masks, keypoints=points)
+    )
+
+
+def _digest(index: Index) -> str:
+    digest = hashlib.sha256(index.files.buffer)
+    parts: list[Any] = [index.sizes, index.starts, index.category_ids]
+    if shapes := index.shapes:
+        parts += [
+            shapes.boxes,
+            shapes.crowd,
+            shapes.difficult,
+            *([] if shapes.keypoints is None else [shapes.keypoints]),
+        ]
+        digest.update(b"" if shapes.masks is None else shapes.masks.buffer)
+    for values in parts:
+        digest.update(values.tobytes())
+    digest.update(ascii(sorted(index.categories.items())).encode())
+    return digest.hexdigest()

@@ -1,0 +1,110 @@
+"""Show what is in a dataset, what will be repaired, and every error."""
+
+import argparse
+import json
+import logging
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from framework import log
+from framework.config.node import Config, get_cfg
+from framework.config.values import convert
+from framework.errors import UserError
+from framework.plugins import import_plugins
+
+if TYPE_CHECKING:
+    from framework.workbench.data_check import DataReport
+
+_MOST_CLASSES = 200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, metavar="PATH", help="the dataset's folder, or an annotation file")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
+    parser.add_argument("--output", metavar="FOLDER", help="draw samples.png and classes.png there")
+    parser.add_argument("--config", metavar="FILE", help="check for this config's model, and show its augmentation")
+    parser.add_argument("--decode", action="store_true", help="decode every image, and not only its header")
+    parser.add_argument("--format", metavar="NAME", help="the layout, where the folder fits several")
+    parser.add_argument("--plugins", nargs="+", default=[], metavar="PATH", help="files that register other readers")
+
+
+def run(args: argparse.Namespace) -> int:
+    from framework.workbench.data_check import check_data
+
+    if not args.data:
+        raise UserError("--data is empty. Is a shell variable unset?")
+    cfg, path = get_cfg(), convert(args.data, Path)
+    with redirect_stdout(sys.stderr), log.to_console():
+        if args.config:
+            cfg.merge_from_file(args.config)
+        cfg.merge_from_list(["PLUGINS", args.plugins, "DATASETS.FORMAT", args.format or cfg.DATASETS.FORMAT])
+        import_plugins(cfg.PLUGINS)
+        report = check_data(path, cfg, bool(args.config), args.decode)
+        written = _draw(report, cfg if args.config else None, path, convert(args.output, Path)) if args.output else []
+    if args.json:
+        print(json.dumps(_as_json(report), indent=2))
+    else:
+        with log.to_console():
+            log.logger.info("\n".join([*_as_text(report, path), *(f"Wrote {file}" for file in written)]))
+    return 2 if report.findings.error_count else 0
+
+
+def _draw(report: "DataReport", cfg: Config | None, path: Path, folder: Path) -> list[Path]:
+    from framework.workbench.data_chart import write_chart
+    from framework.workbench.data_samples import augmented_samples, stored_samples
+    from framework.workbench.drawing import sheet
+
+    files = [folder / "classes.png", folder / "samples.png"]
+    pictures = []
+    with report.findings.collecting():
+        if cfg and not report.findings.error_count:
+            from framework.resolve import resolved
+
+            cfg.DATASETS.ROOT = path
+            log.logger.setLevel(logging.ERROR)  # the report has all that the dataset would say
+            pictures = augmented_samples(resolved(cfg))
+        elif report.splits:
+            pictures = stored_samples(next(iter(report.splits.values())))
+    try:
+        if report.classes:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_chart(report, files[0])
+            sheet(pictures).save(files[1]) if pictures else files.pop().unlink(missing_ok=True)
+    except OSError as error:
+        raise UserError(f"--output: {folder} cannot be written to: {error.strerror}.") from None
+    return files if report.classes else []
+
+
+def _as_json(report: "DataReport") -> dict[str, object]:
+    return {
+        "splits": {
+            name: {"images": len(index), "annotations": len(index.category_ids)}
+            for name, index in report.splits.items()
+        },
+        "classes": report.classes,
+        "repairs": [text for text, _ in report.findings.repairs],
+        "errors": report.findings.errors(),
+    }
+
+
+def _as_text(report: "DataReport", path: Path) -> list[str]:
+    lines = []
+    if report.layout and report.splits:
+        lines += [f"{path}: layout {report.layout.entry.name}, {len(report.classes):,} classes", ""]
+        rows = [["", *report.splits], ["images", *(f"{len(index):,}" for index in report.splits.values())]]
+        if report.layout.detects:
+            rows.append(["objects", *(f"{len(index.category_ids):,}" for index in report.splits.values())])
+        for name in report.classes[:_MOST_CLASSES]:
+            shown = name if name.isprintable() else repr(name)
+            rows.append([f"  {shown}", *(f"{counts[name]:,}" for counts in report.counts.values())])
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines += ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+        lines += [f"  and {len(report.classes) - _MOST_CLASSES:,} more"] * (len(report.classes) > _MOST_CLASSES) + [""]
+    for title, texts in (
+        ("Repairs and notes", [text for text, _ in report.findings.repairs]),
+        ("Errors", report.findings.errors()),
+    ):
+        lines += [f"{title}:", *(f"- {text}" for text in texts), ""] if texts else []
+    return lines if report.findings.error_count else [*lines, "No errors."]

@@ -1,0 +1,1 @@
+"""What a researcher does around a run."""

@@ -1,0 +1,120 @@
+"""Everything that is in a dataset, and everything that is wrong with it."""
+
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from framework.annotations.builder import Wanted
+from framework.annotations.findings import Findings
+from framework.annotations.ground_truth import Labels
+from framework.annotations.holdout import describe_holdout, describe_overlap, held_out
+from framework.annotations.image_files import read_image
+from framework.annotations.index import Index
+from framework.annotations.layouts import Layout, recognise
+from framework.annotations.reading import read_split
+from framework.config.node import Config
+from framework.errors import UserError, some_of
+from framework.log import progress_bar
+from framework.task import task_of
+
+_CHUNK = 256
+
+
+@dataclass
+class DataReport:
+    """`splits` are called train, val and test where they have those roles. `classes` starts with training's."""
+
+    layout: Layout | None = None
+    splits: dict[str, Index] = field(default_factory=dict)
+    classes: list[str] = field(default_factory=list)
+    counts: dict[str, Counter[str]] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+
+
+def check_data(path: Path, cfg: Config, has_model: bool, decode: bool) -> DataReport:
+    """Without `has_model`, the task follows from the data, and faults of masks alone are no errors."""
+    report = DataReport()
+    findings, task = report.findings, task_of(cfg) if has_model else None
+    with findings.collecting():
+        wanted_task = "classification" if task and not task.detects else "detection"
+        report.layout = layout = recognise(path, wanted_task, cfg.DATASETS.FORMAT)
+        arguments = cfg.DATASETS.TRAIN[0].ARGS if cfg.DATASETS.TRAIN else {}
+        wanted = Wanted(
+            shapes=layout.detects,
+            masks=task.masks if task else layout.detects,
+            keypoints=bool(task and task.keypoints),
+            crowd_as_instances=bool(arguments.get("crowd_as_instances")),
+            images=Path(arguments["images"]) if arguments.get("images") else None,
+        )
+        for name, split in _named(layout, findings).items():
+            if index := _read(layout, split, wanted, findings, masks_are_needed=has_model):
+                labels = Labels(index)
+                report.splits[name] = index
+                report.counts[name] = Counter(labels.classes[label] for label in labels.labels.tolist())
+                report.classes = list(dict.fromkeys([*report.classes, *labels.classes]))
+                _check_images(index, decode, findings)
+        if "train" in report.splits:
+            _compare_with_training(report, layout, cfg)
+    return report
+
+
+def _named(layout: Layout, findings: Findings) -> dict[str, str]:
+    roles = {}
+    for role in ("train", "val", "test"):
+        with findings.collecting():
+            if found := layout.choose(role, holds_out=False)[0] if role == "train" else layout.find(role):
+                roles[role] = found
+    repeated = ["trainval"] * ("train" in roles and "val" in roles)  # Pascal VOC's union of the two
+    return roles | {name: name for name in layout.splits if name not in (*roles, *roles.values(), *repeated)}
+
+
+def _read(layout: Layout, split: str, wanted: Wanted, findings: Findings, masks_are_needed: bool) -> Index | None:
+    index, found = read_split(layout, split, wanted)
+    if found.error_count and wanted.masks and not masks_are_needed:
+        with_masks, (index, found) = found, read_split(layout, split, replace(wanted, masks=False))
+        if others := [text for text in with_masks.errors() if text not in found.errors()]:
+            found.repair(f"A model with masks would meet {len(others)} more errors, the first of them: {others[0]}")
+    findings.add(found)
+    return index
+
+
+def _check_images(index: Index, decode: bool, findings: Findings) -> None:
+    def fault(position: int) -> str | None:
+        try:
+            if index.path(position).is_file():  # the others are listed already
+                read_image(index.path(position), index.size(position))
+        except UserError as error:
+            return str(error)
+        return None
+
+    positions = range(len(index)) if decode else index.damaged.tolist()
+    with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar("Decoding", len(positions), unit="image") as bar:
+        for start in range(0, len(positions), _CHUNK):
+            for text in pool.map(fault, positions[start : start + _CHUNK]):
+                bar.update()
+                if text:
+                    findings.error(text)
+
+
+def _compare_with_training(report: DataReport, layout: Layout, cfg: Config) -> None:
+    training, findings = report.splits["train"], report.findings
+    declared = Labels(training).classes
+    if not report.counts["train"] and not findings.error_count:
+        findings.error(f"{training.source} has no annotations, so there is nothing to train on.")
+    elif unused := [repr(name) for name in declared if name not in report.counts["train"]]:
+        findings.note(f"{training.source}: {len(unused)} classes have nothing to train on: {some_of(unused)}.")
+    for name, counts in report.counts.items():
+        if unknown := some_of(map(repr, sorted(counts.keys() - declared))):
+            text = f"{report.splits[name].source} has classes that training does not declare: {unknown}."
+            findings.error(text) if name == "val" else findings.repair(text)
+    if "val" in report.splits:
+        if overlap := describe_overlap([training], report.splits["val"]):
+            findings.repair(overlap)
+    elif cfg.DATASETS.HOLDOUT and not findings.error_count:
+        try:
+            count = int(held_out(training, cfg.DATASETS.HOLDOUT, cfg.SEED).sum())
+            findings.note(describe_holdout(layout, count, len(training)))
+        except UserError as error:
+            findings.repair(str(error))
