@@ -26,7 +26,7 @@ from framework.version import __version__
 
 CACHE_VARIABLE = "VISIONRIG_CACHE"
 
-_FORMAT = 1  # also goes up when a shared check or repair changes
+_FORMAT = 2  # also goes up when a shared check or repair changes
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 Reading = tuple[Index | None, Findings]

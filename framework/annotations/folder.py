@@ -63,13 +63,28 @@ class DataFolder:
         listing, self.stamps[key] = self._listings[key]
         return listing
 
+    def subfolders(self, folder: Path) -> list[str]:
+        """Without those that hold nothing but what Visionrig has written."""
+
+        def is_output(place: Path) -> bool:
+            if _is_output(place):
+                return True
+            inside = self.listing(place)
+            return bool(inside.folders) and not inside.images and all(_is_output(place / n) for n in inside.folders)
+
+        return [name for name in self.listing(folder).folders if not is_output(folder / name)]
+
+    def image_names(self) -> Iterator[str]:
+        """At any depth, without their folders."""
+        return (name for _, listing in self.walk(self.root) for name in listing.images)
+
     def walk(self, top: Path, depth: int | None = None) -> Iterator[tuple[Path, Listing]]:
-        """Follows links, but not in circles, and leaves out the folders that runs have written."""
+        """Follows links, but not in circles, and leaves out the folders that Visionrig has written."""
         waiting: list[tuple[Path, tuple[str, ...]]] = [(top, ())]
         while waiting:
             folder, above = waiting.pop()
             real = os.path.realpath(folder)
-            if above and (any(Path(each).is_relative_to(real) for each in above) or _is_a_run(folder)):
+            if above and (any(Path(each).is_relative_to(real) for each in above) or _is_output(folder)):
                 continue
             if len(above) > limits.FOLDER_DEPTH:
                 raise UserError(f"{folder} is nested more than {limits.FOLDER_DEPTH} deep, the limit for a dataset.")
@@ -139,7 +154,12 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _is_a_run(folder: Path) -> bool:
+def _is_output(folder: Path) -> bool:
+    """Whether it is a run's, or has only the pictures of check-data."""
+    if os.path.exists(folder / "classes.png"):
+        listing = _list(os.path.join(folder, ""))
+        if {*listing.folders, *listing.images} <= {"classes.png", "samples.png"}:
+            return True
     return os.path.exists(folder / "log.txt") and any(os.path.exists(folder / n) for n in (".lock", "config.yaml"))
 
 

@@ -2,14 +2,17 @@
 
 import filecmp
 import hashlib
-from collections import defaultdict
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.index import Index
 from framework.annotations.layouts import Layout
+from framework.annotations.splits import role_of
 from framework.errors import UserError, some_of
 
 _MOST_COMPARED = 8  # of the training files that start as a validation file does
@@ -22,14 +25,10 @@ def held_out(index: Index, fraction: float, seed: int) -> NDArray[np.bool_]:
     """
     strata, leaders = _strata(index), _first_copies(index)
     members = defaultdict(list)
-    for position in np.setdiff1d(np.unique(leaders), index.damaged).tolist():
+    usable = np.setdiff1d(np.unique(leaders), index.damaged)
+    for position in usable.tolist():
         members[strata[position]].append(position)
     counts = np.array([len(each) for each in members.values()], dtype=np.int64)
-    if not len(counts) or counts.max() < 2:
-        raise UserError(
-            f"{index.source} has no validation split, and too few images of any class to hold one out. "
-            "To train on them all with no evaluation, set DATASETS.TEST []."
-        )
     shares = counts * fraction
     taken = np.minimum(shares.astype(np.int64), counts - 1)
     spare = max(1, round(shares.sum())) - taken.sum()
@@ -41,9 +40,29 @@ def held_out(index: Index, fraction: float, seed: int) -> NDArray[np.bool_]:
         """By its name, so that adding images to the data moves few of the others."""
         return hashlib.blake2b(b"%d " % seed + index.files[position], digest_size=8).digest()
 
-    groups = zip(members.values(), taken, strict=True)
-    chosen = [position for group, count in groups for position in sorted(group, key=draw)[:count]]
+    groups = [sorted(group, key=draw) for group in members.values()]
+    take = _taker(index, usable)
+    chosen = [each for group, count in zip(groups, taken, strict=True) for each in islice(filter(take, group), count)]
+    chosen = chosen or list(islice(filter(take, (each for group in groups if len(group) > 1 for each in group)), 1))
+    if not chosen:
+        raise UserError(
+            f"{index.source} has no validation split, and too few images of any class to hold one out. "
+            "To train on them all with no evaluation, set DATASETS.TEST []."
+        )
     return np.isin(leaders, chosen)
+
+
+def _taker(index: Index, usable: NDArray[np.intp]) -> Callable[[int], bool]:
+    """Takes an image out of those for training, unless it has the last objects of any class, its rarest or not."""
+    left = Counter(index.category_ids[np.isin(index.owners(), usable)].tolist())
+
+    def take(position: int) -> bool:
+        own = Counter(index.category_ids[index.rows(position)].tolist())
+        if is_spare := all(left[key] > count for key, count in own.items()):
+            left.subtract(own)
+        return is_spare
+
+    return take
 
 
 def _strata(index: Index) -> list[int]:
@@ -63,6 +82,10 @@ def _first_copies(index: Index) -> NDArray[np.intp]:
 
 def describe_holdout(layout: Layout, held: int, total: int) -> str:
     other = " To evaluate on its test split instead, set DATASETS.HOLDOUT 0." if layout.find("test") else ""
+    # Numbered files are one image's labels.
+    files = (each for each in layout.data.files(".txt", ".json", ".csv", ".tsv") if not re.search(r"\d", each.stem))
+    if unread := [each for each in files if role_of(each.stem) == "val" and each not in layout.splits.values()]:
+        other += f" These are no split in the layout {layout.entry.name}, and are not read: {some_of(unread, 3)}."
     path = layout.data.file or layout.data.root
     return (
         f"{path} has no validation split, so {held:,} of its {total:,} training images are held out for that, by "

@@ -59,6 +59,18 @@ class Layout:
             return found, "whole"
         raise UserError(f"{self.data.root} has no split {wanted!r}. It has: {self._listed(self.splits)}. {_CHOOSE}")
 
+    def describe_others(self, split: str) -> str | None:
+        """For the training split, a warning of those that are for none of training, validation and testing."""
+        training = candidates(self.splits, "train")
+        used = {*training, *candidates(self.splits, "val"), "trainval"}
+        others = [name for name in self.splits if name not in used and role_of(name) != "test"]
+        if training != [split] or not others:
+            return None
+        return (
+            f"{self.data.root}: {len(others)} splits are left out, unless a dataset's `split` names them: "
+            f"{self._listed(others)}."
+        )
+
     def _listed(self, names: Any) -> str:
         sources = {name: self.splits[name] for name in names}
         shown = {

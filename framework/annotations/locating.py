@@ -36,8 +36,20 @@ def with_images_located(
         )
     if found:
         findings.repair(f"{index.source}: {len(found)} images are not at their recorded paths, and were found by name.")
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        findings.repair(
+            f"{index.source}: {len(repeated)} images have several records, and each counts as an image with only its "
+            f"own objects. Were two exports merged? {some_of(repeated)}."
+        )
     positions = {position for position, name in enumerate(names) if name in missing} if missing else set()
     return replace(index, folder=folder, files=pack_names(found.get(name, name) for name in names)), positions
+
+
+def moved_images(names: list[str], data: DataFolder, split: str) -> dict[str, str]:
+    """Where those will be found that are not at their paths from the root, for a reader that needs to know."""
+    finder = _Finder(data, split)
+    lost = finder.absent(names, data.root)
+    return finder.by_name(lost, set(names) - lost, data.root, None) if lost else {}
 
 
 class _Finder:

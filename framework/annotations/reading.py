@@ -46,6 +46,8 @@ def read_split(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None
 def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Findings]:
     findings, index = Findings(), None
     builder = IndexBuilder(layout.splits[split], layout.data.root, wanted, findings)
+    if others := layout.describe_others(split):
+        findings.repair(others)
     with findings.collecting(), collector_paused():
         index = layout.reader.read(split, builder) or builder.finish(layout.detects)
         index, missing = with_images_located(index, layout.data, split, wanted.images, findings)

@@ -1,5 +1,7 @@
 """Checking the objects that a reader found, and mending what has one sensible reading."""
 
+import re
+import unicodedata
 from collections import defaultdict
 from dataclasses import replace
 
@@ -42,11 +44,13 @@ def warn_of_similar_classes(index: Index, findings: Findings) -> None:
     """They are not merged, since `a` and `A` may well be two classes."""
     alike: dict[str, list[str]] = defaultdict(list)
     for key, name in index.categories.items():
-        if key not in index.headings and repr(name) not in alike[name.casefold()]:
-            alike[name.casefold()].append(repr(name))
+        plain = re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", unicodedata.normalize("NFKC", name).casefold()).rstrip(".,\0")
+        if key not in index.headings and repr(name) not in alike[plain]:
+            alike[plain].append(repr(name))
     if groups := [" and ".join(names) for names in alike.values() if len(names) > 1]:
         findings.repair(
-            f"{index.source}: these differ only in letter case, and are separate classes: {some_of(groups)}."
+            f"{index.source}: these differ only in letter case or punctuation, and are separate classes: "
+            f"{some_of(groups)}."
         )
 
 

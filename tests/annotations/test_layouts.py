@@ -10,6 +10,7 @@ from PIL import Image
 
 from framework import READERS, UserError
 from framework.annotations import limits
+from framework.annotations.layouts import recognise
 from framework.data.classification_dataset import ClassificationDataset
 from framework.data.detection_dataset import DetectionDataset
 from tests.dataset_files import (
@@ -103,6 +104,74 @@ def test_voc_in_its_devkit_with_lists_for_each_class():
     assert boxes_in() == boxes_in(f"{root}/ImageSets/Main/train.txt") == expected_boxes()
 
 
+def test_voc_lists_may_be_in_imagesets_itself_and_a_list_of_classes_does_not_make_it_yolo():
+    write_voc("d/Annotations", "d/JPEGImages", IMAGES[:1], "d/ImageSets/trainval.txt")
+    write_voc("d/Annotations", "d/JPEGImages", IMAGES[1:], "d/ImageSets/val.txt")
+    write("d/classes.txt", "no")
+    write("d/notes.txt", "")
+    assert (boxes_in(), boxes_in(split="val")) == (expected_boxes(IMAGES[:1]), expected_boxes(IMAGES[1:]))
+
+
+def replace_in(file, old, new):
+    write(file, Path(file).read_bytes().replace(old.encode(), new.encode()))
+
+
+@pytest.mark.parametrize("images", ["JPEGImages", "photos"])
+def test_a_stale_file_name_never_puts_boxes_on_another_files_image(images):
+    write_voc("d/Annotations", f"d/{images}")
+    for stem, stale in (("a b", "é.png"), ("é", "a b.png"), ("3", "gone.png")):
+        replace_in(f"d/Annotations/{stem}.xml", "<size>", f"<filename>{stale}</filename><size>")
+    assert boxes_in() == expected_boxes()
+    os.remove(f"d/{images}/é.png")
+    with pytest.raises(UserError, match=r"1 of its 3 images are not in .*: é"):
+        boxes_in()
+
+
+def test_an_object_with_two_boxes_does_not_lose_one():
+    write_voc("d", "d")
+    replace_in("d/é.xml", "</object>", "<bndbox/></object>")
+    with pytest.raises(UserError, match="object 1 has several <bndbox>"):
+        boxes_in()
+
+
+def test_a_large_json_with_sorted_keys_is_recognised():
+    write_coco("d/val.json", "d")
+    content = json.loads(Path("d/val.json").read_bytes())
+    for key in ("annotations", "images"):
+        content[key][1]["notes"] = " " * 100_000
+    write("d/val.json", json.dumps(content, sort_keys=True))
+    assert boxes_in(split="val") == expected_boxes()
+
+
+def test_an_image_with_two_records_is_named(caplog):
+    write_coco("d/a.json", "d", [*IMAGES, IMAGES[0]])
+    boxes_in()
+    assert "1 images have several records" in caplog.text
+
+
+def test_splits_that_training_leaves_out_are_named(caplog):
+    write_voc("d/car", "d/car", IMAGES[:1])
+    write_voc("d/train", "d/train", IMAGES[1:])
+    write_voc("d/test", "d/test", OTHERS)
+    assert boxes_in() == expected_boxes(IMAGES[1:])
+    assert "1 splits are left out, unless a dataset's `split` names them: car (all)." in caplog.text
+
+
+def test_a_holdout_names_the_validation_file_that_is_not_read(caplog):
+    write_class_folders()
+    write("d/meta/classes.txt", "no")
+    write("d/meta/val_list.txt", "no/3")
+    assert len(labels_in(split="val", holdout=0.1)) == 1
+    assert "are not read: d/meta/val_list.txt" in caplog.text
+    assert recognise(Path("d")).entry.name == "folders"
+
+
+def test_a_holdout_leaves_every_class_in_training_and_not_only_each_images_rarest():
+    objects = [["żaba", "no", "no", "no"], ["żaba"], ["żaba", "007", "007", "007", "007"]]
+    write_coco("d/a.json", "d", [(str(n), 20, 20, [(c, 2, 2, 9, 9) for c in each]) for n, each in enumerate(objects)])
+    assert [list(boxes_in(split="val", holdout=0.5, seed=seed)) for seed in range(4)] == [["1"]] * 4
+
+
 def test_images_beside_xml_files_that_have_none_are_counted(caplog):
     write_voc("d", "d")
     write_image("d/unlabelled.jpg")
@@ -128,6 +197,30 @@ def test_an_empty_class_folder_is_named_and_shifts_no_label(caplog):
     assert "1 class folders have no images, and stay as classes: 'empty'" in caplog.text
 
 
+def test_what_visionrig_wrote_among_class_folders_is_no_class():
+    write_class_folders()
+    for run in ("run", "output/classify_r18"):
+        write(f"d/{run}/log.txt", "")
+        write(f"d/{run}/.lock", "")
+    for picture in ("checked/classes.png", "checked/samples.png", "run/plot.png"):
+        write_image(f"d/{picture}")
+    assert (labels_in(), ClassificationDataset(Path("d")).classes) == (LABELLED, ["007", "no", "żaba"])
+
+
+def test_a_copy_of_the_classes_inside_them_is_refused():
+    write_class_folders()
+    write_class_folders("d/archive")
+    with pytest.raises(UserError, match="d/archive has the classes 007, no, żaba inside it"):
+        labels_in()
+
+
+def test_folders_that_are_merged_into_a_class_are_named(caplog):
+    for folder in ("ill/images", "ill/masks", "well/images"):
+        write_image(f"d/{folder}/a.png")
+    assert len(ClassificationDataset(Path("d"))) == 3
+    assert "2 folders of images are merged into the classes that they are in: ill/images, ill/masks" in caplog.text
+
+
 def test_a_class_may_be_called_train_and_numbers_go_by_their_values():
     write_class_folders("vehicles", {"1": "train", "2": "car"})
     write_class_folders("digits", {"a": "10", "b": "9"})
@@ -149,6 +242,7 @@ def test_a_link_in_a_circle_is_followed_once():
         ["train/images/a.png", "train/labels/a.txt", "val/images/a.png"],
         ["images/train/a.png", "images/val/a.png"],
         ["a.png", "a.json"],
+        ["train/train/cat.0.png", "train/train/dog.0.png"],
     ],
 )
 def test_a_folder_that_fits_no_layout_is_told_what_it_has_and_what_is_expected(files):

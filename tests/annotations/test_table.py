@@ -57,9 +57,40 @@ def test_splits_come_from_a_column_or_from_the_files_names():
     assert (read(CLEAN, "train.csv"), labels_in(split="val")) == (LABELLED, {"4": "no"})
 
 
-def test_labels_that_differ_only_in_letter_case_are_named(caplog):
-    assert read(CLEAN.replace("4.png,no", "4.png,No"))["4"] == "No"
-    assert "differ only in letter case, and are separate classes: 'No' and 'no'" in caplog.text
+@pytest.mark.parametrize(
+    ("heading", "train", "val"),
+    [("split", "train", "valid"), ("Phase", "Training", "val"), ("is_valid", "False", "True")],
+)
+def test_a_column_of_splits_counts_beside_another_table(heading, train, val):
+    write("d/test.csv", "file,label\n4.png,no\n")
+    table = f"file,label,{heading}\na b.png,żaba,{train}\n3.png,no,{val}\n"
+    assert read(table, "train.csv") == {"a b": "żaba"}
+    assert (labels_in(split="val"), labels_in(split="test")) == ({"3": "no"}, {"4": "no"})
+
+
+@pytest.mark.parametrize("word", ["box", "X1", "target", "set"])
+def test_a_class_may_have_the_name_of_a_column(word):
+    write("d/val.csv", f"file,label\n4.png,{word}\n")
+    assert (read(CLEAN, "train.csv"), labels_in(split="val")) == (LABELLED, {"4": word})
+
+
+@pytest.mark.parametrize("word", ["box", "target"])
+def test_a_column_of_0_and_1_is_a_class_whatever_its_name(word):
+    assert read(f"filename, no, {word}\n3.png, 1, 0\n4.png, 0, 1\n") == {"3": "no", "4": word}
+
+
+def test_a_table_labels_an_archive_that_was_unpacked_into_a_folder_of_its_own_name():
+    for file in ("train/train/0a.png", "train/train/0b.png", "test/test/0a.png"):
+        write_image(f"d/{file}")
+    write("d/train.csv", "id_code,diagnosis\n0a,1\n0b,0\n")
+    assert labels_in() == {"0a": "1", "0b": "0"}
+
+
+@pytest.mark.parametrize("label", ["No", "no.", "n_o", "\uff4e\uff4f"])
+def test_labels_that_differ_only_in_letter_case_or_punctuation_are_named(caplog, label):
+    assert read(CLEAN.replace("4.png,no", f"4.png,{label}"))["4"] == label
+    assert "and are separate classes: " in caplog.text
+    assert repr(label) in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,9 @@ FILES = "".join(f"{{0}}{name}.png\n" for name, *_ in IMAGES)
         ("labels/train", "images/train", {"a.YML": f"\ufeffTrain: C:\\yolo\\images\\train\r\n{NAMES}"}),
         ("x/labels/a", "x/images/a", {"a.yaml": "path: x\ntrain: [images/a]\nnames:\n  2: no\n  0: żaba\n  1: 007\n"}),
         ("labels/a", "images/a", {"a.yaml": f"train: t.txt\n{NAMES}", "t.txt": FILES.format("./images/a/")}),
+        ("x/labels/a", "x/images/a", {"a.yaml": f"path: /content/datasets/x\ntrain: images/a\n{NAMES}"}),
+        ("labels/a", "images/a", {"a.yaml": f"train: t.txt\n{NAMES}", "t.txt": FILES.format("/content/old/")}),
+        ("Images/x/labels", "Images/x", {"Images/x/classes.txt": LISTED}),
         ("Labels/train", "Images/train", {"a.yaml": NAMES}),
         ("labels", "images", {"classes.txt": LISTED, "notes.json": '{"categories": []}'}),
         (".", ".", {"classes.txt": f"\ufeff{LISTED}\n\n".replace("\n", "\r\n")}),
@@ -47,11 +50,35 @@ def test_a_project_as_any_tool_writes_it_gives_the_same_boxes(labels, images, fi
     assert DetectionDataset(Path("d")).classes == CLASSES
 
 
-def test_the_data_beside_the_file_wins_over_the_copy_that_its_path_leads_to():
+def test_the_data_beside_the_file_wins_over_the_copy_that_its_path_leads_to(caplog):
     write_yolo("old", IMAGES[:1])
     write_yolo()
     write("d/data.yaml", f"path: {Path('old').absolute()}\ntrain: images/train\n{NAMES}")
     assert boxes_in() == expected_boxes()
+    assert "but d/images/train is beside it, and is read" in caplog.text
+
+
+def test_a_listed_image_that_has_moved_keeps_its_labels():
+    write_yolo()
+    write("d/data.yaml", f"train: train.txt\n{NAMES}")
+    write("d/train.txt", "images/train/a b.png\n/content/old/é.png\n")
+    assert boxes_in() == expected_boxes(IMAGES[:2])
+
+
+@pytest.mark.parametrize("form", ["data/images/{}.png", "{}"])
+def test_lists_of_the_splits_count_though_no_file_names_them(form):
+    write_yolo_labels("d/labels", "d/images")
+    write("d/obj.names", LISTED)
+    for name, (stem, *_) in zip(("train", "valid"), IMAGES, strict=False):
+        write(f"d/{name}.txt", form.format(stem))
+    assert (boxes_in(), boxes_in(split="val")) == (expected_boxes(IMAGES[:1]), expected_boxes(IMAGES[1:2]))
+
+
+def test_a_name_with_two_ids_is_one_class_and_is_told(caplog):
+    write_yolo()
+    write("d/data.yaml", "train: images/train\nnames: [a, b, a]")
+    assert DetectionDataset(Path("d")).labels.tolist() == [0, 1, 0]
+    assert "1 names have several ids, and are one class each: 'a'" in caplog.text
 
 
 def test_a_missing_split_is_not_taken_for_all_images(caplog):

@@ -34,19 +34,27 @@ class ClassFolders:
 
     def read(self, split: str, index: IndexBuilder) -> None:
         index.folder = folder = self.splits[split]
-        names = self._data.listing(folder).folders
+        names = self._data.subfolders(folder)
         for name in in_natural_order(set(map(class_name, names))):
             index.add_class(name)
-        empty, skipped = [], []
+        empty, skipped, merged = [], [], []
         for name in names:
             listings = [(os.path.relpath(each, folder), listing) for each, listing in self._data.walk(folder / name)]
             files = [os.path.join(path, image) for path, listing in listings for image in listing.images]
             for file in files:
                 index.add_image(file, name)
+            parts = [path for path, listing in listings if listing.images]
+            merged += parts * (len(parts) > 1)
+            if len(copies := set(self._data.listing(folder / name).folders).intersection(names) - {name}) > 1:
+                index.error(
+                    f"{folder / name} has the classes {some_of(sorted(copies))} inside it, so it looks like a second "
+                    "copy of the data, and not a class. Name it as --data, or move it away."
+                )
             empty += [repr(name)] * (not files)
             skipped += [other for _, listing in listings for other in listing.others]
         counted = {
             "class folders have no images, and stay as classes": empty,
+            "folders of images are merged into the classes that they are in": merged,
             "files are not images by their names, and were left out": skipped,
             "images are in no class's folder, and were left out": self._data.listing(folder).images,
         }
@@ -60,7 +68,7 @@ class ClassFolders:
         def has_images(name: str) -> bool:
             return any(listing.images for _, listing in self._data.walk(folder / name))
 
-        return list(filter(has_images, self._data.listing(folder).folders))
+        return list(filter(has_images, self._data.subfolders(folder)))
 
     def _unwrapped(self, folder: Path, keeps_a_class: bool = False) -> Path:
         """Unpacking an archive often leaves the data inside one more folder."""
@@ -76,4 +84,5 @@ class ClassFolders:
         filled, listing = self._filled(folder), self._data.listing(folder)
         parts = _PARTS.intersection(map(str.lower, listing.folders))
         is_other_layout = len(parts) > 1 or (parts and all(name.lower() in parts or role_of(name) for name in filled))
-        return bool(filled) and len(listing.folders) >= least and not is_other_layout
+        is_wrapper = filled == [folder.name]  # train/train/, from an archive of images that a table labels
+        return bool(filled) and len(self._data.subfolders(folder)) >= least and not (is_other_layout or is_wrapper)

@@ -52,4 +52,6 @@ def _kind_and_name(file: Path) -> tuple[str, str]:
 def _is_coco(sample: bytes) -> bool:
     """A file of results has category_id alone, and Label Studio's notes have categories alone."""
     keys = set(_KEYS.findall(sample))
-    return len(keys) > 1 and bool(keys & {b"images", b"categories"})
+    # The sample of a large file misses the keys in its middle, as where they are sorted.
+    has_objects = keys >= {b"annotations", b"category_id"} and not sample.lstrip().startswith(b"[")
+    return has_objects or (len(keys) > 1 and bool(keys & {b"images", b"categories"}))

@@ -13,7 +13,7 @@ from pathlib import Path
 from framework.annotations.builder import IndexBuilder, in_natural_order
 from framework.annotations.coco_fields import class_name
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
-from framework.annotations.splits import named_splits
+from framework.annotations.splits import is_plain, named_splits, role_of
 from framework.errors import UserError, some_of
 from framework.registry import READERS
 
@@ -22,14 +22,15 @@ Row = tuple[int, list[str]]  # with its line's number
 # In the order of preference, without spaces or underscores.
 _FILE_HEADINGS = (
     *("filepath", "imagepath", "filepaths", "path", "filename", "filenames", "file", "imagefile", "imagename"),
-    *("image", "img", "imageid", "imgid", "name", "id"),
+    *("image", "img", "imageid", "imgid", "idcode", "fname", "name", "id"),
 )
 _LABEL_HEADINGS = (
     *("label", "labels", "labelname", "class", "classname", "category", "categoryname", "choice", "target"),
     *("classid", "labelid", "categoryid"),
 )
-_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition")
-_BOX_HEADINGS = {"xmin", "x1", "bbox", "bboxx", "box", "xcenter", "regionshapeattributes"}
+_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid")
+_SPLIT_OF_FLAG = {"false": "train", "0": "train", "true": "val", "1": "val"}  # for fastai's `is_valid`
+_BOX_HEADINGS = {"xmin", "x1", "bbox", "bboxx", "xcenter", "regionshapeattributes"}
 _ROWS_LOOKED_AT = 50
 _EXAMPLE = "A table has the columns `file` and `label`, and may have `split`."
 
@@ -43,6 +44,7 @@ class _Columns:
     file: int
     label: int | None
     split: int | None
+    is_split_a_flag: bool
     one_hot: dict[int, str]
 
 
@@ -57,28 +59,31 @@ class Table:
             file for file in files if data.file or ("submission" not in file.name.lower() and self._is_table(file))
         ]
         self.splits = named_splits(((file.stem, file) for file in files), data.root)
-        self._values: set[str] = set()
-        if len(files) == 1 and _has_heading(self._data.sample(files[0], 4096), _SPLIT_HEADINGS):
-            rows, columns = self._parsed(files[0])
-            if columns.split is not None:
-                self._values = {_cell(cells, columns.split).lower() for _, cells in rows} - {""}
-                self.splits = dict.fromkeys(sorted(self._values), files[0]) or self.splits
+        self._values: dict[str, str] = {}  # of the splits that are some rows of a file, what its column says
+        for name, file in list(self.splits.items()):
+            values = self._values_in(file)
+            # Beside other tables, the column may say where the images came from.
+            if values and (len(files) == 1 or len({role_of(value) for value in values} - {None}) > 1):
+                del self.splits[name]
+                for value in values:
+                    own = f"{name}/{value}" if value in self.splits else value
+                    self.splits[own], self._values[own] = file, value
 
     def read(self, split: str, index: IndexBuilder) -> None:
-        file = self.splits[split]
+        file, value = self.splits[split], self._values.get(split)
         rows, columns = self._parsed(file)
         labels: dict[str, dict[str, int]] = defaultdict(dict)
         classes, repeats = set(columns.one_hot.values()), 0
         for number, cells in rows:
             try:
                 name, label = _file_and_label(cells, columns)
-                if self._values and not _cell(cells, columns.split):
+                if value and not _split_of(cells, columns):
                     raise ValueError("has no split.")
             except ValueError as error:
                 index.error(f"{file}:{number}: the row {error}")
                 continue
             classes.add(label)
-            if not self._values or _cell(cells, columns.split).lower() == split:
+            if not value or _split_of(cells, columns) == value:
                 repeats += labels[name].setdefault(label, number) != number
         for label in in_natural_order(classes):
             index.add_class(label)
@@ -90,6 +95,13 @@ class Table:
         if repeats:
             index.repair(f"{file}: {repeats} rows repeat another, and were left out.")
 
+    def _values_in(self, file: Path) -> list[str]:
+        sample = self._data.sample(file, 4096)
+        if not (_has_heading(sample, _SPLIT_HEADINGS) or any(map(is_plain, _cells_in(sample)))):
+            return []
+        rows, columns = self._parsed(file)
+        return sorted({_split_of(cells, columns) for _, cells in rows} - {""})
+
     def _is_table(self, file: Path) -> bool:
         """Of images and something else. Tables of boxes, and of the classes' own names, are not."""
         sample = self._data.sample(file, 4096)
@@ -99,15 +111,14 @@ class Table:
         return has_columns and (has_images or has_ids) and not _has_heading(sample, tuple(_BOX_HEADINGS))
 
     def _names_an_image(self, sample: bytes) -> bool:
-        cells = set(re.split(r'\s*[,;\t\r\n"]\s*', sample.decode(errors="replace")))
-        listings = (listing for _, listing in self._data.walk(self._data.root))
-        return any(os.path.splitext(name)[0] in cells for listing in listings for name in listing.images)
+        cells = _cells_in(sample)
+        return any(os.path.splitext(name)[0] in cells for name in self._data.image_names())
 
     def _parsed(self, file: Path) -> tuple[list[Row], _Columns]:
         text = self._data.read_text(file)
         try:
             rows = list(_rows(text, _delimiter(text)))
-            columns = _columns(rows[:_ROWS_LOOKED_AT])
+            columns = _columns(rows)
         except (csv.Error, ValueError) as error:
             raise UserError(f"{file}: {str(error).rstrip('.')}. {_EXAMPLE}") from None
         heading = rows[columns.first_row - 1][1] if columns.first_row else None
@@ -118,9 +129,21 @@ def _heading(text: str) -> str:
     return re.sub(r"[\W_]", "", text.lower())
 
 
+def _cells_in(sample: bytes) -> set[str]:
+    return set(re.split(r'\s*[,;\t\r\n"]\s*', sample.decode(errors="replace")))
+
+
 def _has_heading(sample: bytes, headings: tuple[str, ...]) -> bool:
-    cells = re.split(r"[,;\t\r\n]", "\n".join(sample.decode(errors="replace").splitlines()[:10]))
-    return not set(map(_heading, cells)).isdisjoint(headings)
+    """The rows below the headings do not count, since a label may be any word."""
+    for line in sample.decode(errors="replace").splitlines()[:_ROWS_LOOKED_AT]:
+        cells = [cell.strip(' "') for cell in re.split(r"[,;\t]", line)]
+        if any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells):
+            break
+        if not (found := set(map(_heading, cells))).isdisjoint(headings):
+            return True
+        if len(cells) > 1 and not found.isdisjoint(_FILE_HEADINGS):
+            break
+    return False
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
@@ -146,8 +169,24 @@ def _cell(cells: list[str], column: int | None) -> str:
     return cells[column] if column is not None and column < len(cells) else ""
 
 
-def _columns(rows: list[Row]) -> _Columns:
+def _split_of(cells: list[str], columns: _Columns) -> str:
+    value = _cell(cells, columns.split).lower()
+    return _SPLIT_OF_FLAG.get(value, value) if columns.is_split_a_flag else value
+
+
+def _names_splits(rows: list[Row], column: int) -> bool:
+    return all(is_plain(_cell(cells, column)) for _, cells in rows)
+
+
+def _is_one_hot(rows: list[Row], columns: list[int]) -> bool:
+    marks = (sorted(_cell(cells, each).removesuffix(".0") for each in columns) for _, cells in rows)
+    expected = ["0"] * (len(columns) - 1) + ["1"]
+    return len(columns) > 1 and all(each == expected for each in marks)
+
+
+def _columns(all_rows: list[Row]) -> _Columns:
     """A title may come before the headings, and there may be no headings."""
+    rows = all_rows[:_ROWS_LOOKED_AT]
     is_image = [[cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells] for _, cells in rows]
     first = next((place for place, marks in enumerate(is_image) if any(marks) and len(marks) > 1), None)
     above = range(len(rows) if first is None else first)
@@ -170,13 +209,18 @@ def _columns(rows: list[Row]) -> _Columns:
     with_images = everywhere if first is None else [each for each, mark in enumerate(is_image[first]) if mark]
     file = next(each for each in (column(_FILE_HEADINGS, with_images), with_images[0]) if each is not None)
     split = column(_SPLIT_HEADINGS, everywhere)
+    if split is None and len(everywhere) > 2:
+        unnamed = (each for each in everywhere if headings[each] not in _LABEL_HEADINGS)
+        split = next((each for each in unnamed if _names_splits(all_rows[start:], each)), None)
     rest = [each for each in everywhere if each not in (file, split) and (headings[each] or place is None)]
     label = rest[0] if len(rest) == 1 else column(_LABEL_HEADINGS, rest)
+    if label is not None and _is_one_hot(all_rows[start:], rest):
+        label = None  # a class may be called `target`
     values = {_cell(cells, each) for _, cells in rows[start:] for each in rest}
     if label is None and not (rest and place is not None and values <= {"0", "1", "0.0", "1.0"}):
         raise ValueError(f"none of its columns is plainly the label: {some_of(map(repr, titles), 10)}")
     one_hot = {each: class_name(titles[each]) for each in rest} if label is None else {}
-    return _Columns(start, len(headings), file, label, split, one_hot)
+    return _Columns(start, len(headings), file, label, split, _cell(headings, split) == "isvalid", one_hot)
 
 
 def _file_and_label(cells: list[str], columns: _Columns) -> tuple[str, str]:

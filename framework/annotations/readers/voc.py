@@ -1,5 +1,6 @@
 """Pascal VOC: an XML file an image, with ImageSets or without."""
 
+import functools
 import os
 import re
 from collections import defaultdict
@@ -51,9 +52,14 @@ class Voc:
         sets = [
             file for file in data.files(".txt") if folders and _is_image_set(file) and not self._is_of_a_class(file)
         ]
+        sets = [file for file in sets if file.parent.name.lower() == "main"] or sets
         is_one_set = len({file.parent for file in sets}) == 1
         for file in sets:
-            name = file.stem if is_one_set else f"{file.parents[2].relative_to(data.root).as_posix()}/{file.stem}"
+            name = (
+                file.stem
+                if is_one_set
+                else f"{Path(os.path.relpath(_base_of(file), data.root)).as_posix()}/{file.stem}"
+            )
             self.splits[name] = file
         for folder in () if sets else folders:
             name = next(filter(role_of, reversed(folder.relative_to(data.root).parts)), "all")
@@ -90,7 +96,7 @@ class Voc:
         return [folder / name for folder, name in names if name.lower().endswith(".xml")]
 
     def _listed_in(self, image_set: Path, index: IndexBuilder) -> list[Path]:
-        base = (image_set.parent / ".." / "..") if len(image_set.parents) < 3 else image_set.parents[2]
+        base = _base_of(image_set)
         folder = _subfolder(self._data, base, _ANNOTATION_FOLDERS) or base / "Annotations"
         split = map(os.path.splitext, self._data.read_lines(image_set))
         listed = [stem if suffix.lower() in (*IMAGE_SUFFIXES, ".xml") else stem + suffix for stem, suffix in split]
@@ -125,11 +131,23 @@ class _Images:
     def name_for(self, file: Path, page: _Page, base: Path | None) -> str:
         folder, by_stem = self._beside(file.parent)
         recorded, found = PureWindowsPath(page.file_name).name, by_stem.get(file.stem, ())
-        name = found[0] if found and recorded not in found else recorded or f"{file.stem}.jpg"
+        name = recorded if recorded in found else found[0] if found else self._elsewhere(file, recorded)
         if folder is None:
             return name
         self._claimed.add((folder, name))
         return name if folder == base else os.path.relpath(folder / name, base or self._data.root)
+
+    def _elsewhere(self, file: Path, recorded: str) -> str:
+        """The name to look for. An image that has an XML file of its own is never another's."""
+        stem, namesake = os.path.splitext(recorded)[0], self._anywhere.get(file.stem)
+        is_usable = recorded and (stem == file.stem or not os.path.exists(file.with_name(stem + file.suffix)))
+        if is_usable and (stem in self._anywhere or not namesake):
+            return recorded
+        return namesake or f"{file.stem}.jpg"
+
+    @functools.cached_property
+    def _anywhere(self) -> dict[str, str]:
+        return {os.path.splitext(name)[0]: name for name in self._data.image_names()}
 
     def unclaimed(self) -> list[str]:
         folders = dict.fromkeys(folder for folder, _ in self._by_folder.values() if folder)
@@ -153,7 +171,13 @@ class _Images:
 
 def _is_image_set(file: Path) -> bool:
     parts = [part.lower() for part in file.absolute().parts[-3:]]
-    return parts[:2] == ["imagesets", "main"] and parts[2].endswith(".txt")
+    return parts[-1].endswith(".txt") and (parts[:2] == ["imagesets", "main"] or parts[-2] == "imagesets")
+
+
+def _base_of(image_set: Path) -> Path:
+    """The folder that has ImageSets."""
+    above = "../.." if image_set.absolute().parent.name.lower() == "main" else ".."
+    return Path(os.path.normpath(image_set.parent / above))
 
 
 def _subfolder(data: DataFolder, folder: Path, names: tuple[str, ...]) -> Path | None:
@@ -195,6 +219,8 @@ def _object(element: ElementTree.Element) -> tuple[str, list[float], bool]:
     for path, text in texts.items():
         if not text:
             raise ValueError(f"has no <{path.replace('/', '><')}>.")
+    if len(element.findall("bndbox")) > 1:
+        raise ValueError("has several <bndbox>. Give each its own <object>.")
     corners = [number(texts[f"bndbox/{corner}"], corner) for corner in _CORNERS]
     difficult = _text(element, "difficult")
     return class_name(texts["name"]), corners, difficult.lower() != "unspecified" and flag(difficult, "difficult")

@@ -1,19 +1,20 @@
 """YOLO, as Ultralytics and Darknet lay it out: a text file of labels for each image."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 
 from framework.annotations import limits
 from framework.annotations.builder import IndexBuilder
 from framework.annotations.folder import DataFolder
+from framework.annotations.locating import moved_images
 from framework.annotations.readers.yolo_project import Project, project_files, read_project
 from framework.annotations.readers.yolo_rows import parse_row
-from framework.annotations.splits import role_of
+from framework.annotations.splits import is_plain, role_of
 from framework.errors import UserError, some_of
 from framework.registry import READERS
 
-_NOT_LABELS = ("classes", "train", "val", "valid", "test", "readme", "license")
+_NOT_LABELS = ("classes", "readme", "license")
 
 
 @READERS.register("yolo", task="detection", _watches=True)
@@ -26,8 +27,7 @@ class Yolo:
         self._sources: dict[str, list[Path]] = defaultdict(list)
         self._lost: dict[str, str] = {}
         files = project_files(data)
-        # Class folders may come with a list of their names too.
-        if not files or not (data.file or any(_is_label_file(file.name) for file in data.files(".txt"))):
+        if not files or not (data.file or _has_label_files(data)):
             return
         projects = [read_project(data, file) for file in files]
         self._project = project = projects[0]
@@ -43,6 +43,8 @@ class Yolo:
                 self._sources[next(filter(role_of, reversed(folder.relative_to(data.root).parts)), "all")].append(
                     folder
                 )
+        if not project.entries and list(self._sources) == ["all"]:
+            self._sources = _split_lists(data) or self._sources
         self.splits = dict.fromkeys(self._sources or ["all"], project.file)
 
     def read(self, split: str, index: IndexBuilder) -> None:
@@ -51,15 +53,28 @@ class Yolo:
         index.keypoint_names = _keypoint_names(project)
         for class_id, name in sorted(project.names.items()):
             index.add_class(name, class_id)
+        if twice := [repr(name) for name, count in Counter(project.names.values()).items() if count > 1]:
+            index.repair(
+                f"{project.file}: {len(twice)} names have several ids, and are one class each: {some_of(twice)}."
+            )
+        for entry in project.entries.get(split, ()):
+            named, found = project.file.parent / project.path / entry, self._find(project, entry)
+            if project.path and found and os.path.exists(named) and not found.samefile(named):
+                index.repair(f"{project.file}: its `path` leads to {named}, but {found} is beside it, and is read.")
         for entry, name in self._lost.items():
             if name == split or (name not in self.splits and role_of(split) == "train"):
                 report = index.error if name == split else index.repair
                 report(f"{project.file}: its `{name}` is {entry}, which is not in {project.file.parent}.")
         labels, unlabelled = _LabelFiles(data), []
         images = list(dict.fromkeys(image for source in self._sources[split] for image in self._images(source)))
-        for folder, name in images:
-            index.add_image(os.path.join(labels.from_root(folder), name))
-            if file := labels.of(folder, name):
+        paths = [os.path.join(labels.from_root(folder), name) for folder, name in images]
+        moved = moved_images(paths, data, split)
+        for (folder, name), path in zip(images, paths, strict=True):
+            index.add_image(path)
+            file = labels.of(folder, name)
+            if file is None and path in moved:
+                file = labels.of((data.root / moved[path]).parent, os.path.basename(moved[path]))
+            if file:
                 with index.findings.collecting():
                     self._read_labels(file, index)
             else:
@@ -89,7 +104,9 @@ class Yolo:
         own_role = role_of("/".join(parts[-2:]))
         # Shortened to `images`, train/images would be some other split's, or all of them.
         near = [place for place in near if not own_role or role_of(place.relative_to(home).as_posix())]
-        places = [*[base.joinpath(*parts)] * is_inside, *near[:1], base / written, home / written, *near[1:]]
+        tail = [part for part in project.path.replace("\\", "/").split("/") if part not in ("", "..")]
+        inside = [home.joinpath(*tail[start:], *parts) for start in range(len(tail))]
+        places = [*[base.joinpath(*parts)] * is_inside, *near[:1], base / written, home / written, *inside, *near[1:]]
         return next((Path(os.path.normpath(place)) for place in places if self._exists(place)), None)
 
     def _exists(self, path: Path) -> bool:
@@ -153,18 +170,40 @@ class _LabelFiles:
         return sorted(orphans)
 
     def _places(self, folder: Path) -> list[Path]:
-        """The last wins: beside the images, and then `labels` in place of the last `images` of the path."""
+        """The last wins: beside the images, in `labels` there, and in `labels` in place of the path's last `images`."""
         folder = Path(os.path.abspath(folder))
         images = next(
             (each for each in (folder, *folder.parents) if each.name.lower() in ("images", "jpegimages")), None
         )
-        parent, rest = (images.parent, folder.relative_to(images)) if images else (folder, Path())
-        names = [name for name in self._data.listing(parent).folders if name.lower() == "labels"]
-        return [folder, *(parent / name / rest for name in names)]
+        places = [folder]
+        for parent, rest in [(folder, Path()), *([(images.parent, folder.relative_to(images))] if images else [])]:
+            places += [parent / name / rest for name in self._data.listing(parent).folders if name.lower() == "labels"]
+        return places
 
 
 def _is_label_file(name: str) -> bool:
-    return name.lower().endswith(".txt") and name.lower().partition(".")[0] not in _NOT_LABELS
+    stem = name.lower().partition(".")[0]
+    return name.lower().endswith(".txt") and stem not in _NOT_LABELS and not is_plain(stem)
+
+
+def _has_label_files(data: DataFolder) -> bool:
+    """Other layouts come with a list of their classes too, and with other text files."""
+    names = {each for name in data.image_names() for each in (name.lower(), _stem(name).lower())}
+    # With no images here, `path` may lead to them, or else the error is that they are missing.
+    return any(file.stem.lower() in names if names else _is_label_file(file.name) for file in data.files(".txt"))
+
+
+def _split_lists(data: DataFolder) -> dict[str, list[Path]]:
+    """Darknet's train.txt and valid.txt, where no obj.data names them."""
+    lists = defaultdict(list)
+    for file in data.files(".txt"):
+        if is_plain(file.stem) and file.stem not in map(_stem, data.listing(file.parent).images):
+            lists[file.stem.lower()].append(file)
+    return lists if "train" in map(role_of, lists) else {}
+
+
+def _stem(name: str) -> str:
+    return os.path.splitext(name)[0]
 
 
 def _keypoint_names(project: Project) -> tuple[str, ...]:
