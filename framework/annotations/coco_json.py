@@ -26,6 +26,7 @@ class _Annotation(TypedDict, total=False):
     area: Any
     iscrowd: Any
     keypoints: Any
+    attributes: Any
     # Left as text until it is wanted: as Python numbers, COCO's polygons take gigabytes.
     segmentation: msgspec.Raw
 
@@ -101,6 +102,11 @@ def _index(lists: _Lists, shapes: ShapeReader | None, needs_files: bool) -> Inde
         lists.findings.repair(
             f"{file}: {orphans} annotations belong to images that it does not list, and were left out."
         )
+    if shapes and len(owners) and (turned := sum(map(_is_turned, document["annotations"]))):
+        lists.findings.repair(
+            f"{file}: {turned} boxes have a `rotation`, as CVAT writes it. It is NOT applied, so they may miss their "
+            "objects. Export them as polygons, or draw them upright."
+        )
     rows = np.argsort(owners, kind="stable")[orphans:]
     return Index(
         source=file,
@@ -131,6 +137,11 @@ def _usual_objects(
     if not categories.keys() >= set(category_ids) or (shapes and not shapes.read_usual(records)):
         return None
     return np.array([owners, category_ids], dtype=np.int64)
+
+
+def _is_turned(record: Record) -> bool:
+    attributes = record.get("attributes")
+    return isinstance(attributes, dict) and attributes.get("rotation") not in (None, 0, 180, 360)
 
 
 def _image(record: Record, needs_file: bool) -> tuple[ImageId, str, list[int]]:

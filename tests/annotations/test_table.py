@@ -117,3 +117,11 @@ def test_a_table_of_boxes_is_not_read_as_labels():
         read("filename,class,xmin,ymin,xmax,ymax\n3.png,no,1,1,4,4\n")
     with pytest.raises(UserError, match="has the column xmin"):
         labels_in("d/labels.csv")
+
+
+def test_a_column_of_ids_does_not_quietly_become_the_classes(caplog):
+    for number in range(10):
+        write_image(f"d/{number}.png")
+    write("d/files.csv", "id,filename\n" + "".join(f"{100 + n},{n}.png\n" for n in range(10)))
+    labels_in()
+    assert "each of its 10 rows has a class of its own" in caplog.text

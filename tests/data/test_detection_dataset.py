@@ -15,7 +15,7 @@ from framework import UserError
 from framework.annotations.keypoints import flip_pairs, oks_sigmas
 from framework.annotations.masks import pack_mask
 from framework.data.detection_dataset import DetectionDataset
-from tests.block_files import CORNERS, block_record
+from tests.block_files import CORNERS, block_record, edit_blocks
 
 BLOCKS = [(2, 3, 20, 10), (15, 8, 12, 16), (30, 1, 9, 9)]
 CLEAN = {
@@ -263,3 +263,13 @@ def test_a_compressed_rle_has_to_cover_its_image(seed, density):
     assert pack_mask({"size": [300, 40], "counts": counts})[0]
     with pytest.raises(ValueError, match="add up to 12000, not to 301 × 40"):
         pack_mask({"size": [301, 40], "counts": counts})
+
+
+def test_cvats_rotated_boxes_are_counted_in_a_warning(blocks, caplog):
+    def turn(document):
+        for record, angle in zip(document["annotations"], (0.0, 30.0, 270.0), strict=False):
+            record["attributes"] = {"occluded": False, "rotation": angle}
+
+    edit_blocks("train", turn)
+    DetectionDataset(Path("blocks"))
+    assert "2 boxes have a `rotation`" in caplog.text

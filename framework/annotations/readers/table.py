@@ -32,6 +32,7 @@ _SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid")
 _SPLIT_OF_FLAG = {"false": "train", "0": "train", "true": "val", "1": "val"}  # for fastai's `is_valid`
 _BOX_HEADINGS = {"xmin", "x1", "bbox", "bboxx", "xcenter", "regionshapeattributes"}
 _ROWS_LOOKED_AT = 50
+_SUSPICIOUSLY_MANY = 10
 _EXAMPLE = "A table has the columns `file` and `label`, and may have `split`."
 
 
@@ -92,6 +93,11 @@ class Table:
                 given = some_of(f"{label!r} on line {number}" for label, number in lines.items())
                 index.error(f"{file}: {name} has several labels, {given}. An image has one class.")
             index.add_image(name, next(iter(lines)))
+        if len(classes) == len(rows) >= _SUSPICIOUSLY_MANY:
+            index.repair(
+                f"{file}: each of its {len(rows)} rows has a class of its own, such as {min(classes)[:40]!r}. "
+                "Does that column hold ids or boxes, and not labels?"
+            )
         if repeats:
             index.repair(f"{file}: {repeats} rows repeat another, and were left out.")
 
