@@ -5,5 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["framework", "framework.*"]), "framework.recipes"],
     package_dir={"framework": "framework", "framework.recipes": "configs"},
-    package_data={"framework": ["py.typed"], "framework.recipes": ["*.yaml", "bases/*.yaml"]},
+    package_data={
+        "framework": ["py.typed"],
+        "framework.workbench": ["templates/**/*"],
+        "framework.recipes": ["*.yaml", "bases/*.yaml"],
+    },
 )

@@ -20,6 +20,7 @@ _EXPORTS = {
     "TRANSFORMS": "registry",
     "Hook": "engine.hook",
     "ImageBatch": "structures",
+    "Predictor": "workbench.predictor",
     "Prefetcher": "data.prefetcher",
     "Runner": "engine.runner",
     "UserError": "errors",
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from framework.solver.build import make_optimizer as make_optimizer
     from framework.structures import ImageBatch as ImageBatch
     from framework.training import train as train
+    from framework.workbench.predictor import Predictor as Predictor
 
 
 def __getattr__(name: str) -> Any:

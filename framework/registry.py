@@ -80,6 +80,9 @@ class Registry:
             import_module(module)
         return self._built_in | self._plugins
 
+    def is_from_plugin(self, name: str) -> bool:
+        return name in self._plugins
+
     def __contains__(self, name: object) -> bool:
         return name in self.entries()
 

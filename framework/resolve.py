@@ -34,7 +34,7 @@ from framework.weights.sources import is_local
 def resolved(cfg: Config) -> Config:
     """A frozen copy with its plugins imported, every NAME and ARGS checked and converted, and its paths absolute."""
     cfg = cfg.thawed()
-    cfg.PLUGINS = [locate_plugin(str(plugin), Path()) for plugin in cfg.PLUGINS]
+    cfg.PLUGINS = [locate_plugin(str(plugin)) for plugin in cfg.PLUGINS]
     import_plugins(cfg.PLUGINS)
     if cfg.DATASETS.HOLDOUT >= 1:
         raise UserError(f"{cfg.DATASETS.where('HOLDOUT')} is a share of the images, from 0 to under 1, such as 0.2.")

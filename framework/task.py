@@ -1,10 +1,11 @@
 """What a config's model does, as the data and the evaluation need to know it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from framework.components import Component
 from framework.config.node import Config
-from framework.registry import MODELS
+from framework.registry import BACKBONES, MODELS, PARTS, TRANSFORMS, Registry, maker_name
 
 
 @dataclass(frozen=True)
@@ -36,3 +37,13 @@ def task_of(cfg: Config) -> Task:
 def model_option(cfg: Config, name: str, chosen: bool | None) -> bool:
     """`chosen` in the config, or else as the model is registered."""
     return bool(Component(MODELS, cfg.MODEL).entry.options[name] if chosen is None else chosen)
+
+
+def needed_to_predict(cfg: Config) -> Iterator[tuple[Registry, str]]:
+    """The components of the model and of its test transforms. The model comes first, and has to be registered."""
+    yield MODELS, cfg.MODEL.NAME
+    model = Component(MODELS, cfg.MODEL)
+    if model.takes("backbone"):
+        yield BACKBONES, cfg.MODEL.BACKBONE.NAME
+    yield from ((registry, cfg.MODEL[key].NAME) for key, registry in PARTS.items() if model.takes(maker_name(key)))
+    yield from ((TRANSFORMS, choice.NAME) for choice in cfg.INPUT.TEST_TRANSFORMS)

@@ -40,6 +40,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs NVIDIA's apex, built for CUDA")
     if item.get_closest_marker("mpi") and not shutil.which("mpirun"):
         pytest.skip("needs Open MPI's mpirun")
+    if item.get_closest_marker("chromium") and not shutil.which("chromium"):
+        pytest.skip("needs the Chromium browser, as `chromium`")
     if item.get_closest_marker("real_data") and not _DATA:
         pytest.skip("needs VISIONRIG_TEST_DATA: a folder with COCO in coco/")
 

@@ -7,11 +7,20 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from framework import __version__
-from framework.cli import check_data, download, list_components, sagemaker_job, score, train
+from framework.cli import check_data, download, export, list_components, predict, report, sagemaker_job, score, train
 from framework.distributed.platforms import sagemaker
 from framework.errors import print_failure
 
-_COMMANDS = {"train": train, "check-data": check_data, "score": score, "list": list_components, "download": download}
+_COMMANDS = {
+    "train": train,
+    "check-data": check_data,
+    "predict": predict,
+    "export": export,
+    "report": report,
+    "score": score,
+    "list": list_components,
+    "download": download,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -150,7 +150,7 @@ class Config(CfgNode):
                 self["ARGS"] = {}
             if name == "PLUGINS" and self._keys is not None:
                 # A base's components still need the base's plugins.
-                added = [locate_plugin(plugin, Path()) for plugin in self.PLUGINS]
+                added = [locate_plugin(plugin) for plugin in self.PLUGINS]
                 dict.__setitem__(self, name, list(dict.fromkeys([*current, *added])))
 
     def _put_in_list(self, name: str, rest: str, value: Any, origin: str) -> None:

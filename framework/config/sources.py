@@ -52,7 +52,7 @@ def read_with_bases(path: Path) -> list[Section]:
             raise UserError(f"{where}more than {MAX_BASES} bases, the limit.")
 
 
-def locate_plugin(plugin: str, folder: Path) -> str:
+def locate_plugin(plugin: str, folder: Path = Path()) -> str:
     """An absolute path, unless `plugin` can only be a module's name."""
     path = folder / os.path.expanduser(plugin)
     if not path.exists() and path.with_name(f"{path.name}.py").is_file():

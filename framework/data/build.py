@@ -41,7 +41,7 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
     sampler = _sampler(cfg, dataset)
     workers = _workers(cfg, dataset, training_sample_maker(cfg, dataset), is_training=True)
     return TrainingLoader(
-        dataset, sampler, workers, _pixel_format(cfg, "DATASETS.TRAIN"), run_length(cfg, sampler.iters_per_epoch)
+        dataset, sampler, workers, pixel_format(cfg, "DATASETS.TRAIN"), run_length(cfg, sampler.iters_per_epoch)
     )
 
 
@@ -50,16 +50,22 @@ def training_sample_maker(cfg: Config, dataset: Dataset) -> SampleMaker:
     return _sample_maker(cfg, transforms, _flip_pairs(cfg, dataset))
 
 
-def make_evaluation_loader(cfg: Config, dataset: Dataset) -> EvaluationLoader:
-    plans = evaluation_plans(len(dataset), cfg.TEST.IMS_PER_BATCH, cfg.SEED)
+def evaluation_sample_maker(cfg: Config) -> SampleMaker:
     transforms = _transforms(cfg, cfg.INPUT.TEST_TRANSFORMS, [cfg.INPUT.MIN_SIZE_TEST], cfg.INPUT.MAX_SIZE_TEST)
-    samples = _sample_maker(cfg, transforms, ())
-    if task_of(cfg).detects and transforms:
+    return _sample_maker(cfg, transforms, ())
+
+
+def make_evaluation_loader(cfg: Config, dataset: Dataset, for_losses: bool = False) -> EvaluationLoader:
+    """`for_losses` gives a detector's targets as training does: in the pixels of its input."""
+    # Padding moves a detector's predictions, so an image shares a batch only with those of its own size.
+    sizes = dataset.sizes() if task_of(cfg).detects else [()] * len(dataset)
+    plans, samples = evaluation_plans(sizes, cfg.TEST.IMS_PER_BATCH, cfg.SEED), evaluation_sample_maker(cfg)
+    if task_of(cfg).detects and samples.transforms:
         # Transforms that cannot be undone are refused now, and not at the first evaluation.
         with keeping_random_state():
             BatchMaker(dataset, samples.for_detector_test, collate_detection)(plans[0])
-    workers = _workers(cfg, dataset, samples, is_training=False)
-    return EvaluationLoader(plans, workers, _pixel_format(cfg, "DATASETS.TEST"))
+    workers = _workers(cfg, dataset, samples, is_training=False, for_losses=for_losses)
+    return EvaluationLoader(plans, workers, pixel_format(cfg, "DATASETS.TEST"))
 
 
 def memory_format(cfg: Config) -> torch.memory_format:
@@ -96,7 +102,7 @@ def _flip_pairs(cfg: Config, dataset: Dataset) -> list[tuple[int, int]]:
     return pairs
 
 
-def _pixel_format(cfg: Config, source: str) -> PixelFormat:
+def pixel_format(cfg: Config, source: str) -> PixelFormat:
     mean, std = tuple(cfg.MODEL.PIXEL_MEAN), tuple(cfg.MODEL.PIXEL_STD)
     if len(mean) != len(std) or not std:
         raise UserError(f"{cfg.MODEL.where('PIXEL_MEAN')} and MODEL.PIXEL_STD need one value each for every channel.")
@@ -120,11 +126,13 @@ def _sample_maker(cfg: Config, transforms: list[Any], pairs: Sequence[tuple[int,
     )
 
 
-def _workers(cfg: Config, dataset: Dataset, samples: SampleMaker, is_training: bool) -> Workers:
+def _workers(
+    cfg: Config, dataset: Dataset, samples: SampleMaker, is_training: bool, for_losses: bool = True
+) -> Workers:
     raise_open_file_limit()
     count = cfg.DATALOADER.NUM_WORKERS
     if task_of(cfg).detects:
-        make_sample = samples.for_detector if is_training else samples.for_detector_test
+        make_sample = samples.for_detector if for_losses else samples.for_detector_test
         make = BatchMaker(dataset, make_sample, collate_detection, is_training)
     elif slicer := slicer_for(dataset, samples.transforms, samples.channels):
         # Slicing a batch is quicker than fetching one from another process.

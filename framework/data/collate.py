@@ -32,7 +32,7 @@ def collate_classification(samples: Sequence[Sample], name: Namer, num_classes: 
             labels.append(-1)
         if not 0 <= labels[-1] < num_classes:
             raise UserError(f"{name(place)} has the label {target!r}, not an integer from 0 to {num_classes - 1}.")
-    return _padded([image for image, _ in samples]), torch.tensor(labels, dtype=torch.int64)
+    return padded_batch([image for image, _ in samples]), torch.tensor(labels, dtype=torch.int64)
 
 
 def collate_detection(samples: Sequence[Sample], name: Namer, num_classes: int) -> tuple[ImageBatch, list[Any]]:
@@ -46,7 +46,7 @@ def collate_detection(samples: Sequence[Sample], name: Namer, num_classes: int) 
             )
     images = [image for image, _ in samples]
     sizes = [(image.shape[1], image.shape[2]) for image in images]
-    return ImageBatch(_padded(images), sizes), [_shared(target) for _, target in samples]
+    return ImageBatch(padded_batch(images), sizes), [_shared(target) for _, target in samples]
 
 
 def _shared(target: Any) -> Any:
@@ -64,7 +64,7 @@ def in_shared_memory(tensor: Tensor) -> Tensor:
         ) from None
 
 
-def _padded(images: list[Tensor]) -> Tensor:
+def padded_batch(images: list[Tensor]) -> Tensor:
     channels, height, width = (max(image.shape[axis] for image in images) for axis in range(3))
     batch = torch.zeros(len(images), height, width, channels, dtype=images[0].dtype)
     batch = in_shared_memory(batch).permute(0, 3, 1, 2)

@@ -80,14 +80,15 @@ class Dataset:
 
     def aspect_groups(self) -> NDArray[np.int64]:
         """For each sample, 1 if it is taller than wide, 0 if not, and 2 if its dataset does not tell."""
-        return np.array(
-            [
-                operator.gt(*part.samples.size_of(position)) if hasattr(part.samples, "size_of") else 2
-                for part in self.parts
-                for position in range(len(part.samples))
-            ],
-            dtype=np.int64,
-        )
+        return np.array([operator.gt(*size) if size else 2 for size in self.sizes()], dtype=np.int64)
+
+    def sizes(self) -> list[tuple[int, ...] | None]:
+        """Each sample's height and width, or None if its dataset does not tell."""
+        return [
+            tuple(map(int, part.samples.size_of(position))) if hasattr(part.samples, "size_of") else None
+            for part in self.parts
+            for position in range(len(part.samples))
+        ]
 
     def image_labels(self) -> list[list[int]]:
         """The labels in each sample, without loading it."""

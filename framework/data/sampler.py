@@ -1,7 +1,8 @@
 """Which samples make up a batch."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -101,7 +102,20 @@ def repeat_factors(labels: Sequence[Iterable[int]], threshold: float) -> NDArray
     return np.maximum(1, np.sqrt(threshold * len(labels) / rarest))
 
 
-def evaluation_plans(length: int, batch_size: int, seed: int) -> list[BatchPlan]:
-    """Every sample once, in order. The ranks take these batches whole, so none depends on how many ranks there are."""
-    batches = [range(first, min(first + batch_size, length)) for first in range(0, length, batch_size)]
-    return [BatchPlan(list(batch), (seed, "test"), batch[0], len(batch)) for batch in batches]
+def evaluation_plans(sizes: Sequence[Hashable], batch_size: int, seed: int) -> list[BatchPlan]:
+    """Every sample once. The ranks take these batches whole, so none depends on how many ranks there are."""
+    batches = batches_of_alike(sizes, batch_size)
+    firsts = itertools.accumulate(map(len, batches), initial=0)
+    return [BatchPlan(batch, (seed, "test"), first, len(batch)) for batch, first in zip(batches, firsts, strict=False)]
+
+
+def batches_of_alike(sizes: Sequence[Hashable], batch_size: int) -> list[list[int]]:
+    """Positions that have the same size, in the order of each batch's first. One whose size is None is alone."""
+    batches: list[list[int]] = []
+    filling: dict[Hashable, list[int]] = {}
+    for position, size in enumerate(sizes):
+        if size is None or size not in filling or len(filling[size]) == batch_size:
+            filling[size] = []
+            batches.append(filling[size])
+        filling[size].append(position)
+    return batches

@@ -27,10 +27,7 @@ class SampleMaker:
     flip_pairs: Sequence[tuple[int, int]] = ()
 
     def for_classifier(self, dataset: Dataset, index: int) -> Sample:
-        sample = self._pair(dataset[index], "the dataset")
-        for transform in self.transforms:
-            sample = self._pair(transform(sample), "a transform")
-        return self._finished(*sample)
+        return self._labelled(self._pair(dataset[index], "the dataset"))
 
     def for_detector(self, dataset: Dataset, index: int) -> Sample:
         image, target = self._pair(dataset[index], "the dataset")
@@ -45,9 +42,23 @@ class SampleMaker:
         else:
             image, target = self._pair(dataset[index], "the dataset")
             truth = _truth(self._with_needs(objects.checked(target, _size(image))), index, _size(image))
+        image, frame = self._framed(image)
+        return image, frames.FramedTruth(frame, truth)
+
+    def for_prediction(self, image: Any, detects: bool) -> Sample:
+        """As a test image is prepared. A detector's comes with its frame."""
+        image = as_tensor(image, self.channels)
+        return self._framed(image) if detects else self._labelled((image, 0))
+
+    def _labelled(self, sample: Sample) -> Sample:
+        for transform in self.transforms:
+            sample = self._pair(transform(sample), "a transform")
+        return self._finished(*sample)
+
+    def _framed(self, image: Tensor) -> Sample:
         size = _size(image)
         image, probe = self._transformed(image, frames.probe(size))
-        return self._finished(image, frames.FramedTruth(frames.frame_of(probe, size), truth))
+        return self._finished(image, frames.frame_of(probe, size))
 
     def _transformed(self, image: Tensor, target: objects.Target) -> Sample:
         for transform in self.transforms:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.data.frames import FramedTruth
-from framework.evaluation.restoring import restored
+from framework.data.frames import Frame, FramedTruth
+from framework.evaluation.restoring import Detections, restored
 from framework.solver.precision import Precision
 from framework.structures import ImageBatch, map_tensors
 
 
-def classify(model: nn.Module, images: Tensor, targets: Tensor, precision: Precision) -> tuple[Any, Any]:
+def classify(model: nn.Module, images: Any, targets: Tensor | None, precision: Precision) -> tuple[Any, Any]:
     with precision.autocast():
         logits = model(images)
     return map_tensors(_on_host, (logits, targets))
@@ -23,14 +23,20 @@ def detect(
     model: nn.Module, images: ImageBatch, targets: list[FramedTruth], precision: Precision, num_classes: int
 ) -> tuple[Any, Any]:
     """Both are in the original images' pixels."""
-    options = {"box_masks": True} if "box_masks" in inspect.signature(model.forward).parameters else {}
-    with precision.autocast():
-        predictions = model(images, **options)
     truths = [
         {key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in target.truth.items()}
         for target in targets
     ]
-    return restored(map_tensors(_on_host, predictions), images, [each.frame for each in targets], num_classes), truths
+    return find_objects(model, images, [each.frame for each in targets], precision, num_classes), truths
+
+
+def find_objects(
+    model: nn.Module, images: Any, frames: list[Frame], precision: Precision, num_classes: int
+) -> list[Detections]:
+    options = {"box_masks": True} if "box_masks" in inspect.signature(model.forward).parameters else {}
+    with precision.autocast():
+        predictions = model(images, **options)
+    return restored(map_tensors(_on_host, predictions), images, frames, num_classes)
 
 
 def _on_host(tensor: Tensor) -> Tensor:

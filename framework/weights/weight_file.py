@@ -1,6 +1,6 @@
 """Reading weight files of any common shape, and writing ours."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,12 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
+from framework.config.node import stored_cfg
 from framework.distributed import group
 from framework.distributed.shards import is_sharded, whole
 from framework.errors import UserError, some_of
 from framework.structures import Place, host_copy, map_placed_tensors
-from framework.task import Vocabulary
+from framework.task import Vocabulary, needed_to_predict
 from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
 from framework.weights.torch_file import check_format, load_plain, save_plain
@@ -24,12 +25,16 @@ _STATE_KEYS = ("model", "state_dict", "model_state_dict")
 
 @dataclass(frozen=True)
 class Weights:
-    """`vocabulary` and `config` are known only for the files that Visionrig writes."""
+    """`vocabulary` and `config` are known only for the files that Visionrig writes.
+
+    `from_plugins` has the kind and the name of each component that a plugin gave to the model or its test transforms.
+    """
 
     source: str
     state: Mapping[str, Any]
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     config: dict[str, Any] | None = None
+    from_plugins: Sequence[list[str]] = ()
 
 
 def read_weights(source: str) -> Weights:
@@ -45,7 +50,7 @@ def read_weights(source: str) -> Weights:
     if not (isinstance(content.get("format"), int) and {"model", "config", "classes"} <= content.keys()):
         return Weights(source, state)
     check_format(content, FORMAT, path)
-    return Weights(source, state, stored_vocabulary(content), content["config"])
+    return Weights(source, state, stored_vocabulary(content), content["config"], content.get("from_plugins", ()))
 
 
 def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:
@@ -53,8 +58,13 @@ def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:
 
 
 def weight_file_content(state: dict[str, Any], config: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
-    keypoints = {"keypoints": vocabulary.keypoints} if vocabulary.keypoints else {}
-    return {"format": FORMAT, "model": state, "config": config, "classes": vocabulary.classes, **keypoints}
+    needed = needed_to_predict(stored_cfg(config))
+    optional = {
+        "keypoints": vocabulary.keypoints,
+        "from_plugins": [[registry.kind, name] for registry, name in needed if registry.is_from_plugin(name)],
+    }
+    content = {"format": FORMAT, "model": state, "config": config, "classes": vocabulary.classes}
+    return content | {key: value for key, value in optional.items() if value}
 
 
 def whole_weights(model: nn.Module) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def drawn(picture: Picture, scale: float = 1.0) -> Image.Image:
     image = picture.image.convert("RGB").resize(size, Image.Resampling.BILINEAR)
     for mark in picture.marks:
         if mark.mask is not None:
-            cover = Image.fromarray(np.where(mark.mask, 100, 0).astype(np.uint8)).resize(
+            cover = Image.fromarray(np.where(np.asarray(mark.mask), 100, 0).astype(np.uint8)).resize(
                 size, Image.Resampling.BILINEAR
             )
             image.paste(colour(mark.label), mask=cover)
@@ -64,6 +64,21 @@ def drawn(picture: Picture, scale: float = 1.0) -> Image.Image:
         pen.rectangle([left, top, left + width, top + height], fill=colour(mark.label))
         pen.text((left + 2, top), text, fill="black", font=font)
     return image
+
+
+def captioned(image: Image.Image, scores: Sequence[tuple[str, float]]) -> Image.Image:
+    """With a line under it for each class, over a bar as long as its score."""
+    font = _font(max(14, image.width // 40))
+    width, line = max(image.width, _CELL[0]), round(font.size * 1.6)
+    page = Image.new("RGB", (width, image.height + line * len(scores)), "white")
+    page.paste(image, ((width - image.width) // 2, 0))
+    pen = ImageDraw.Draw(page)
+    for number, (name, score) in enumerate(scores):
+        top, share = image.height + number * line, f"{score:.1%}"
+        pen.rectangle([0, top + 1, score * width, top + line - 2], fill=(174, 209, 245))
+        pen.text((6, top + line / 2), _fitted(name, font, width - 24 - font.getlength(share)), "black", font, "lm")
+        pen.text((width - 6, top + line / 2), share, "black", font, "rm")
+    return page
 
 
 def fitted_to_sheet(picture: Picture) -> Picture:

@@ -33,7 +33,9 @@ def test_the_order_differs_by_epoch_and_by_seed():
 
 @given(lengths, batch_sizes)
 def test_evaluation_takes_every_sample_once_in_order(length, batch_size):
-    assert [index for plan in evaluation_plans(length, batch_size, 0) for index in plan.indices] == list(range(length))
+    assert [index for plan in evaluation_plans([()] * length, batch_size, 0) for index in plan.indices] == list(
+        range(length)
+    )
 
 
 def epoch_of(sampler, epoch):

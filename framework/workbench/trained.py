@@ -1,0 +1,61 @@
+"""A model from its weight file alone."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from framework.config.node import Config, stored_cfg
+from framework.config.opt_level import precision_name
+from framework.config.sources import locate_plugin
+from framework.errors import UserError, some_of
+from framework.modeling.build import build_trained_model
+from framework.plugins import import_plugins
+from framework.seeding import keeping_random_state
+from framework.task import Vocabulary, needed_to_predict
+from framework.weights.weight_file import Weights, read_weights
+
+PathName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`cfg` is the run's own, for one process on this machine. `model` is on its device, in evaluation mode."""
+
+    cfg: Config
+    model: nn.Module
+    vocabulary: Vocabulary
+
+
+def load_trained(source: PathName, plugins: Sequence[PathName] | PathName = (), device: str = "auto") -> Trained:
+    """The file's own PLUGINS are never imported: a weight file runs no code."""
+    weights = read_weights(os.fspath(source))
+    if weights.config is None:
+        raise UserError(
+            f"{weights.source} holds tensors alone, which do not say what model they are for. Give a file that a run "
+            "wrote, such as model_final.pth. To make one from these, train with them as MODEL.WEIGHTS."
+        )
+    cfg = stored_cfg(weights.config)
+    named = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    with keeping_random_state():
+        import_plugins(locate_plugin(os.fspath(plugin)) for plugin in named)
+        _require_plugins(cfg, weights)
+        # A half type that suited the training machine may be far slower on this one.
+        cfg.SOLVER.PRECISION, cfg.OPT_LEVEL = "fp32" if precision_name(cfg) == "fp32" else "auto", None
+        cfg.PLUGINS, cfg.DISTRIBUTED.STRATEGY, cfg.MODEL.DEVICE = [], "ddp", device
+        cfg.MODEL.SYNC_BN = cfg.MODEL.ACTIVATION_CHECKPOINTING = cfg.MODEL.COMPILE = False
+        cfg.freeze()
+        return Trained(cfg, build_trained_model(cfg, weights.vocabulary, weights).eval(), weights.vocabulary)
+
+
+def _require_plugins(cfg: Config, weights: Weights) -> None:
+    """Also where a built-in component has the name of the plugin's, and would quietly stand in for it."""
+    for registry, name in needed_to_predict(cfg):
+        was_plugin = [registry.kind, name] in weights.from_plugins
+        if name not in registry or (was_plugin and not registry.is_from_plugin(name)):
+            files = f" Its run had the PLUGINS {some_of(cfg.PLUGINS)}." if cfg.PLUGINS else ""
+            raise UserError(
+                f"{weights.source} needs the {registry.kind} {name!r} of a plugin, and a weight file never imports "
+                f"code by itself. Name the plugin's file with --plugins or, in Python, `plugins`.{files}"
+            )
