@@ -46,7 +46,7 @@ def build_evaluation(
             if isinstance(evaluator, CocoEvaluator):
                 evaluator.announce()
         loader = make_evaluation_loader(cfg, dataset)
-        sets.append(EvaluationSet(f"{name}/" if sets else "", loader, make_evaluators, dataset.fingerprint))
+        sets.append(EvaluationSet(f"{name}/" if sets else "", loader, make_evaluators, dataset))
     predict = functools.partial(detect, num_classes=len(vocabulary.classes)) if task_of(cfg).detects else classify
     return Evaluation(sets, predict, make_precision(cfg, choose_device(cfg))), vocabulary
 

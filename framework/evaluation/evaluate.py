@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.data.datasets import Dataset
 from framework.data.loader import EvaluationLoader
 from framework.data.prefetcher import Prefetcher
 from framework.distributed import group
@@ -28,7 +29,7 @@ class EvaluationSet:
     prefix: str
     loader: EvaluationLoader
     make_evaluators: Callable[[], list[Any]]
-    fingerprint: str
+    dataset: Dataset
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def hooks_of_run(cfg: Config, dataset: Dataset | None, saved: RunRecord | None, 
     evaluation = None
     if cfg.DATASETS.TEST:
         evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder, dataset)
-        fingerprint = " ".join([fingerprint, *(test_set.fingerprint for test_set in evaluation.sets)])
+        fingerprint = " ".join([fingerprint, *(test_set.dataset.fingerprint for test_set in evaluation.sets)])
     if saved:
         refuse_changed_data(saved, fingerprint, cfg)
     supplied = {
