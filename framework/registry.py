@@ -126,6 +126,7 @@ DATASETS = Registry(
         "framework.data.detection_dataset",
         "framework.data.cifar10",
         "framework.data.mnist",
+        "framework.data.shapes",
     ),
     supplied=("root", "training_classes"),
     options={"folder": "", "_supplied": (), "_replaces_root": ""},
@@ -159,18 +160,23 @@ LR_SCHEDULERS = Registry(
 STEPS = Registry(
     "step function",
     built_in=("framework.engine.step", "framework.engine.mixing"),
-    options={"_supplied": ()},
+    supplied=("num_classes", "classes", "device", "pixel_mean", "pixel_std"),
     called_with=("model", "batch"),
 )
 HOOKS = Registry(
     "hook",
     built_in=(
         "framework.hooks.checkpoint",
+        "framework.hooks.early_stopping",
         "framework.hooks.evaluation",
         "framework.hooks.finite_guard",
+        "framework.hooks.freeze",
         "framework.hooks.logger",
+        "framework.hooks.moving_average",
         "framework.hooks.native_call",
+        "framework.hooks.profiler",
         "framework.hooks.throughput",
+        "framework.hooks.validation_loss",
     ),
     supplied=("output_dir", "classes"),
     # What the default hooks alone are given. A plugin's `period` must keep its own default.

@@ -12,7 +12,6 @@ from framework.checkpoint.changes import continued_config
 from framework.checkpoint.lock import only_run
 from framework.checkpoint.record import FINAL_WEIGHTS, RunRecord
 from framework.checkpoint.resume import first_world_size, saved_record
-from framework.components import Component
 from framework.config.derived import output_dir, run_length
 from framework.config.node import Config, get_cfg, stored_cfg
 from framework.config.opt_level import describe_opt_level
@@ -26,6 +25,7 @@ from framework.distributed.environment import placement
 from framework.distributed.joining import process_group
 from framework.distributed.platforms.torchrun import elastic_advice
 from framework.engine.runner import Runner
+from framework.engine.step import build_step
 from framework.errors import UserError, naming_a_full_disk
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
@@ -34,7 +34,7 @@ from framework.log import logger
 from framework.modeling.build import build_blank_model, build_starting_model, build_trained_model
 from framework.process import tune_malloc
 from framework.provenance import describe_setting
-from framework.registry import PARTS, STEPS
+from framework.registry import PARTS
 from framework.resolve import resolved
 from framework.seeding import reseed
 from framework.solver.build import make_lr_scheduler, make_optimizer
@@ -72,7 +72,7 @@ def _train(cfg: Config, device: torch.device, saved: RunRecord | None, first_siz
     model = build_blank_model(cfg, vocabulary) if saved else build_starting_model(cfg, vocabulary)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer, loader.iters_per_epoch)
-    step = Component(STEPS, cfg.SOLVER.STEP).build(num_classes=len(loader.classes))
+    step = build_step(cfg, loader.classes, device)
     runner = Runner(model, step, cfg, device, optimizer, scheduler)
     for hook in hooks:
         runner.register_hook(hook, hook.priority)

@@ -1,9 +1,9 @@
-"""A small dataset of coloured shapes in COCO's layout, for trying the framework with no download."""
+"""Images of coloured shapes, and a dataset of them in COCO's layout, for trying the framework with no download."""
 
 import json
 import random
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
@@ -39,11 +39,36 @@ def _draw_split(folder: Path, count: int, rng: random.Random) -> dict[str, Any]:
     return {"images": images, "annotations": annotations, "categories": categories}
 
 
+class Drawn(NamedTuple):
+    label: int
+    x: int
+    y: int
+    side: int
+    mask: Image.Image
+
+
+def draw_scene(split: str, number: int, size: tuple[int, int], several: bool) -> tuple[Image.Image, list[Drawn]]:
+    """One shape or, if `several`, up to three, each in a quarter of its own. The same every time."""
+    rng = random.Random(f"{split} {number}")
+    image, shapes = Image.new("RGB", size[::-1], _colour(rng, 0, 90)), []
+    cells = 2 if several else 1  # a side
+    height, width = (side // cells for side in size)
+    for place, cell in enumerate(rng.sample(range(cells**2), 1 + number % 3 * several)):
+        side, label = round(min(height, width) * rng.uniform(0.55, 0.9)), (number + place) % len(SHAPES)
+        x = cell % cells * width + rng.randint(0, width - side)
+        y = cell // cells * height + rng.randint(0, height - side)
+        mask = Image.new("1", image.size)
+        _draw(ImageDraw.Draw(mask), SHAPES[label], x, y, side, 1)
+        image.paste(_colour(rng, 140, 255), mask=mask)
+        shapes.append(Drawn(label, x, y, side, mask))
+    return image, shapes
+
+
 def _colour(rng: random.Random, low: int, high: int) -> tuple[int, ...]:
     return tuple(rng.randint(low, high) for _ in range(3))
 
 
-def _draw(canvas: ImageDraw.ImageDraw, shape: str, x: int, y: int, side: int, colour: tuple[int, ...]) -> None:
+def _draw(canvas: ImageDraw.ImageDraw, shape: str, x: int, y: int, side: int, colour: Any) -> None:
     right, bottom, third = x + side - 1, y + side - 1, side // 3
     if shape == "disc":
         canvas.ellipse((x, y, right, bottom), colour)

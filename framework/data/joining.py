@@ -94,6 +94,7 @@ def _construct(cfg: Config, choice: Config, classes: Sequence[str] | None, holds
         samples = component.build(
             root=root,
             training_classes=classes,
+            detects=task.detects,
             with_masks=task.masks,
             with_keypoints=task.keypoints,
             holdout=cfg.DATASETS.HOLDOUT if holds_out else 0.0,

@@ -6,6 +6,7 @@ from framework.annotations.layouts import NoLayout, recognise
 from framework.annotations.splits import role_of
 from framework.config.node import Config
 from framework.log import logger
+from framework.task import task_of
 
 # What gives away the datasets that have files of their own kind.
 _MARKS = {
@@ -16,18 +17,20 @@ _MARKS = {
 
 
 def fit_datasets_to(cfg: Config, root: Path) -> None:
-    """Puts the built-in classification dataset that can read `root` in place of one that cannot."""
+    """Puts the built-in dataset that can read `root` in place of one that cannot."""
     choices = [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]
     names = {choice.NAME for choice in choices}
     if len(names) != 1 or any(choice.ARGS.keys() - {"split"} for choice in choices):
         return
     (own,) = names
-    if own not in (*_MARKS, "classification") or (fitting := _fitting(cfg, root, own)) == own:
+    if own == "shapes":
+        fitting = "detection" if task_of(cfg).detects else _fitting(cfg, root, "classification")
+    elif own not in (*_MARKS, "classification") or (fitting := _fitting(cfg, root, own)) == own:
         return
     logger.info(f"{root} is read by the dataset {fitting!r}, in place of the config's {own!r}.")
     for choice in choices:
         role = role_of(str(choice.ARGS.get("split", "train")))
-        split = "train" if role == "train" else "val" if fitting == "classification" else "test"
+        split = "train" if role == "train" else "val" if fitting in ("classification", "detection") else "test"
         choice.merge_from_other_cfg({"NAME": fitting, "ARGS": {"split": split}})
 
 

@@ -1,6 +1,6 @@
 """The process group. With one process, each collective here is a plain call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -73,10 +73,15 @@ def from_main(function: Callable[[], T]) -> T:
 
 def share_buffers(model: nn.Module) -> None:
     """Gives every rank the buffers of rank 0, such as BatchNorm's statistics. Those are the ones that are saved."""
+    share_tensors(model.buffers())
+
+
+def share_tensors(tensors: Iterable[Tensor]) -> None:
+    """Overwrites them with rank 0's."""
     if world_size() == 1:
         return
     by_kind: dict[object, list[Tensor]] = {}
-    for buffer in model.buffers():
+    for buffer in tensors:
         by_kind.setdefault((buffer.dtype, buffer.device), []).append(buffer)
     for buffers in by_kind.values():
         packed = torch.cat([buffer.flatten() for buffer in buffers])

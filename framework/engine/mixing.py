@@ -10,19 +10,19 @@ from framework.errors import UserError
 from framework.registry import STEPS
 
 
-@STEPS.register("mixup", _supplied=("num_classes",))
+@STEPS.register("mixup")
 def mixup(model: nn.Module, batch: Any, num_classes: int, alpha: float = 0.2, p: float = 1.0) -> dict[str, Tensor]:
     """MixUp: with the probability `p`, each image is blended with another, by a share from Beta(alpha, alpha)."""
     return _step(model, batch, v2.MixUp, num_classes, alpha, p)
 
 
-@STEPS.register("cutmix", _supplied=("num_classes",))
+@STEPS.register("cutmix")
 def cutmix(model: nn.Module, batch: Any, num_classes: int, alpha: float = 1.0, p: float = 1.0) -> dict[str, Tensor]:
     """CutMix: with the probability `p`, each image gets a rectangle of another."""
     return _step(model, batch, v2.CutMix, num_classes, alpha, p)
 
 
-@STEPS.register("mixup_or_cutmix", _supplied=("num_classes",))
+@STEPS.register("mixup_or_cutmix")
 def mixup_or_cutmix(
     model: nn.Module, batch: Any, num_classes: int, mixup_alpha: float = 0.2, cutmix_alpha: float = 1.0, p: float = 1.0
 ) -> dict[str, Tensor]:

@@ -56,7 +56,7 @@ class Updater:
         try:
             with self._strategy.for_pass(number, count) as model, guard:
                 with self._precision.autocast():
-                    losses = _checked(self._step(model, part))
+                    losses = checked_losses(self._step(model, part))
                 first, *others = losses.values()
                 total = sum(others, first)
                 self._strategy.backward(self.scaler.scale(total if part.weight == 1 else total * part.weight))
@@ -78,7 +78,7 @@ def _memory_advice(images: int, error: Exception) -> str:
     return f"Out of memory, in a pass of {max(images, 1)} of the batch's images. {remedy} PyTorch says: {error}"
 
 
-def _checked(losses: Any) -> dict[str, Tensor]:
+def checked_losses(losses: Any) -> dict[str, Tensor]:
     if not isinstance(losses, Mapping) or not losses:
         raise UserError(
             f'In training, a model or step returns named losses, such as {{"loss_cls": loss}}, '

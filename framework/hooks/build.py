@@ -51,6 +51,10 @@ def hooks_of_run(cfg: Config, dataset: Dataset | None, saved: RunRecord | None, 
         fingerprint = " ".join([fingerprint, *(test_set.dataset.fingerprint for test_set in evaluation.sets)])
     if saved:
         refuse_changed_data(saved, fingerprint, cfg)
+    named = {choice.NAME for choice in cfg.HOOKS}
+    result_names = evaluation.metric_names() if evaluation else None
+    if evaluation and result_names and "validation_loss" in named:
+        result_names += [test_set.prefix + "total_loss" for test_set in evaluation.sets]
     supplied = {
         "output_dir": folder,
         "classes": vocabulary.classes,
@@ -59,8 +63,8 @@ def hooks_of_run(cfg: Config, dataset: Dataset | None, saved: RunRecord | None, 
         "evaluation": evaluation,
         "eval_period": cfg.TEST.EVAL_PERIOD,
         "best_metric": cfg.TEST.BEST_METRIC,
+        "result_names": result_names,
     }
-    named = {choice.NAME for choice in cfg.HOOKS}
     choices = cfg.choices("HOOKS", [*(name for name in _DEFAULTS if name not in named), *cfg.HOOKS])
     hooks = [_build(choice, supplied) for choice in choices if evaluation or choice.NAME != "evaluation"]
     return sorted(hooks, key=lambda hook: hook.priority)

@@ -107,7 +107,9 @@ class Checkpoint(Hook):
 
     def _write_final_weights(self, runner: Runner) -> None:
         runner.call("before_save")
+        runner.call("at_weights_wanted")
         state = write_weights(self._folder / FINAL_WEIGHTS, runner.model, self._record.config, self._record.vocabulary)
+        runner.call("at_weights_released")
         if runner.rank == 0:
             if self._cfg.CHECKPOINT.MODEL_FILE:
                 save_plain(state, Path(self._cfg.CHECKPOINT.MODEL_FILE))

@@ -16,21 +16,27 @@ from framework.seeding import reseed
 from framework.weights.weight_file import write_weights
 
 
-@HOOKS.register("evaluation", _supplied=("evaluation", "eval_period", "best_metric", "record"))
+@HOOKS.register("evaluation", _supplied=("evaluation", "eval_period", "best_metric", "record", "result_names"))
 class Evaluate(Hook):
     """Evaluates DATASETS.TEST every period and at the end, and writes results.json and model_best.pth."""
 
     priority = "LOW"
 
     def __init__(
-        self, output_dir: Path, evaluation: Evaluation, eval_period: int, best_metric: str, record: RunRecord
+        self,
+        output_dir: Path,
+        evaluation: Evaluation,
+        eval_period: int,
+        best_metric: str,
+        record: RunRecord,
+        result_names: list[str] | None = None,
     ) -> None:
         self._folder, self._evaluation, self._period, self._record = output_dir, evaluation, eval_period, record
         self._metric = best_metric
         self._best: float | None = None
         self._latest: Results = {}
-        if names := evaluation.metric_names():
-            self._choose_metric(names)
+        if result_names:
+            self._choose_metric(result_names)
 
     def before_run(self, runner: Runner) -> None:
         runner.results = self._latest
@@ -47,12 +53,15 @@ class Evaluate(Hook):
             return
         runner.call("at_evaluation_start")
         reseed(runner.cfg.SEED, "evaluation", runner.steps_done, runner.rank, device=runner.device)
+        runner.call("at_weights_wanted")
         runner.call("before_eval")
         runner.results = self._latest = self._evaluation(runner.model, runner.stop_if_signalled)
+        runner.call("at_results")
         if self._latest:  # a test set with no annotations gives none
             self._report(runner)
             self._keep_if_best(runner)
         runner.notify("after_eval")
+        runner.call("at_weights_released")
 
     def close(self) -> None:
         self._evaluation.close()
