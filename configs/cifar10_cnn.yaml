@@ -9,6 +9,7 @@ DATASETS:
   TEST:
     - {NAME: cifar10, ARGS: {split: test}}
 INPUT:
+  SIZE: [32, 32]
   TRAIN_TRANSFORMS: [flip]
 SOLVER:
   IMS_PER_BATCH: 256

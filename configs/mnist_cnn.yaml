@@ -8,6 +8,8 @@ DATASETS:
     - {NAME: mnist, ARGS: {split: train}}
   TEST:
     - {NAME: mnist, ARGS: {split: test}}
+INPUT:
+  SIZE: [28, 28]
 SOLVER:
   IMS_PER_BATCH: 64
   OPTIMIZER: adam

@@ -1,7 +1,9 @@
-"""Importing the files, folders and modules that PLUGINS names."""
+"""Importing the files, folders and modules that PLUGINS names, and those that installed packages offer."""
 
+import functools
 import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Iterable
@@ -9,11 +11,14 @@ from pathlib import Path
 
 from framework.errors import UserError
 
+ENTRY_POINTS = "visionrig.plugins"
+
 _NOT_PLUGINS = (".*", "_*", "test_*", "*_test.py", "conftest.py", "setup.py")
 
 
 def import_plugins(plugins: Iterable[str]) -> None:
     """Imports each plugin once. An error inside one is left to show its own traceback."""
+    _import_installed()
     for plugin in plugins:
         path = Path(plugin).expanduser().resolve()
         if path.suffix == ".py" and path.is_file():
@@ -24,6 +29,19 @@ def import_plugins(plugins: Iterable[str]) -> None:
             _import_folder(path)
         else:
             _import_module(plugin)
+
+
+@functools.cache
+def _import_installed() -> None:
+    for entry in sorted(importlib.metadata.entry_points(group=ENTRY_POINTS), key=lambda each: each.value):
+        try:
+            importlib.import_module(entry.module)
+        except Exception as error:
+            error.add_note(
+                f"This happened while importing {entry.module}, the plugin of the installed package "
+                f"{entry.dist and entry.dist.name}. Mend that package, or uninstall it."
+            )
+            raise
 
 
 def _import_folder(folder: Path) -> None:

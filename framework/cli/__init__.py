@@ -7,13 +7,27 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from framework import __version__
-from framework.cli import check_data, download, export, list_components, predict, report, sagemaker_job, score, train
+from framework.cli import (
+    check_data,
+    check_model,
+    download,
+    export,
+    list_components,
+    new,
+    predict,
+    report,
+    sagemaker_job,
+    score,
+    train,
+)
 from framework.distributed.platforms import sagemaker
 from framework.errors import print_failure
 
 _COMMANDS = {
-    "train": train,
+    "new": new,
     "check-data": check_data,
+    "check-model": check_model,
+    "train": train,
     "predict": predict,
     "export": export,
     "report": report,

@@ -1,10 +1,49 @@
 """Arguments that several commands take."""
 
 import argparse
+import os
+import re
 from pathlib import Path
 
+from framework.config.keys import KEYS
 from framework.config.values import convert
 from framework.errors import UserError
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe's name: coco_r18")
+    parser.add_argument("--data", metavar="PATH", help="the dataset's folder (default: under $VISIONRIG_DATASETS)")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY VALUE", help="config keys to set: SOLVER.BASE_LR 1e-4. A folder is --data"
+    )
+    # By its own rule, argparse takes -1e-3 for a flag.
+    parser._negative_number_matcher = re.compile(r"-\.?\d")
+
+
+def config_overrides(args: argparse.Namespace, flags: dict[str, str]) -> list[str]:
+    """The flags as KEY VALUE pairs, and then the pairs that were typed."""
+    data: str | None = args.data
+    typed: list[str] = []
+    for word in args.overrides:
+        if len(typed) % 2:
+            typed.append(word)
+        elif data is None and _is_folder(word):
+            data = word
+        else:
+            typed += word.split("=", 1)
+    if data == "":
+        raise UserError("--data is empty. Is a shell variable unset?")
+    flags = flags | ({"DATASETS.ROOT": data} if data else {})
+    return [word for key, value in flags.items() for word in (key, value)] + typed
+
+
+def _is_folder(word: str) -> bool:
+    """Whether a word in a key's place is the data folder. A folder that is missing must not pass for a key."""
+    key = word.partition("=")[0]
+    if key.partition(".")[0] in KEYS and "/" not in key:
+        return False
+    looks_like_key = "=" in word or key.isupper() or re.fullmatch(r"\w+(\.\w+)+", key) or key.upper() in KEYS
+    return os.path.isdir(word) or "/" in key or not looks_like_key
 
 
 def add_weights(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,8 @@ from framework import log
 from framework.cli.arguments import add_plugins, add_weights, path_of
 from framework.errors import UserError
 
+_MOST_ERRORS = 50
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights(parser)
@@ -37,5 +39,5 @@ def run(args: argparse.Namespace) -> int:
             f"The predictions for {len(images) - len(errors):,} images are in {output / PREDICTIONS}{pictures}"
         )
     if errors:
-        raise UserError("\n".join([f"{len(errors):,} images were left out:", *map(str, errors)]))
+        raise UserError("\n".join([f"{len(errors):,} images were left out:", *map(str, errors[:_MOST_ERRORS])]))
     return 0

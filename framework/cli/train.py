@@ -2,13 +2,11 @@
 
 import argparse
 import functools
-import os
-import re
 from pathlib import Path
 
 from framework.cli import sagemaker_job
+from framework.cli.arguments import add_config, config_overrides
 from framework.config.aliases import ALIASES, alias_overrides, processor_override
-from framework.config.keys import KEYS
 from framework.config.node import Config, get_cfg
 from framework.config.sources import find_config
 from framework.distributed.environment import has_launcher
@@ -20,15 +18,9 @@ from framework.signals import exiting_at_second_interrupt, stop_with_parent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe's name: coco_r18")
-    parser.add_argument("--data", metavar="PATH", help="the dataset's folder (default: under $VISIONRIG_DATASETS)")
+    add_config(parser)
     parser.add_argument("--num-procs", type=int, metavar="N", help="processes to start, one a GPU")
     parser.add_argument("--eval-only", action="store_true", help="evaluate MODEL.WEIGHTS, or the run's final weights")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="KEY VALUE", help="config keys to set: SOLVER.BASE_LR 1e-4. A folder is --data"
-    )
-    # By its own rule, argparse takes -1e-3 for a flag.
-    parser._negative_number_matcher = re.compile(r"-\.?\d")
     aliases = parser.add_argument_group("flags of the scripts that the recipes replace")
     for alias in ALIASES:
         aliases.add_argument(alias.flag, dest=alias.flag, metavar=alias.metavar, help=f"sets {alias.key}")
@@ -37,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     cfg = get_cfg()
     cfg.merge_from_file(args.config)
-    overrides = _overrides(args, cfg.MODEL.NAME)
+    overrides = config_overrides(args, processor_override(cfg.MODEL.NAME) | alias_overrides(vars(args)))
     cfg.merge_from_list(sagemaker_job.folder_overrides(overrides) + overrides if sagemaker.is_job() else overrides)
     cfg.freeze()
     num_procs = _num_procs(args.num_procs, cfg)
@@ -65,32 +57,6 @@ def _num_procs(asked: int | None, cfg: Config) -> int:
     if asked > 1 and has_launcher():
         raise UserError("A launcher such as torchrun has started the processes already. Leave out --num-procs.")
     return asked
-
-
-def _overrides(args: argparse.Namespace, model: str) -> list[str]:
-    """The flags as KEY VALUE pairs, and then the pairs that were typed."""
-    data: str | None = args.data
-    typed: list[str] = []
-    for word in args.overrides:
-        if len(typed) % 2:
-            typed.append(word)
-        elif data is None and _is_folder(word):
-            data = word
-        else:
-            typed += word.split("=", 1)
-    if data == "":
-        raise UserError("--data is empty. Is a shell variable unset?")
-    flags = processor_override(model) | alias_overrides(vars(args)) | ({"DATASETS.ROOT": data} if data else {})
-    return [word for key, value in flags.items() for word in (key, value)] + typed
-
-
-def _is_folder(word: str) -> bool:
-    """Whether a word in a key's place is the data folder. A folder that is missing must not pass for a key."""
-    key = word.partition("=")[0]
-    if key.partition(".")[0] in KEYS and "/" not in key:
-        return False
-    looks_like_key = "=" in word or key.isupper() or re.fullmatch(r"\w+(\.\w+)+", key) or key.upper() in KEYS
-    return os.path.isdir(word) or "/" in key or not looks_like_key
 
 
 def _run_here(eval_only: bool, overrides: list[str], config_file: Path, cfg: Config) -> None:

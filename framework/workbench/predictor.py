@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -89,20 +89,35 @@ class Predictor:
 
     def _each(self, images: Iterable[Any]) -> Iterator[list[Prediction] | UserError]:
         """In order, with the error of an image that cannot be used in its place. Threads prepare those to come."""
-        numbered, count = enumerate(images), self._batch_size * _BATCHES_AHEAD
+        named = (
+            (os.fspath(image) if isinstance(image, str | os.PathLike) else f"Image {number}", image)
+            for number, image in enumerate(images)
+        )
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
-            waiting = [pool.submit(self._prepared, *pair) for pair in itertools.islice(numbered, count)]
-            while results := [future.result() for future in waiting]:
-                waiting = [pool.submit(self._prepared, *pair) for pair in itertools.islice(numbered, count)]
-                usable = [place for place, each in enumerate(results) if not isinstance(each, UserError)]
-                for batch in batches_of_alike([results[place][0].shape for place in usable], self._batch_size):
-                    places = [usable[number] for number in batch]
-                    for place, found in zip(places, self._predicted([results[p] for p in places]), strict=True):
-                        results[place] = found
-                yield from results
 
-    def _prepared(self, number: int, image: Any) -> Any:
-        name = os.fspath(image) if isinstance(image, str | os.PathLike) else f"Image {number}"
+            def start_more() -> list[tuple[str, Future[Any]]]:
+                more = itertools.islice(named, self._batch_size * _BATCHES_AHEAD)
+                return [(name, pool.submit(self._prepared, name, image)) for name, image in more]
+
+            waiting = start_more()
+            while current := waiting:
+                waiting = start_more()
+                yield from self._in_batches([name for name, _ in current], [each.result() for _, each in current])
+
+    def _in_batches(self, names: list[str], samples: list[Any]) -> list[Any]:
+        results = list(samples)
+        usable = [place for place, each in enumerate(samples) if not isinstance(each, UserError)]
+        for batch in batches_of_alike([samples[place][0].shape for place in usable], self._batch_size):
+            places = [usable[number] for number in batch]
+            try:
+                found: list[Any] = self._predicted([samples[place] for place in places])
+            except UserError as error:
+                found = [UserError(f"{names[place]}: {error}") for place in places]
+            for place, each in zip(places, found, strict=True):
+                results[place] = each
+        return results
+
+    def _prepared(self, name: str, image: Any) -> Any:
         try:
             if isinstance(image, str | os.PathLike):
                 image = read_image(Path(image).expanduser())

@@ -9,6 +9,7 @@ from torch import nn
 from framework.config.node import Config, stored_cfg
 from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
+from framework.distributed.environment import placement
 from framework.errors import UserError, some_of
 from framework.modeling.build import build_trained_model
 from framework.plugins import import_plugins
@@ -38,6 +39,8 @@ def load_trained(source: PathName, plugins: Sequence[PathName] | PathName = (), 
         )
     cfg = stored_cfg(weights.config)
     named = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    if device.startswith("cuda") and placement().local_world_size > 1:
+        device = "cuda"  # this process's own
     with keeping_random_state():
         import_plugins(locate_plugin(os.fspath(plugin)) for plugin in named)
         _require_plugins(cfg, weights)

@@ -1,0 +1,27 @@
+"""Write a project with a model of your own, which trains as it is."""
+
+import argparse
+import shlex
+
+from framework import log
+from framework.cli.arguments import path_of
+from framework.registry import TASKS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="the project's and its model's: my_net")
+    parser.add_argument("--task", choices=TASKS, default=TASKS[0], help="default: classification")
+    parser.add_argument("--folder", default="projects", help="where the project's own folder goes (default: projects)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from framework.workbench.new_project import write_project
+
+    folder = write_project(args.name, args.task, path_of(args, "folder"))
+    config = shlex.quote(str(folder / "config.yaml"))
+    with log.to_console():
+        log.logger.info(
+            f"The project is in {folder}. Its model is in model.py, and its README has the rest of these commands:\n\n"
+            f"  visionrig check-model --config {config}\n  visionrig train --config {config}"
+        )
+    return 0

@@ -1,0 +1,1 @@
+"""`check-model`: a model against its contract, before a long run."""

@@ -1,0 +1,90 @@
+"""Running the checks in order, and saying how each went."""
+
+import textwrap
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from framework.config.node import Config
+from framework.errors import UserError
+from framework.log import logger
+from framework.seeding import reseed
+from framework.solver.kernels import chosen_kernels
+from framework.workbench.model_check import contract
+from framework.workbench.model_check.overfit import check_overfitting
+from framework.workbench.model_check.subject import Subject
+
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
+
+
+@dataclass(frozen=True)
+class _Check:
+    """`needs` have to have passed. `advice` goes with an exception of the model's own."""
+
+    name: str
+    run: Callable[[Subject], str]
+    advice: str
+    needs: tuple[str, ...] = ()
+
+
+def _size(subject: Subject) -> str:
+    weights, images = list(subject.model.parameters()), subject.one_image
+    with FlopCounterMode(display=False) as counter:
+        subject.predictions(images)
+    height, width = getattr(images, "tensors", images).shape[-2:]
+    total, trained = (sum(weight.numel() for weight in each) for each in (weights, filter(_is_trained, weights)))
+    flops = counter.get_total_flops() / 1e9
+    return f"{total:,} parameters, {trained:,} trained; {flops:,.3g} GFLOPs to predict an image of {width}×{height}"
+
+
+def _is_trained(weight: torch.Tensor) -> bool:
+    return weight.requires_grad
+
+
+_BOTH = ("Losses", "Predictions")
+_CHECKS = (
+    _Check("Losses", contract.check_losses, "In training, forward(images, targets) returns a dict of losses."),
+    _Check("Predictions", contract.check_predictions, "In evaluation, forward(images) is given no targets."),
+    _Check("Size", _size, "It has to take one image, at the size of evaluation.", ("Predictions",)),
+    _Check("Gradients", contract.check_gradients, "Change no tensor in place that backward needs.", ("Losses",)),
+    _Check("No objects", contract.check_no_objects, "An image's `boxes` may have the shape (0, 4).", ("Losses",)),
+    _Check("Overfitting", check_overfitting, "Keep no tensor with a graph from one step to the next.", _BOTH),
+    _Check("Saving", contract.check_saving, "A state dict holds tensors, numbers and text.", ("Predictions",)),
+)
+
+
+def check_model(cfg: Config) -> list[str]:
+    """Logs a line for each check, and returns the names of those that failed. `cfg` is resolved."""
+    passed: set[str] = set()
+    failed: list[str] = []
+    with chosen_kernels(cfg):
+        subject = Subject(cfg)
+        for check in _CHECKS:
+            if check.name == "No objects" and not subject.task.detects:
+                continue
+            reseed(cfg.SEED, "check", check.name, device=subject.device)
+            if lacking := [name for name in check.needs if name not in passed]:
+                verdict, text = "skip", f"It needs {' and '.join(lacking)} to pass."
+            else:
+                verdict, text = _outcome(check, subject)
+            passed |= {check.name} if verdict == "ok" else set()
+            failed += [check.name] * (verdict == "FAIL")
+            head = f"{verdict:<5}{check.name:<13}"
+            logger.info(head + textwrap.indent(text, " " * len(head)).lstrip())
+    return failed
+
+
+def _outcome(check: _Check, subject: Subject) -> tuple[str, str]:
+    try:
+        return "ok", check.run(subject)
+    except UserError as error:
+        return "FAIL", str(error)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [each for each in frames if not any(map(Path(each.filename).is_relative_to, _LIBRARIES))]
+        lines = [*traceback.format_list(own or frames[-1:]), *traceback.format_exception_only(error)]
+        return "FAIL", f"{check.advice} It raised:\n{''.join(lines).rstrip()}"
