@@ -73,9 +73,14 @@ class EvaluationLoader:
         self.pixel_format = pixel_format
         self.num_workers = workers.count
         self.rounds = -(-len(plans) // group.world_size())
+        self._all_plans = plans
         self._plans = plans[group.rank() :: group.world_size()]
         self._stand_in = dataclasses.replace(plans[0], indices=plans[0].indices[:1], size=0)
         self._workers = workers
+
+    def positions(self, round_number: int, rank: int) -> list[int]:
+        """Where in the dataset the samples are that `rank` gets in a round."""
+        return self._all_plans[round_number * group.world_size() + rank].indices
 
     def padded(self) -> Self:
         """The same with a batch in every round. Those that are added are stand-ins, of size 0."""

@@ -17,6 +17,7 @@ from framework.distributed.device import choose_device
 from framework.evaluation.coco import CocoEvaluator
 from framework.evaluation.evaluate import Evaluation, EvaluationSet
 from framework.evaluation.predicting import classify, detect
+from framework.evaluation.worst_images import WorstKeeper
 from framework.log import logger
 from framework.registry import EVALUATORS
 from framework.solver.build import make_precision
@@ -45,8 +46,9 @@ def build_evaluation(
         for evaluator in make_evaluators():
             if isinstance(evaluator, CocoEvaluator):
                 evaluator.announce()
-        loader = make_evaluation_loader(cfg, dataset)
-        sets.append(EvaluationSet(f"{name}/" if sets else "", loader, make_evaluators, dataset))
+        prefix, loader = f"{name}/" if sets else "", make_evaluation_loader(cfg, dataset)
+        make_keeper = functools.partial(WorstKeeper, dataset, task_of(cfg).detects, prefix, own_folder)
+        sets.append(EvaluationSet(prefix, loader, make_evaluators, dataset, make_keeper))
     predict = functools.partial(detect, num_classes=len(vocabulary.classes)) if task_of(cfg).detects else classify
     return Evaluation(sets, predict, make_precision(cfg, choose_device(cfg))), vocabulary
 

@@ -17,6 +17,7 @@ from framework.distributed import group
 from framework.distributed.shards import is_sharded
 from framework.errors import UserError, is_out_of_memory
 from framework.evaluation.summary import Results
+from framework.evaluation.worst_images import WorstKeeper
 from framework.log import progress_bar
 from framework.solver.precision import Precision
 from framework.structures import Batch
@@ -30,6 +31,7 @@ class EvaluationSet:
     loader: EvaluationLoader
     make_evaluators: Callable[[], list[Any]]
     dataset: Dataset
+    make_keeper: Callable[[], WorstKeeper]
 
 
 @dataclass(frozen=True)
@@ -75,23 +77,25 @@ class Evaluation:
         return results
 
     def _score(self, model: nn.Module, test_set: EvaluationSet, before_batch: Callable[[], None]) -> Results:
-        evaluators = test_set.make_evaluators()
+        evaluators, keeper = test_set.make_evaluators(), test_set.make_keeper()
         # A sharded model runs only if every process runs it.
         needs_all = is_sharded(model)
         batches = Prefetcher(test_set.loader.padded() if needs_all else test_set.loader, self.precision.device)
         rounds = itertools.zip_longest(range(test_set.loader.rounds), batches)
         try:
             with progress_bar("Evaluating", test_set.loader.rounds) as bar:
-                for _, batch in rounds:
+                for number, batch in rounds:
                     before_batch()
                     mine = None if batch is None else self._predicted(model, batch)
-                    for predictions, targets in filter(None, group.gather(mine)):
-                        for evaluator in evaluators:
-                            evaluator.process(predictions, targets)
+                    for rank, predicted in enumerate(group.gather(mine)):
+                        if predicted:
+                            for evaluator in evaluators:
+                                evaluator.process(*predicted)
+                            keeper.add(test_set.loader.positions(number, rank), *predicted)
                     bar.update()
         finally:
             batches.stop()
-        return group.from_main(lambda: _computed(evaluators))
+        return group.from_main(lambda: _computed(evaluators, keeper))
 
     def _predicted(self, model: nn.Module, batch: Batch) -> tuple[Any, Any] | None:
         try:
@@ -105,10 +109,11 @@ class Evaluation:
         return predicted if batch.size else None
 
 
-def _computed(evaluators: list[Any]) -> Results:
+def _computed(evaluators: list[Any], keeper: WorstKeeper) -> Results:
     results = [item for evaluator in evaluators for item in evaluator.compute().items()]
     if repeated := [name for name, count in Counter(name for name, _ in results).items() if count > 1]:
         raise UserError(f"TEST.EVALUATORS: two of them give a result called {repeated[0]!r}. Rename one.")
+    keeper.write()
     return {name: None if value is None else float(value) for name, value in results}
 
 
