@@ -1,0 +1,73 @@
+"""Filling the page's template."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import PurePath
+
+import jinja2
+
+from framework.errors import some_of
+from framework.version import __version__
+from framework.workbench.report.charts import draw_charts
+from framework.workbench.report.comparison import class_tables, result_tables, verdicts
+from framework.workbench.report.pictures import VERDICT_COLOURS, picture_url
+from framework.workbench.report.runs import Run
+from framework.workbench.report.settings import default_settings, differing
+
+_PHASES = {
+    "steps": ("Steps", "#3b5b8c"),
+    "data": ("Waiting for data", "#e8833a"),
+    "evaluation": ("Evaluation", "#5fb0a5"),
+    "saving": ("Saving", "#b58bc4"),
+    "start_up": ("Start-up", "#c9ced6"),
+}
+
+
+def render(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("framework.workbench"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "duration": _duration,
+        "some_of": some_of,
+        "thousands": "{:,}".format,
+        "percent": lambda part, whole=1: f"{100 * part / (whole or 1):.2f}%",
+        "share": _share,
+        "file_name": lambda name: "/".join(PurePath(name).parts[-2:]),
+    }
+    judged, configured = verdicts(runs), [run for run in runs if run.settings]
+    leading, groups = draw_charts(runs, [verdict.metric for verdict in judged if verdict.metric])
+    page = environment.get_template("report.html").render(
+        runs=runs,
+        verdicts=judged,
+        leading=leading,
+        groups=groups,
+        results=result_tables(runs),
+        classes=class_tables(runs),
+        configured=configured,
+        settings=differing([default_settings()] * (len(configured) == 1) + [run.settings for run in configured]),
+        phases=_PHASES,
+        totals={run: sum(run.timing.seconds.values()) for run in runs if run.timing},
+        picture_url=picture_url,
+        verdict_colours=VERDICT_COLOURS,
+        version=__version__,
+        now=datetime.now().astimezone(),
+    )
+    return page.encode(errors="replace").decode()  # a file's name need not be UTF-8
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    if seconds < 3599.5:
+        return "{} min {:02} s".format(*divmod(round(seconds), 60))
+    return "{} h {:02} min".format(*divmod(round(seconds / 60), 60))
+
+
+def _share(part: float, whole: float = 1) -> str:
+    share = part / (whole or 1)
+    return "<1%" if 0 < share < 0.01 else f"{share:.0%}"

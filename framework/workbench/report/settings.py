@@ -1,0 +1,56 @@
+"""A run's config.yaml as text by key. It is not checked against the registries, so no plugin is imported."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from framework.config.keys import Args, Key, flat_keys
+from framework.config.values import plain
+from framework.config.yaml_text import read_yaml
+from framework.credentials import without_url_credentials
+from framework.errors import UserError
+
+
+def default_settings() -> dict[str, str]:
+    keys = {name: key for name, key in flat_keys().items() if not isinstance(key, Args)}
+    return {name: _text(key.default if isinstance(key, Key) else []) for name, key in keys.items()}
+
+
+def read_settings(file: Path) -> dict[str, str]:
+    """A key that the run's version did not know has its default."""
+    config = plain(read_yaml(file))
+    if not isinstance(config, dict):
+        raise UserError(f"{file} is not a config: it holds no keys. Restore it, or remove it.")
+    return default_settings() | {name: without_url_credentials(_text(value)) for name, value in _leaves(config, "")}
+
+
+def differing(columns: Sequence[Mapping[str, str]]) -> dict[str, list[str | None]]:
+    """None stands for an argument that a config does not give. Every run has its own OUTPUT_DIR, so that is no news."""
+    sections = list(dict.fromkeys(name.partition(".")[0] for column in columns for name in column))
+    names = dict.fromkeys(name for column in columns for name in column if name != "OUTPUT_DIR")
+    ordered = sorted(names, key=lambda name: sections.index(name.partition(".")[0]))
+    rows = {name: [column.get(name) for column in columns] for name in ordered}
+    return {name: values for name, values in rows.items() if len(set(values)) > 1}
+
+
+def _leaves(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
+
+
+def _text(value: Any) -> str:
+    """A component in a list reads as a call: `flip(p: 0.5)`."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, dict) and "NAME" in value and isinstance(value.get("ARGS"), dict):
+        rest = {key: item for key, item in value.items() if key not in ("NAME", "ARGS") and item is not None}
+        return _text(value["NAME"]) + (f"({_pairs(given)})" if (given := value["ARGS"] | rest) else "")
+    if isinstance(value, dict):
+        return f"{{{_pairs(value)}}}"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value) or '""'
+
+
+def _pairs(mapping: Mapping[Any, Any]) -> str:
+    return ", ".join(f"{key}: {_text(mapping[key])}" for key in sorted(mapping, key=str))
