@@ -55,7 +55,7 @@ class Detector(nn.Module):
         """The images padded to a multiple of the backbone's stride, and their pyramid."""
         tensors = images.tensors
         bottom, right = (-side % BACKBONE_STRIDE for side in tensors.shape[-2:])
-        if bottom or right:
+        if torch.jit.is_tracing() or bottom or right:  # a trace serves other sizes too
             tensors = functional.pad(tensors, (0, right, 0, bottom))
         maps = self.neck(self._taps.read(self.backbone, tensors))
         if not isinstance(maps, list | tuple) or len(maps) != self._levels:

@@ -9,6 +9,7 @@ from torchvision.models.detection import roi_heads
 from torchvision.ops import MultiScaleRoIAlign, poolers
 
 from framework.modeling.detector import Objects, in_fp32
+from framework.structures import map_tensors
 
 Sizes = list[tuple[int, int]]
 
@@ -25,7 +26,12 @@ class Branch(nn.Module):
         self.pool.map_levels = poolers.LevelMapper(int(math.log2(strides[0])), int(math.log2(strides[-1])))
 
     def forward(self, maps: dict[str, Tensor], regions: list[Tensor], sizes: Sizes) -> Tensor:
-        return self.head(self.pool(maps, regions, sizes))
+        pooled = self.pool(maps, regions, sizes)
+        if not torch.jit.is_tracing():
+            return self.head(pooled)
+        # With one spare region, since an exported GroupNorm or flatten fails where there are none.
+        outputs = self.head(torch.cat([pooled, pooled.new_zeros(1, *pooled.shape[1:])]))
+        return map_tensors(lambda each: each[:-1], outputs)
 
 
 class RoiStage(roi_heads.RoIHeads):
