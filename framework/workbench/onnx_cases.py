@@ -1,0 +1,103 @@
+"""The inputs that an export is traced and checked with, and PyTorch's results for them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+from torch.nn import functional
+
+from framework.workbench.onnx_network import Network, Outputs
+
+Size = tuple[int, int]
+
+_ABOVE_ANY_SCORE = 2.0
+
+
+@dataclass(frozen=True)
+class Case:
+    """`threshold` is None for a network that has none."""
+
+    images: Tensor
+    threshold: float | None
+    expected: Outputs
+
+    @property
+    def size(self) -> Size:
+        return self.images.shape[2], self.images.shape[3]
+
+    def __str__(self) -> str:
+        count = "an image" if len(self.images) == 1 else f"{len(self.images)} images"
+        return f"{count} of {self.size[1]}x{self.size[0]} pixels"
+
+
+def scene(size: Size) -> Image.Image:
+    """Coloured shapes under noise. Noise alone looks alike all over, so that a detector's scores would tie."""
+    random, image = np.random.default_rng(0), Image.new("RGB", size[::-1], "grey")
+    draw = ImageDraw.Draw(image)
+    for number in range(60):
+        centre, reach = random.random(2) * image.size, random.uniform(0.02, 0.2, 2) * image.size
+        shape = draw.ellipse if number % 2 else draw.rectangle
+        shape([*(centre - reach), *(centre + reach)], tuple(random.integers(256, size=3).tolist()))
+    return Image.fromarray((np.asarray(image) * 0.9 + random.uniform(0, 25, (*size, 3))).astype(np.uint8))
+
+
+def example(network: Network, image: Tensor) -> Case:
+    """For the trace. `image` is (C, H, W), as the test transforms give it. No check has these pixels."""
+    mirrored = image.flip(2)
+    if network.detects:
+        return _with_about(10, network, mirrored[None])
+    # Two, because a batch of one is easily taken for a size to squeeze or to broadcast.
+    return _case(network, torch.stack([mirrored, mirrored.flip(1)]), None)
+
+
+def checks(network: Network, image: Tensor) -> Iterator[Case]:
+    """Other pixels, sizes, batch sizes and numbers of detections than the example's."""
+    yield _case(network, image[None], network.threshold)
+    turned = image.flip(1)
+    if not network.detects:
+        darkest = image.min()
+        yield _case(
+            network, torch.stack([turned, torch.lerp(image, darkest, 0.7), image.max() + darkest - image]), None
+        )
+    elif network.threshold is not None:
+        yield _with_about(30, network, turned[None])
+        yield _case(network, turned[None], _ABOVE_ANY_SCORE)
+    else:
+        yield _case(network, turned[None], None)
+        blank = _case(network, torch.zeros_like(image)[None], None)
+        if not len(blank.expected["boxes"]):  # or else its scores tie
+            yield blank
+    for size, count in zip(_other_sizes(*image.shape[1:]), (60, 20, 4), strict=True):
+        resized = functional.interpolate(turned[None], size, mode="bilinear")
+        with suppress(Exception):  # a size that the model itself does not take
+            yield _with_about(count, network, resized)
+
+
+def _other_sizes(height: int, width: int) -> list[Size]:
+    """A larger one of the other orientation and a smaller one, both odd, and one in multiples of 32."""
+    return [
+        ((width + 40) | 1, (height + 4) | 1),
+        ((height * 2 // 3) | 1, (width * 3 // 5) | 1),
+        ((height // 32 + 1) * 32, (width // 32 + 2) * 32),
+    ]
+
+
+@torch.no_grad()
+def _case(network: Network, images: Tensor, threshold: float | None) -> Case:
+    return Case(images, threshold, network(images, threshold))
+
+
+def _with_about(count: int, network: Network, images: Tensor) -> Case:
+    """With a threshold that up to `count` detections pass, however unsure the model is. It lies in a wide gap."""
+    if network.threshold is None:
+        return _case(network, images, None)
+    everything = _case(network, images, 0.0)
+    scores = everything.expected["scores"].sort(descending=True).values[count // 2 : count + 1]
+    if len(scores) < 2 or scores[0] == scores[-1]:
+        return everything
+    place = int(scores.diff().argmin())
+    return _case(network, images, float(scores[place : place + 2].mean()))
