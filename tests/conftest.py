@@ -28,6 +28,7 @@ settings.load_profile("seeded")
 # Tests run two at a time, and threads that wait for a busy core are far slower than one.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a hundred new interpreters compiles the package again
 import_plugins([str(TOY.with_name(name)) for name in ("toy_plugin.py", "blocks_plugin.py", "scale_plugin.py")])
 
 _DATA = os.environ.get("VISIONRIG_TEST_DATA") and Path(os.environ["VISIONRIG_TEST_DATA"]).resolve()

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from framework import get_cfg, train
+from tests.warm_start import visionrig
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TOY = REPOSITORY / "tests" / "toy.yaml"
@@ -46,8 +47,10 @@ def python(*arguments, env=None, timeout=300):
     )
 
 
-def train_net(*arguments, status=0, **options):
-    result = python(TRAIN_NET, *arguments, **options)
+def train_net(*arguments, status=0, env=None, **options):
+    """With `env`, even an empty one, it is the script in a new interpreter."""
+    is_warm = env is None and "cuda" not in str(arguments)
+    result = visionrig("train", *arguments, **options) if is_warm else python(TRAIN_NET, *arguments, env=env, **options)
     assert result.returncode == status, result.stdout
     return result.stdout
 
