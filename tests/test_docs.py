@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+import framework
 from framework import get_cfg, train
 from framework.config.aliases import ALIASES
 from framework.config.keys import flat_keys
 from framework.resolve import resolved
 from tests.dataset_files import write_image
 from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results
+from tests.warm_start import visionrig
 
 DOCS = REPOSITORY / "docs"
 
@@ -21,11 +23,11 @@ def code_blocks(page):
 
 
 def test_every_example_of_adding_a_component_runs(blocks):
-    for language, code in code_blocks("extending.md"):
+    for language, code in [*code_blocks("extending.md"), *code_blocks("api.md")]:
         if language == "sh":
             program, *arguments = shlex.split(code)
-            module = {"visionrig": ["-m", "framework"], "python": []}[program]
-            result = python(*module, *arguments, env={"PYTHONPATH": str(REPOSITORY)})
+            by_hand = program == "python"
+            result = python(*arguments, env={"PYTHONPATH": str(REPOSITORY)}) if by_hand else visionrig(*arguments)
             assert result.returncode == 0, result.stdout
         else:
             file = Path(code.splitlines()[0].removeprefix("# "))
@@ -62,6 +64,15 @@ def test_every_example_of_adding_a_component_runs(blocks):
 def test_the_options_of_the_classifiers_recipe_name_real_components():
     Path("a.yaml").write_text(next(code for language, code in code_blocks("data.md") if language == "yaml"))
     assert resolved(config("a.yaml")).SOLVER.STEP.ARGS == {"p": 0.5}
+
+
+def test_the_example_of_the_optional_hooks_names_real_ones():
+    Path("a.yaml").write_text(code_blocks("hooks.md")[0][1])
+    assert len(resolved(config("a.yaml")).HOOKS) == 5
+
+
+def test_the_api_page_has_every_exported_name():
+    assert set(framework.__all__) <= set(re.findall(r"`(\w+)[`(]", (DOCS / "api.md").read_text(encoding="utf-8")))
 
 
 def test_the_example_config_loads():
