@@ -210,7 +210,8 @@ def test_a_resumed_run_with_two_test_sets_beside_its_evaluation_on_other_data(to
     evaluate(toy())
     page = report("output/toy", "output/toy/eval")
     assert f"toy_2/top1 {results()['toy_2/top1']:.2f}" in section(page, "results")
-    assert "toy_2/top1 the weakest first" in section(page, "classes")
+    scored = [name for name, value in results().items() if name.startswith("toy_2/top1-") and value is not None]
+    assert f"toy_2/top1 {len(scored)} in all, the weakest first" in section(page, "classes")
     assert "Finished at step 4" in section(page, "verdicts")
     assert "Evaluated only Its test set is not that of toy," in section(page, "verdicts")
     assert "4 steps were timed, over 2 starts" in section(page, "time")

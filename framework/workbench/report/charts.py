@@ -3,7 +3,7 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,6 @@ from matplotlib import style, ticker
 from matplotlib.figure import Figure
 
 from framework.workbench.report.runs import Run
-from framework.workbench.report.scalars import Curve
 
 _MOST_IN_GROUP, _MOST_CHARTS = 12, 60
 _MOST_MARKED = 30  # points
@@ -97,16 +96,18 @@ def _chart(name: str, runs: Sequence[Run], size: tuple[float, float]) -> Chart:
     for number, curve in curves.items():
         colour = runs[number].colour
         if (curve.lows != curve.highs).any():
-            axes.fill_between(curve.steps, curve.lows, curve.highs, color=colour, alpha=0.18, linewidth=0)
+            axes.fill_between(curve.steps, curve.lows, curve.highs, color=colour, alpha=0.2, linewidth=0.8)
         marker = "o" if len(curve.steps) <= _MOST_MARKED else ""
         axes.plot(curve.steps, curve.means, color=colour, linewidth=1.5, marker=marker, markersize=3, gid="curve")
-    is_logarithmic = _spans_decades(name, curves.values())
+    low, high = min(each.lowest[1] for each in curves.values()), max(each.highest[1] for each in curves.values())
+    # A loss's or a norm's first values would otherwise flatten the rest.
+    is_logarithmic = ("loss" in name or "norm" in name) and low > 0 and high > 30 * low
     if is_logarithmic:
         axes.set_yscale("log")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 3) if high < 1000 * low else (1,)))
         axes.yaxis.set_minor_locator(ticker.NullLocator())
     else:
         axes.locator_params(axis="y", nbins=5)
-        low, high = _range(curves.values())
         if low >= 0 and (low == high or name in _FROM_ZERO):
             axes.set_ylim(-0.02 * (high or 1), 1.08 * high or 1)
     axes.set_xlim(0, 1.03 * max(1, *(runs[number].scalars.step for number in curves)))
@@ -119,13 +120,3 @@ def _chart(name: str, runs: Sequence[Run], size: tuple[float, float]) -> Chart:
     svg = text.getvalue().replace('<g id="curve">', '<g class="curve">')
     svg = re.sub(r"\s+", " ", re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :]))
     return Chart(name, Markup(svg), is_logarithmic)
-
-
-def _range(curves: Collection[Curve]) -> tuple[float, float]:
-    return min(curve.lowest[1] for curve in curves), max(curve.highest[1] for curve in curves)
-
-
-def _spans_decades(name: str, curves: Collection[Curve]) -> bool:
-    """A loss's or a norm's first values would otherwise flatten the rest."""
-    low, high = _range(curves)
-    return ("loss" in name or "norm" in name) and low > 0 and high / low > 100
