@@ -117,7 +117,7 @@ class Runner:
             for owner in (batches, *self.hooks):
                 cleanup.callback(getattr(owner, "close", lambda: None))
             self.model.train()
-            self.call("at_restore")
+            self.notify("at_restore")
             self.iter, self.epoch = self.steps_done, (self.steps_done - self.is_mid_step) // iters_per_epoch
             self.notify("before_run")
             self.call("at_start")

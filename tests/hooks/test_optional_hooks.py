@@ -45,15 +45,13 @@ def test_a_classifiers_validation_loss_is_that_of_evaluation_and_training_is_unt
 
 
 def test_a_detectors_validation_losses_are_the_means_over_its_test_images(blocks):
-    cfg = blocks("HOOKS", "validation_loss", "SOLVER.MAX_ITER", 1, "INPUT.TEST_TRANSFORMS", [])
+    cfg = blocks("HOOKS", "validation_loss", "SOLVER.MAX_ITER", 1, "INPUT.TEST_TRANSFORMS", [], "TEST.IMS_PER_BATCH", 1)
     train(cfg)
     model, data = Predictor("output/blocks/model_final.pth").model, DATASETS.entries()["detection"].target
     model.training, expected = True, []
     for image, target in data(Path("blocks"), "val"):
         pixels = functional.normalize(functional.to_image(image).float(), cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD)
-        expected.append(
-            model(ImageBatch(pixels[None].clone(memory_format=torch.channels_last), [pixels.shape[1:]]), [target])
-        )
+        expected.append(model(ImageBatch(pixels[None], [pixels.shape[1:]]), [target]))
     means = {f"losses/{name}": sum(each[name].item() for each in expected) / 7 for name in expected[0]}
     found = {name: value for name, value in results("output/blocks").items() if "loss" in name}
     assert found == pytest.approx(means | {"total_loss": sum(means.values())}, rel=1e-4)
