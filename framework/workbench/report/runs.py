@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -28,7 +28,7 @@ _GREY, _COLOURS = "#6b7280", ("#0072b2", "#e69f00", "#cc79a7", "#009e73", "#d55e
 class Timing(msgspec.Struct):
     """timing.json, as the throughput hook writes it."""
 
-    seconds: dict[str, float]
+    seconds: dict[str, Annotated[float, msgspec.Meta(ge=0, le=1e12)]]
     starts: int
     steps_timed: int
     max_iters: int
