@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import onnx
-import onnxruntime
+import onnxruntime  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 
@@ -38,7 +38,8 @@ class Session:
         try:
             values = self._session.run(list(case.expected), feed)
         except Exception as error:  # onnxruntime's have no narrower base
-            raise Mismatch(f"onnxruntime fails on {case}: {error}") from None
+            cause = str(error).partition(" Status Message:")[0]  # the rest points into its C++ source
+            raise Mismatch(f"onnxruntime fails on {case}: {cause.rstrip('.')}.") from None
         return {name: torch.from_numpy(value) for name, value in zip(case.expected, values, strict=True)}
 
 

@@ -110,7 +110,9 @@ def _checked_graph(network: Network, first: Case, cases: Sequence[Case]) -> onnx
             "Python number, such as len(x), int(x) or x.item(). Compute those with tensors, and with x.shape."
         ) from None
     if network.detects and not count:
-        raise UserError(f"The export cannot be checked: the model gives no detections to compare. {_GIVE_AN_IMAGE}")
+        raise UserError(
+            f"The export cannot be checked: the model gives no detections to compare, or only ties. {_GIVE_AN_IMAGE}"
+        )
     where = f"{len(sizes)} sizes" if len(sizes) > 1 else f"{first.size[1]}x{first.size[0]} pixels, its only size"
     logger.info(f"onnxruntime gives PyTorch's {agreement}, on {len(cases)} inputs of {where}.")
     return model

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import onnx
@@ -83,7 +84,7 @@ def _state_shapes(model: onnx.ModelProto, example: Case) -> None:
                 dimension.dim_value = size
 
 
-def _pooled_by_products(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+def _pooled_by_products(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     """ONNX has no adaptive pooling, and the exporter's stand-in needs a fixed size that the output's divides."""
 
     def means(axis: int) -> Tensor:
