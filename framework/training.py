@@ -1,6 +1,7 @@
 """Putting a run together from a config."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -66,8 +67,9 @@ def train(cfg: Config) -> Results:
 
 
 def _train(cfg: Config, device: torch.device, saved: RunRecord | None, first_size: int) -> Results:
+    started = time.perf_counter()
     loader = make_data_loader(cfg)
-    hooks = hooks_of_run(cfg, loader.dataset, saved, first_size)
+    hooks = hooks_of_run(cfg, loader.dataset, saved, first_size, started)
     vocabulary = loader.dataset.vocabulary
     model = build_blank_model(cfg, vocabulary) if saved else build_starting_model(cfg, vocabulary)
     optimizer = make_optimizer(cfg, model)

@@ -18,7 +18,7 @@ from framework.weights.torch_file import check_format
 
 CHECKPOINTS, EVENTS = "checkpoints", "tensorboard"
 # With these, a run that moves to a new machine keeps its history and its best weights.
-RUN_FILES = ("config.yaml", "log.txt", "metrics.jsonl", "results.json", BEST_WEIGHTS)
+RUN_FILES = ("config.yaml", "log.txt", "metrics.jsonl", "results.json", "timing.json", BEST_WEIGHTS)
 
 _RECORD, _RECORD_FORMAT = "run.json", 1
 # In these an object appears whole or not at all, there are no folders, and a rename is a copy.

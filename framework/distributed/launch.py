@@ -27,7 +27,7 @@ _START_METHOD = "spawn"  # each rank has to import torch under its own OMP_NUM_T
 
 def launch(function: Callable[[], object], num_procs: int, report_death: Callable[[str], None]) -> int:
     """Returns the exit status. The first process to fail ends the others. A signal to stop is passed on to all."""
-    context = multiprocessing.get_context(_START_METHOD)
+    context: Any = multiprocessing.get_context(_START_METHOD)
     first_status = context.Value("i", 0)
     with tempfile.TemporaryDirectory(prefix="visionrig-") as folder, noting_stop_signals() as received:
         processes = [

@@ -7,7 +7,7 @@ from framework.files import scalars_as_json, write_text
 
 Results = dict[str, float | None]
 
-_OF_A_CLASS = re.compile(r"((?:.*?/)??(?:(?:bbox|segm|keypoints)/AP|top1))-(.*)", re.DOTALL)
+OF_A_CLASS = re.compile(r"((?:.*?/)??(?:(?:bbox|segm|keypoints)/AP|top1))-(.*)", re.DOTALL)
 _MAX_CLASSES_SHOWN = 100
 
 
@@ -16,7 +16,7 @@ def describe_results(results: Results, with_classes: bool = False) -> str:
     lines: dict[str, list[str]] = {}
     for name, value in results.items():
         shown = "n/a" if value is None else format(value, ".4g")
-        if not (of_class := _OF_A_CLASS.fullmatch(name)):
+        if not (of_class := OF_A_CLASS.fullmatch(name)):
             lines.setdefault(name.rpartition("/")[0], []).append(f"{name} {shown}")
         elif with_classes and value is not None:
             lines.setdefault(of_class[1], [f"{of_class[1]} by class:"]).append(f"{of_class[2]} {shown}")
@@ -28,9 +28,7 @@ def describe_results(results: Results, with_classes: bool = False) -> str:
 
 def is_lower_better(name: str) -> bool:
     """A class may have any word in its name."""
-    return not _OF_A_CLASS.fullmatch(name) and any(
-        word in name.rpartition("/")[2].lower() for word in ("loss", "error")
-    )
+    return not OF_A_CLASS.fullmatch(name) and any(word in name.rpartition("/")[2].lower() for word in ("loss", "error"))
 
 
 def write_results(folder: Path, results: Results) -> Path:

@@ -39,8 +39,10 @@ def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
     return hooks_of_run(continued_config(cfg, saved, first_world_size), dataset, saved, first_world_size)
 
 
-def hooks_of_run(cfg: Config, dataset: Dataset | None, saved: RunRecord | None, first_world_size: int) -> list[Hook]:
-    """`cfg` is resolved, and scaled for `first_world_size` processes."""
+def hooks_of_run(
+    cfg: Config, dataset: Dataset | None, saved: RunRecord | None, first_world_size: int, started: float | None = None
+) -> list[Hook]:
+    """`cfg` is resolved, and scaled for `first_world_size` processes. `started` is by `time.perf_counter`."""
     folder = output_dir(cfg)
     if dataset is None and cfg.DATASETS.TRAIN:
         dataset = build_training_set(cfg)
@@ -64,6 +66,7 @@ def hooks_of_run(cfg: Config, dataset: Dataset | None, saved: RunRecord | None, 
         "eval_period": cfg.TEST.EVAL_PERIOD,
         "best_metric": cfg.TEST.BEST_METRIC,
         "result_names": result_names,
+        "started": started,
     }
     choices = cfg.choices("HOOKS", [*(name for name in _DEFAULTS if name not in named), *cfg.HOOKS])
     hooks = [_build(choice, supplied) for choice in choices if evaluation or choice.NAME != "evaluation"]

@@ -29,7 +29,8 @@ def find_images(path: Path, output: Path) -> dict[str, Path]:
         raise UserError(f"--input: {path} is where the pictures would be written. Choose another --output.")
     if not path.is_dir():
         return {path.name: path}
-    found, ours = {}, set()
+    found: dict[str, Path] = {}
+    ours: set[Path] = set()
     for folder, listing in DataFolder(path).walk(path):
         if folder.parent in ours or folder.resolve() == (output / PICTURES).resolve() or _holds_pictures(folder, path):
             ours.add(folder)

@@ -11,8 +11,10 @@ from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
 from framework.distributed.environment import placement
 from framework.errors import UserError, some_of
+from framework.log import logger
 from framework.modeling.build import build_trained_model
 from framework.plugins import import_plugins
+from framework.registry import DATASETS
 from framework.seeding import keeping_random_state
 from framework.task import Vocabulary, needed_to_predict
 from framework.weights.weight_file import Weights, read_weights
@@ -44,6 +46,7 @@ def load_trained(source: PathName, plugins: Sequence[PathName] | PathName = (), 
     with keeping_random_state():
         import_plugins(locate_plugin(os.fspath(plugin)) for plugin in named)
         _require_plugins(cfg, weights)
+        _warn_of_own_dataset(cfg)
         # A half type that suited the training machine may be far slower on this one.
         cfg.SOLVER.PRECISION, cfg.OPT_LEVEL = "fp32" if precision_name(cfg) == "fp32" else "auto", None
         cfg.PLUGINS, cfg.DISTRIBUTED.STRATEGY, cfg.MODEL.DEVICE = [], "ddp", device
@@ -62,3 +65,12 @@ def _require_plugins(cfg: Config, weights: Weights) -> None:
                 f"{weights.source} needs the {registry.kind} {name!r} of a plugin, and a weight file never imports "
                 f"code by itself. Name the plugin's file with --plugins or, in Python, `plugins`.{files}"
             )
+
+
+def _warn_of_own_dataset(cfg: Config) -> None:
+    name = next((choice.NAME for choice in (*cfg.DATASETS.TEST, *cfg.DATASETS.TRAIN)), None)
+    if name and (name not in DATASETS or DATASETS.is_from_plugin(name)):
+        logger.warning(
+            f"The run's images came from {name!r}, a plugin's dataset. If that resized or normalised them itself, and "
+            "not by INPUT.TEST_TRANSFORMS, that is not repeated here, and the predictions will be off."
+        )

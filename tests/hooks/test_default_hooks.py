@@ -27,7 +27,7 @@ def test_a_run_writes_its_files_and_its_config_repeats_it(toy):
     assert returned == results()
     for name in ("model_final.pth", "model_best.pth"):
         saved = torch.load(f"output/toy/{name}", weights_only=True)
-        assert saved.keys() == {"model", "config", "classes", "format"}
+        assert saved.keys() == {"model", "config", "classes", "format", "from_plugins"}
         assert (saved["classes"][2], saved["config"]["MODEL"]["ARGS"]) == ("class 2", {"dropout": 0.1})
 
     train(config("output/toy/config.yaml", "OUTPUT_DIR", "again"))

@@ -139,3 +139,9 @@ def test_a_bare_state_dict_is_refused():
     torch.save({"weight": torch.zeros(1)}, "bare.pth")
     with pytest.raises(UserError, match="holds tensors alone"):
         Predictor("bare.pth")
+
+
+def test_a_run_on_a_plugins_dataset_warns_that_its_work_is_not_repeated(toy, caplog):
+    train(toy("SOLVER.MAX_ITER", 1))
+    Predictor("output/toy/model_final.pth")
+    assert "came from 'toy', a plugin's dataset" in caplog.text

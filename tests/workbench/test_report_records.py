@@ -15,7 +15,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torchvision.transforms import functional
 
-from framework import DATASETS, EVALUATORS, HOOKS, Hook, build_model, train
+from framework import DATASETS, EVALUATORS, HOOKS, Hook, build_model, train, training
 from framework.data.loader import EvaluationLoader, TrainingLoader
 from framework.data.sampler import evaluation_plans
 from framework.distributed import group
@@ -158,7 +158,7 @@ def test_a_file_that_cannot_be_written_does_not_end_the_run(toy, capsys):
 def timed(toy, monkeypatch, request):
     """The toy run, on a clock that only these move, and each by its own power of ten."""
     clock = SimpleNamespace(now=0.0)
-    for module in (throughput, runner_module):
+    for module in (throughput, runner_module, training):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def taking(seconds, function=lambda *arguments: {}):

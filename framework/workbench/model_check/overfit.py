@@ -11,6 +11,8 @@ from torchvision.ops import box_iou
 
 from framework.errors import UserError
 from framework.log import progress_bar
+from framework.solver.groups import Decay, parameter_groups
+from framework.solver.optimizers import adam
 from framework.structures import map_tensors
 from framework.workbench.model_check.subject import Subject
 
@@ -65,10 +67,11 @@ def _course(attempt: _Attempt) -> str:
 
 def _attempt(subject: Subject, rate: float) -> _Attempt:
     weights = [weight for weight in subject.model.parameters() if weight.requires_grad]
-    optimizer, history = torch.optim.Adam(weights, rate, betas=(0.9, 0.99)), []
+    groups = parameter_groups(subject.model, rate, subject.cfg.SOLVER.BACKBONE_MULTIPLIER, Decay(None, None, None))
+    optimizer, history = adam(groups, rate, betas=(0.9, 0.99)), []
+    warmup = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / _WARMUP, total_iters=_WARMUP - 1)
     with progress_bar("Overfitting", _STEPS) as bar:
         for step in range(1, _STEPS + 1):
-            optimizer.param_groups[0]["lr"] = rate * min(step / _WARMUP, 1)
             optimizer.zero_grad()
             total = torch.stack([loss.sum() for loss in subject.losses(subject.batch).values()]).sum()
             history.append(total.item())
@@ -77,6 +80,7 @@ def _attempt(subject: Subject, rate: float) -> _Attempt:
             total.backward()
             nn.utils.clip_grad_norm_(weights, 1.0)
             optimizer.step()
+            warmup.step()
             bar.update()
             if step % _LOOK_EVERY == 0:
                 attempt = _Attempt(rate, step, history[0], min(history[-3:]), *_right(subject))

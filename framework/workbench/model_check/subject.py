@@ -70,8 +70,9 @@ class Subject:
     def losses(self, batch: Batch, autocast: bool = False) -> dict[str, Tensor]:
         """By the config's step function. It gets a copy, which it may change."""
         self.model.train()
+        images, targets = map_tensors(torch.clone, tuple(batch))
         with (self.precision if autocast else self._fp32).autocast():
-            return checked_losses(self._step(self.model, Batch(*map_tensors(torch.clone, tuple(batch)), batch.size)))
+            return checked_losses(self._step(self.model, Batch(images, targets, batch.size)))
 
     @torch.no_grad()
     def predictions(self, images: Any, model: nn.Module | None = None, autocast: bool = False) -> Any:
@@ -86,7 +87,7 @@ class Subject:
 
     def _samples(self, dataset: Dataset, maker: SampleMaker, indices: Sequence[int]) -> Iterator[Sample]:
         make = maker.for_detector if self.task.detects else maker.for_classifier
-        one = BatchMaker(dataset, make, lambda samples, *_: samples[0], substitutes=True)
+        one = BatchMaker(dataset, make, lambda samples, name, classes: samples[0], substitutes=True)
         return (one(BatchPlan([index], (self.cfg.SEED, "check"), place, 1)) for place, index in enumerate(indices))
 
     def _scene(self, maker: SampleMaker, size: tuple[int, int], index: int) -> Sample:

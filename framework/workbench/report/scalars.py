@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.evaluation.summary import _OF_A_CLASS
+from framework.evaluation.summary import OF_A_CLASS
 
 _MOST_POINTS = 300
 _LARGEST = 1e100  # matplotlib's arithmetic overflows on an axis near the largest float
@@ -46,7 +46,7 @@ class Scalars:
 
 def of_a_class(name: str) -> tuple[str, str] | None:
     """The metric and the class, if this is one class's result."""
-    match = _OF_A_CLASS.fullmatch(name)
+    match = OF_A_CLASS.fullmatch(name)
     return (match[1], match[2]) if match else None
 
 
