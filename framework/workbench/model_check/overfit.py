@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torchvision.ops import box_iou
 
 from framework.errors import UserError
@@ -40,6 +41,7 @@ def check_overfitting(subject: Subject) -> str:
     """With Adam and not the config's optimizer, whose rate is for another batch and length."""
     start, attempts = copy.deepcopy(subject.model.state_dict()), []
     what = "objects found" if subject.task.detects else "images right"
+    _switch_off_dropout(subject.model)
     for rate in _RATES[::-1] if _RATES[-1] >= subject.cfg.SOLVER.BASE_LR else _RATES:
         subject.model.load_state_dict(start)
         attempts.append(attempt := _attempt(subject, rate))
@@ -59,6 +61,16 @@ def check_overfitting(subject: Subject) -> str:
         else "the logits are those that the loss was given, and the loss has the right sign and labels"
     )
     raise UserError(f"{seen} It learns in training, but evaluation does not show it. Check that {hint}.")
+
+
+def _switch_off_dropout(model: nn.Module) -> None:
+    """It is there to hinder learning by heart. Attention layers, and transformers' own, keep their rate as a number."""
+    for module in model.modules():
+        if isinstance(module, _DropoutNd):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if name.endswith("dropout") and isinstance(value, float):
+                setattr(module, name, 0.0)
 
 
 def _course(attempt: _Attempt) -> str:
