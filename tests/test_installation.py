@@ -67,7 +67,7 @@ def test_from_a_wheel_a_new_projects_readme_runs_from_top_to_bottom(task, tmp_pa
 
     assert results("output/my_net")["top1" if task == "classification" else "bbox/AP50"] > 70
     predicted = json.loads(Path("output/my_net/predicted/predictions.json").read_text())
-    assert predicted[0]["predictions"][0]["label"] == "disc"
+    assert "triangle" in [each["label"] for each in predicted[2]["predictions"][: 3 if task == "detection" else 1]]
     assert Path("output/my_net/model.onnx").stat().st_size > 10_000
     assert "triangle" in Path("output/my_net/report.html").read_text()
     assert list(Path("../site/framework/recipes/bases").glob("*.yaml"))

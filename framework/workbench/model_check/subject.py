@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torchvision.models.detection.roi_heads import RoIHeads
 
 from framework.components import Component
 from framework.config.node import Config
@@ -37,6 +38,7 @@ from framework.task import Vocabulary, task_of
 _IMAGES, _MOST_OF_A_CLASS, _MOST_LOOKED_AT = 8, 4, 400  # in a classifier's batch
 _SCENES = (((128, 160), 2), ((144, 120), 1))  # a detector's: the size and the index of two generated images
 _SMALL_SIDE = 128
+_REGIONS = 32  # that an R-CNN trains on in each image. With its usual 512, its heads take nearly all the time
 _PHOTO = (480, 640)
 
 
@@ -65,6 +67,9 @@ class Subject:
             self.batch = self._collated(_of_several_classes(self._samples(dataset, plain, order)))
             self.one_image = self.batch.images[:1]
         self.model = build_starting_model(cfg, self.vocabulary)
+        for stage in self.model.modules():
+            if isinstance(stage, RoIHeads):
+                stage.fg_bg_sampler.batch_size_per_image = min(stage.fg_bg_sampler.batch_size_per_image, _REGIONS)
         self._step = build_step(cfg, self.vocabulary.classes, self.device)
 
     def losses(self, batch: Batch, autocast: bool = False) -> dict[str, Tensor]:
