@@ -117,6 +117,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="COCO 2017, or a few hundred images of it")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--part", choices=("loads", "workers"), default="loads", help="workers decodes a whole epoch")
     parser.add_argument("--output", type=Path, default=Path("output/index_benchmark.json"))
     args = parser.parse_args()
 
@@ -125,7 +126,12 @@ def main() -> int:
         os.environ["VISIONRIG_CACHE"] = str(root / "cache")
         for name, share in (("full", 1), ("tenth", 10)):
             in_new_process(replicate, args.data, root / name, IMAGES // share, OBJECTS // share)
-        loads, workers = measure(root, args.rounds), in_new_process(workers_memory, root / "full")
+        if args.part == "workers":
+            workers = in_new_process(workers_memory, root / "full")
+            growth = round(workers["private"][-1] / workers["private"][1] - 1, 3)
+            write_record(args.output, {"worker_mib": workers, "growth": growth})
+            return int(growth > MAX_GROWTH)
+        loads = measure(root, args.rounds)
     theirs, ratios = loads["pycocotools"], {}
     for kind in ("boxes", "masks"):
         first, cached, tenth = (loads[f"{kind}_{name}"] for name in ("first", "cached", "tenth"))
@@ -135,11 +141,8 @@ def main() -> int:
             "memory": round(max(first["mib"], cached["mib"]) / theirs["mib"], 3),
             "tenfold_time": round(first["seconds"] / tenth["seconds"], 2),
         }
-    growth = round(workers["private"][-1] / workers["private"][1] - 1, 3)
-    write_record(args.output, {"loads": loads, "ratios": ratios, "worker_mib": workers, "growth": growth})
-    return int(
-        growth > MAX_GROWTH or any(each[name] > limit for each in ratios.values() for name, limit in LIMITS.items())
-    )
+    write_record(args.output, {"loads": loads, "ratios": ratios})
+    return int(any(each[name] > limit for each in ratios.values() for name, limit in LIMITS.items()))
 
 
 if __name__ == "__main__":

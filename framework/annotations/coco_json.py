@@ -134,9 +134,13 @@ def _usual_objects(
         category_ids = fields.column(records, "category_id", int)
     except (KeyError, ValueError):
         return None
-    if not categories.keys() >= set(category_ids) or (shapes and not shapes.read_usual(records)):
+    if not categories.keys() >= set(category_ids):
         return None
-    return np.array([owners, category_ids], dtype=np.int64)
+    # Read image by image, the masks need no second copy in that order.
+    order = np.argsort(owners, kind="stable")
+    if shapes and not shapes.read_usual([records[row] for row in order.tolist()]):
+        return None
+    return np.array([owners, category_ids], dtype=np.int64)[:, order]
 
 
 def _is_turned(record: Record) -> bool:

@@ -34,6 +34,8 @@ class PackedBytes:
         return packed
 
     def take(self, rows: NDArray[np.intp]) -> "PackedBytes":
+        if np.array_equal(rows, np.arange(len(self))):
+            return self
         spans = zip(self.starts[rows].tolist(), self.starts[rows + 1].tolist(), strict=True)
         return PackedBytes(self.buffer[start:end] for start, end in spans)
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import inspect
 import os
+import zlib
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -84,7 +85,8 @@ def _digest(index: Index) -> str:
             shapes.difficult,
             *([] if shapes.keypoints is None else [shapes.keypoints]),
         ]
-        digest.update(b"" if shapes.masks is None else shapes.masks.buffer)
+        # Masks can be hundreds of megabytes, of which a CRC is several times quicker.
+        digest.update(b"" if shapes.masks is None else zlib.crc32(shapes.masks.buffer).to_bytes(4))
     for values in parts:
         digest.update(values.tobytes())
     digest.update(ascii(sorted(index.categories.items())).encode())
