@@ -41,14 +41,14 @@ def test_list_shows_every_name_with_its_arguments_and_help(capsys):
         (["--config", "coco_r19"], {}, "Did you mean coco_r18"),
         (["--data", "gone"], {}, "gone does not exist"),
         (["--data", ""], {}, "--data is empty"),
-        (["--data", "."], {}, "There is no annotation file"),
+        (["--data", "."], {}, "fits no layout"),
         (["--annotation_path", "gone.json"], {}, "gone.json"),
-        (["--coco_image_path", "."], {}, "There is no annotation file"),
-        (["--eval-only"], {}, "There is no annotation file"),
+        (["--coco_image_path", "."], {}, "There is no data folder"),
+        (["--eval-only"], {}, "There is no data folder"),
         (["--num-procs", "0"], {}, "at least 1"),
         (["--config", str(TOY), "MODEL.DEVICE", "gpu"], {}, "Give auto, cpu, cuda"),
         (["--config", str(TOY), "OUTPUT_DIR", str(TOY)], {}, "toy.yaml cannot be written to"),
-        ([], {"VISIONRIG_DATASETS": "gone"}, "There is no annotation file"),
+        ([], {"VISIONRIG_DATASETS": "gone"}, "There is no data folder"),
         ([], {"WORLD_SIZE": "1"}, "visionrig download coco"),
         ([], {"SLURM_JOB_ID": "1"}, "visionrig download coco"),
         (["--config", str(TOY), "--data", "."], {}, "no dataset of the config would use it"),
@@ -67,7 +67,7 @@ def test_a_mistake_exits_2_with_a_message_and_never_means_the_sample(
 
 
 def test_several_processes_with_no_data_give_one_error():
-    assert train_net("--config", "coco_r18", "--num-procs", 2, status=2).count("error: There is no annotation") == 1
+    assert train_net("--config", "coco_r18", "--num-procs", 2, status=2).count("error: There is no data folder") == 1
 
 
 def test_flags_and_overrides_mix_in_any_order():
