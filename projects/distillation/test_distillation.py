@@ -18,7 +18,8 @@ def trained(folder, *overrides):
 
 @pytest.fixture
 def teacher(tmp_path):
-    return trained(tmp_path / "teacher", "MODEL.NAME", "mnist_cnn", "SOLVER", {"STEP": "train_step", "MAX_ITER": 4})
+    solver = {"STEP": "train_step", "MAX_ITER": 4, "PRECISION": "fp32"}  # its Predictor is the tests' reference
+    return trained(tmp_path / "teacher", "MODEL.NAME", "mnist_cnn", "SOLVER", solver)
 
 
 def test_the_losses_are_hintons_in_the_teachers_own_normalisation_and_order(teacher):

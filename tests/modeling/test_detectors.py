@@ -15,7 +15,7 @@ from framework.modeling.build import build_trained_model, construct_model
 from framework.task import Vocabulary
 from framework.training import evaluate
 from framework.weights.weight_file import read_weights
-from tests.block_files import edit_blocks
+from tests.block_files import edit_blocks, write_blocks
 from tests.runs import BLOCKS, config, final_weights, losses, metrics, results, train_net
 
 FAMILIES = ("faster_rcnn", "mask_rcnn", "keypoint_rcnn", "retinanet", "fcos")
@@ -151,9 +151,12 @@ def test_boxes_stay_in_fp32_under_autocast(blocks, family):
 
 
 def test_a_detector_learns_and_its_weights_score_the_same_again(blocks):
-    solver = {"MAX_ITER": 300, "BASE_LR": 0.005, "LR_SCHEDULER": "one_cycle", "CHECKPOINT_PERIOD": 300}
+    # From ten images, AP50 lies anywhere from 76 to 94, by the seed and by the CPU's rounding. From these, over 90.
+    write_blocks(Path("many"), (("train", 100), ("val", 30)))
+    solver = {"MAX_ITER": 400, "BASE_LR": 0.005, "LR_SCHEDULER": "one_cycle", "CHECKPOINT_PERIOD": 400}
     model = {"NECK": {"ARGS": {"channels": 32}}, "FCOS_HEAD": {"ARGS": {"first_distance": 1.5}}}
-    cfg = blocks("SOLVER", solver, "MODEL", model, "TEST.EVAL_PERIOD", 300, "LOG_INTERVAL", 50)
+    more = ("DATASETS.ROOT", "many", "SOLVER.IMS_PER_BATCH", 4, "TEST.EVAL_PERIOD", 400, "LOG_INTERVAL", 50)
+    cfg = blocks("SOLVER", solver, "MODEL", model, *more)
     scores = train(cfg)
     assert scores["bbox/AP50"] > 80
     assert evaluate(cfg) == scores == results("output/blocks/eval")
