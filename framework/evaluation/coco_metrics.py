@@ -3,8 +3,10 @@
 hotcoco does the matching, and the tests hold it to pycocotools.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import hotcoco
@@ -20,6 +22,16 @@ FIELD_OF_KIND = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints
 _COCO_CAPS = {"bbox": 100, "segm": 100, "keypoints": 20}
 _OVERLAPS = {"": slice(None), "50": slice(0, 1), "75": slice(5, 6)}  # among 0.50, 0.55, ..., 0.95
 _IGNORED_AREA = -1.0  # in no range of sizes, so a detection on such an object counts neither way
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """D detections as columns. `images` are positions among the truths, and `boxes` (D, 4) x, y, width and height."""
+
+    images: NDArray[np.int64]
+    category_ids: NDArray[np.int64]
+    boxes: NDArray[np.float64]
+    scores: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -40,16 +52,23 @@ class Scorer:
     def names(self, kind: str) -> list[str]:
         return [f"{kind}/{name}" for name in (*self._cells(kind), *(f"AP-{name}" for name in self.classes))]
 
-    def score(self, truths: Sequence[Truth], detections: Sequence[Record], kind: str) -> dict[str, float | None]:
+    def score(
+        self, truths: Sequence[Truth], detections: Sequence[Record] | Boxes, kind: str
+    ) -> dict[str, float | None]:
         """In percent. A class or a size with no objects is None."""
         # Equal scores are ranked by their images' ids, as pycocotools does.
         ordered = sorted(truths, key=lambda truth: (isinstance(truth["image_id"], str), truth["image_id"]))
         numbers = {str(truth["image_id"]): number for number, truth in enumerate(ordered)}
         ground_truth = hotcoco.COCO(_document(ordered, len(self.classes), kind))
-        renumbered = [
-            record | {"image_id": numbers[str(record["image_id"])], "category_id": self.label_of[record["category_id"]]}
-            for record in detections
-        ]
+        renumbered: Any
+        if isinstance(detections, Boxes) or kind == "bbox":
+            found = detections if isinstance(detections, Boxes) else _as_columns(detections, truths)
+            renumbered = self._table(found, np.array([numbers[str(truth["image_id"])] for truth in truths]))
+        else:
+            renumbered = [
+                each | {"image_id": numbers[str(each["image_id"])], "category_id": self.label_of[each["category_id"]]}
+                for each in detections
+            ]
         evaluation = hotcoco.COCOeval(ground_truth, ground_truth.load_res(renumbered), kind)
         evaluation.params.max_dets = self._caps(kind)
         if kind == "keypoints":
@@ -72,6 +91,13 @@ class Scorer:
             )
         return None
 
+    def _table(self, found: Boxes, numbers: NDArray[np.int64]) -> NDArray[np.float64]:
+        """COCO's (D, 7) form of results."""
+        ids, labels = np.array(sorted(self.label_of.items()), dtype=np.int64).reshape(-1, 2).T
+        return np.column_stack(
+            [numbers[found.images], found.boxes, found.scores, labels[np.searchsorted(ids, found.category_ids)]]
+        )
+
     def _caps(self, kind: str) -> list[int]:
         cap = self.cap or _COCO_CAPS[kind]
         return [cap] if kind == "keypoints" else [*(fewer for fewer in (1, 10) if fewer < cap), cap]
@@ -86,6 +112,16 @@ class Scorer:
         return {f"AP{name}": ("precision", cell) for name, cell in {**by_overlap, **by_size}.items()} | {
             f"AR{name}": ("recall", cell) for name, cell in recalls.items()
         }
+
+
+def _as_columns(records: Sequence[Record], truths: Sequence[Truth]) -> Boxes:
+    positions = {str(truth["image_id"]): position for position, truth in enumerate(truths)}
+    return Boxes(
+        np.fromiter((positions[str(record["image_id"])] for record in records), np.int64),
+        np.fromiter(map(itemgetter("category_id"), records), np.int64),
+        np.fromiter(itertools.chain.from_iterable(map(itemgetter("bbox"), records)), np.float64).reshape(-1, 4),
+        np.fromiter(map(itemgetter("score"), records), np.float64),
+    )
 
 
 def _mean(values: NDArray[np.float64]) -> float | None:

@@ -15,7 +15,9 @@ from framework.annotations.masks import as_rle, pack_mask, rle_size
 from framework.annotations.repairs import repaired
 from framework.errors import UserError, some_of
 from framework.evaluation.coco_metrics import FIELD_OF_KIND, Scorer
+from framework.evaluation.plain_boxes import PlainBoxes
 from framework.log import logger
+from framework.process import collector_paused
 
 
 def score_file(
@@ -26,7 +28,15 @@ def score_file(
     crowd_as_instances: bool = False,
 ) -> dict[str, float | None]:
     """The metrics of each kind that both files have: boxes, masks, keypoints."""
-    records = fields.read_json(results)
+    with collector_paused():
+        return _scored(annotations, results, cap, sigmas, crowd_as_instances)
+
+
+def _scored(
+    annotations: Path, results: Path, cap: int | None, sigmas: Sequence[float], crowd_as_instances: bool
+) -> dict[str, float | None]:
+    records = fields.read_json(results, PlainBoxes)
+    plain, records = (records, []) if isinstance(records, PlainBoxes) else (None, records)
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise UserError(
             f"{results} is not in COCO's results format: a list of records, each with image_id, category_id, score, "
@@ -49,6 +59,9 @@ def score_file(
         logger.info(f"Keypoints are scored with these sigmas, which --sigmas sets: {some_of(scorer.sigmas, 200)}.")
 
     reader = _Reader(truth, kinds)
+    boxes = plain and plain.matched(reader.positions, truth)
+    if plain and not boxes:
+        records = fields.read_json(results)  # one by one, to name the record that is at fault
     detections: list[Record] = []
     try:
         detections.extend(map(reader.read, records))
@@ -63,7 +76,7 @@ def score_file(
         if len(chosen) < len(detections):
             logger.warning(f"{results}: {len(detections) - len(chosen)} records have no `{FIELD_OF_KIND[kind]}`.")
         chosen = [record for record in chosen if record["category_id"] in truth.label_of]
-        scores |= scorer.score(truths, _with_common_fields(chosen), kind)
+        scores |= scorer.score(truths, boxes or _with_common_fields(chosen), kind)
     return scores
 
 
@@ -95,16 +108,15 @@ class _Reader:
 
     def __init__(self, truth: GroundTruth, kinds: list[str]) -> None:
         self._truth, self._kinds = truth, kinds
-        self._positions = {str(truth.index.image_id(position)): position for position in range(len(truth.index))}
+        self.positions = {str(truth.index.image_id(position)): position for position in range(len(truth.index))}
         self.sizes: dict[int, tuple[int, int]] = {}
 
     def read(self, record: Record) -> Record:
         index = self._truth.index
         image_id = fields.image_id(record, "image_id")
-        if str(image_id) not in self._positions:
+        if str(image_id) not in self.positions:
             raise ValueError(
-                f"has image_id {image_id!r}, which {index.source} does not list. "
-                f"Its ids are {some_of(self._positions)}."
+                f"has image_id {image_id!r}, which {index.source} does not list. Its ids are {some_of(self.positions)}."
             )
         category_id = fields.whole(fields.field(record, "category_id"), "category_id")
         if category_id not in index.categories:
@@ -119,7 +131,7 @@ class _Reader:
         elif not (_has(record, "segm") or _has(record, "keypoints")):
             raise ValueError("has no `bbox`, `segmentation` or `keypoints`.")
         if "segm" in self._kinds and (mask := pack_mask(record.get("segmentation"))[0]):
-            read["segmentation"] = as_rle(mask, self._size(self._positions[str(image_id)], rle_size(mask)))
+            read["segmentation"] = as_rle(mask, self._size(self.positions[str(image_id)], rle_size(mask)))
         if "keypoints" in self._kinds and _has(record, "keypoints"):
             read["keypoints"] = fields.keypoint_list(record, len(self._truth.shapes.keypoint_names))
         return read
