@@ -7,6 +7,7 @@ from framework.version import __version__ as __version__
 
 _EXPORTS = {
     "BACKBONES": "registry",
+    "BATCH_TRANSFORMS": "registry",
     "DATASETS": "registry",
     "EVALUATORS": "registry",
     "HEADS": "registry",
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from framework.hooks.build import build_hooks as build_hooks
     from framework.modeling.build import build_model as build_model
     from framework.registry import BACKBONES as BACKBONES
+    from framework.registry import BATCH_TRANSFORMS as BATCH_TRANSFORMS
     from framework.registry import DATASETS as DATASETS
     from framework.registry import EVALUATORS as EVALUATORS
     from framework.registry import HEADS as HEADS

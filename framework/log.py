@@ -21,14 +21,18 @@ FROM_ANY_RANK = {"from_any_rank": True}
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "shown_by_bar", False) and sys.stdout.isatty():
+        has_bars = sys.stdout.isatty()
+        if has_bars and getattr(record, "shown_by_bar", False):
             return
         label = "WARNING: " if record.levelno >= logging.WARNING else ""
         # A file or class name that the console cannot show must not end a run.
         encoding = sys.stdout.encoding or "utf-8"
         line = f"{label}{record.getMessage()}\n".encode(encoding, "backslashreplace").decode(encoding)
         with flushed(sys.stdout):
-            tqdm.write(line, file=sys.stdout, end="")
+            if has_bars:
+                tqdm.write(line, file=sys.stdout, end="")
+            else:
+                sys.stdout.write(line)
 
 
 class _LogFile(logging.FileHandler):

@@ -146,6 +146,12 @@ TRANSFORMS = Registry(
     supplied=("input_size", "short_sides", "longest_side"),
     called_with=("sample",),
 )
+BATCH_TRANSFORMS = Registry(
+    "batch transform",
+    built_in=("framework.data.batch_transforms",),
+    supplied=("input_size",),
+    called_with=("images", "draws"),
+)
 OPTIMIZERS = Registry(
     "optimizer",
     built_in=("framework.solver.optimizers", "framework.solver.layerwise", "framework.solver.apex"),
@@ -197,6 +203,7 @@ REGISTRIES = {
     "DATASETS": DATASETS,
     "READERS": READERS,
     "TRANSFORMS": TRANSFORMS,
+    "BATCH_TRANSFORMS": BATCH_TRANSFORMS,
     "OPTIMIZERS": OPTIMIZERS,
     "LR_SCHEDULERS": LR_SCHEDULERS,
     "STEPS": STEPS,

@@ -18,6 +18,7 @@ from framework.log import logger
 from framework.plugins import import_plugins
 from framework.registry import (
     BACKBONES,
+    BATCH_TRANSFORMS,
     DATASETS,
     EVALUATORS,
     HOOKS,
@@ -79,6 +80,7 @@ def _check_components(cfg: Config) -> None:
         *((registry, [cfg.MODEL[key]]) for key, registry in PARTS.items()),
         (DATASETS, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]),
         (TRANSFORMS, [*cfg.INPUT.TRAIN_TRANSFORMS, *cfg.INPUT.TEST_TRANSFORMS]),
+        (BATCH_TRANSFORMS, cfg.INPUT.BATCH_TRANSFORMS),
         (OPTIMIZERS, [cfg.SOLVER.OPTIMIZER]),
         (LR_SCHEDULERS, [cfg.SOLVER.LR_SCHEDULER]),
         (STEPS, [cfg.SOLVER.STEP]),

@@ -29,11 +29,13 @@ class Batch(tuple[Any, Any]):
         size: the images in the slice. It is 0 for a stand-in, which holds one image that counts for nothing.
         weight: the factor on this process's loss that makes the mean over processes a mean over images.
         damaged: the files in whose place it holds other images.
+        draws: until it is on the device, the random numbers of each of INPUT.BATCH_TRANSFORMS.
     """
 
     size: int
     weight: float
     damaged: Sequence[str] = ()
+    draws: Sequence[Tensor] = ()
 
     def __new__(cls, images: Any, targets: Any, size: int, weight: float = 1.0) -> Self:
         batch = super().__new__(cls, (images, targets))
@@ -52,14 +54,22 @@ class Batch(tuple[Any, Any]):
         return self[1]
 
 
+def rounded_up(side: int, multiple: int) -> int:
+    return side + -side % multiple
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """`value` with `function` applied to each tensor in its dicts, lists and tuples."""
-    if isinstance(value, Tensor):
+    return map_leaves(Tensor, function, value)
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, kind):
         return function(value)
     if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
+        return {key: map_leaves(kind, function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_leaves(kind, function, item) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     return value
 

@@ -47,3 +47,9 @@ def needed_to_predict(cfg: Config) -> Iterator[tuple[Registry, str]]:
         yield BACKBONES, cfg.MODEL.BACKBONE.NAME
     yield from ((registry, cfg.MODEL[key].NAME) for key, registry in PARTS.items() if model.takes(maker_name(key)))
     yield from ((TRANSFORMS, choice.NAME) for choice in cfg.INPUT.TEST_TRANSFORMS)
+
+
+def has_steady_shapes(cfg: Config) -> bool:
+    """Mask and keypoint heads convolve another number of regions at every step."""
+    task = task_of(cfg)
+    return not (task.masks or task.keypoints) and (not task.detects or cfg.INPUT.PAD_MULTIPLE >= 32)

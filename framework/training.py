@@ -49,7 +49,7 @@ def train(cfg: Config) -> Results:
 
     Under torchrun, every process calls this. `cfg` itself is left unchanged.
     """
-    with _started(cfg) as (given, device), only_run(given):
+    with started(cfg) as (given, device), only_run(given):
         saved = saved_record(given)
         first_size = first_world_size(given, saved)
         cfg = continued_config(given, saved, first_size)
@@ -67,9 +67,9 @@ def train(cfg: Config) -> Results:
 
 
 def _train(cfg: Config, device: torch.device, saved: RunRecord | None, first_size: int) -> Results:
-    started = time.perf_counter()
+    began = time.perf_counter()
     loader = make_data_loader(cfg)
-    hooks = hooks_of_run(cfg, loader.dataset, saved, first_size, started)
+    hooks = hooks_of_run(cfg, loader.dataset, saved, first_size, began)
     vocabulary = loader.dataset.vocabulary
     model = build_blank_model(cfg, vocabulary) if saved else build_starting_model(cfg, vocabulary)
     optimizer = make_optimizer(cfg, model)
@@ -93,7 +93,7 @@ def _train(cfg: Config, device: torch.device, saved: RunRecord | None, first_siz
 
 def evaluate(cfg: Config) -> Results:
     """Evaluates MODEL.WEIGHTS, else OUTPUT_DIR's final weights, else the model as it builds itself."""
-    with _started(cfg) as (cfg, device):
+    with started(cfg) as (cfg, device):
         if not cfg.DATASETS.TEST:
             raise UserError("There is nothing to evaluate on: DATASETS.TEST is empty.")
         folder = output_dir(cfg)
@@ -131,14 +131,15 @@ def evaluate(cfg: Config) -> Results:
 
 
 @contextmanager
-def _started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
+def started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
+    """Sets this process up, and yields the resolved config and its device."""
     with log.to_console(group.rank() or placement().rank):
         cfg = resolved(cfg)
         device = choose_device(cfg)
         reseed(cfg.SEED, "start")
         if device.type == "cpu":
             tune_malloc()
-        with naming_a_full_disk(output_dir(cfg)), chosen_kernels(cfg), process_group(cfg, device):
+        with naming_a_full_disk(output_dir(cfg)), chosen_kernels(cfg, device), process_group(cfg, device):
             yield cfg, device
 
 

@@ -53,7 +53,7 @@ def cached(key: str, data: DataFolder, read: Callable[[], Reading]) -> Reading:
         if index is not None and not findings.error_count:
             try:
                 _save(file, index, findings, data)
-                _drop_unused(file.parent)
+                drop_unused(file.parent, file.suffix)
             except OSError as error:
                 logger.info(
                     f"The index is not cached: {file.parent}: {error.strerror}. {CACHE_VARIABLE} names another."
@@ -110,8 +110,9 @@ def _load(file: Path, data: DataFolder) -> Reading | None:
     return index, Findings([(text, is_warning) for text, is_warning in header["repairs"]])
 
 
-def _drop_unused(folder: Path) -> None:
-    for file in folder.glob("*.zip"):
+def drop_unused(folder: Path, suffix: str) -> None:
+    """With what killed processes have left half written."""
+    for file in [*folder.glob(f"*{suffix}"), *folder.glob(".*.partial")]:
         with suppress(OSError):
             if file.stat().st_mtime < time.time() - _UNUSED_SECONDS:
                 file.unlink()

@@ -1,6 +1,6 @@
 """Opening and decoding an image file, with the one policy on its rotation and its pixels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -55,13 +55,17 @@ def shown_size(image: Image.Image, recorded: Size | None, path: Path | str) -> S
     return recorded or shown
 
 
-def read_image(path: Path, size: tuple[int, int] | None = None) -> Image.Image:
+def read_image(path: Path, size: Size | None = None, reduction: Callable[[Size], int] = lambda size: 1) -> Image.Image:
     """The decoded image. `size` is the (height, width) that the annotations record.
 
-    EXIF rotation is applied, unless only the unrotated image has that size.
+    EXIF rotation is applied, unless only the unrotated image has that size. A JPEG's sides are divided by what
+    `reduction` gives for its size, and rounded up.
     """
     with opened(path) as image:
-        stays_unturned = shown_size(image, size, path) != (image.width, image.height) and is_turned(image)
+        shown = shown_size(image, size, path)
+        stays_unturned = shown != (image.width, image.height) and is_turned(image)
+        if (divisor := reduction(shown)) > 1:
+            image.draft(None, (image.width // divisor, image.height // divisor))
         image.load()
         if not stays_unturned:
             ImageOps.exif_transpose(image, in_place=True)

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+import torch
+
 from framework.annotations.image_files import DamagedImage
 from framework.data.collate import Collate, Sample
 from framework.data.datasets import Dataset
+from framework.data.image_cache import ImageCache
 from framework.data.sampler import BatchPlan
 from framework.errors import UserError
 from framework.seeding import derive_seed, reseed
@@ -62,3 +65,17 @@ class BatchMaker:
         except Exception as error:
             error.add_note(f"This happened while loading {self.dataset.describe(index)}.")
             raise
+
+
+@dataclass(frozen=True)
+class CachedBatches:
+    """For a classifier whose transforms are all done in its cache: the batch of `otherwise`, in one copy."""
+
+    cache: ImageCache
+    otherwise: BatchMaker
+
+    def __call__(self, plan: BatchPlan) -> Batch:
+        if (images := self.cache.batch(plan.indices)) is None:
+            return self.otherwise(plan)
+        labels = torch.tensor(list(map(self.otherwise.dataset.target, plan.indices)))
+        return Batch(images, labels, plan.size, plan.weight)

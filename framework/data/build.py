@@ -1,6 +1,8 @@
 """Building the loaders from a config."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,14 +12,16 @@ from framework.components import Component
 from framework.config.derived import global_batch_size, run_length
 from framework.config.node import Config
 from framework.config.opt_level import channels_last_choice
-from framework.data.batch_maker import BatchMaker
+from framework.data.batch_maker import BatchMaker, CachedBatches
+from framework.data.caching import cache_of
 from framework.data.collate import collate_classification, collate_detection
 from framework.data.datasets import Dataset
-from framework.data.in_memory import slicer_for
+from framework.data.decoding import Decoder, classifier_decoder
+from framework.data.in_memory import InMemory, slicer_for
 from framework.data.joining import build_training_set
 from framework.data.loader import EvaluationLoader, TrainingLoader
 from framework.data.pixels import PixelFormat
-from framework.data.sampler import TrainingSampler, evaluation_plans, repeat_factors
+from framework.data.sampler import BatchPlan, TrainingSampler, evaluation_plans, repeat_factors
 from framework.data.samples import SampleMaker
 from framework.data.workers import Workers
 from framework.distributed import group
@@ -27,8 +31,9 @@ from framework.errors import UserError
 from framework.log import logger
 from framework.plugins import import_plugins
 from framework.process import raise_open_file_limit
-from framework.registry import TRANSFORMS
+from framework.registry import BATCH_TRANSFORMS, TRANSFORMS
 from framework.seeding import keeping_random_state
+from framework.structures import Batch
 from framework.task import model_option, task_of
 
 _MAX_DEFAULT_WORKERS = 16
@@ -39,20 +44,20 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
     import_plugins(cfg.PLUGINS)
     dataset = build_training_set(cfg)
     sampler = _sampler(cfg, dataset)
+    pixels = training_pixel_format(cfg)
     workers = _workers(cfg, dataset, training_sample_maker(cfg, dataset), is_training=True)
-    return TrainingLoader(
-        dataset, sampler, workers, pixel_format(cfg, "DATASETS.TRAIN"), run_length(cfg, sampler.iters_per_epoch)
-    )
+    return TrainingLoader(dataset, sampler, workers, pixels, run_length(cfg, sampler.iters_per_epoch))
 
 
 def training_sample_maker(cfg: Config, dataset: Dataset) -> SampleMaker:
     transforms = _transforms(cfg, cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN)
-    return _sample_maker(cfg, transforms, _flip_pairs(cfg, dataset))
+    return _sample_maker(cfg, transforms, _flip_pairs(cfg, dataset), cfg.INPUT.REDUCED_DECODING)
 
 
 def evaluation_sample_maker(cfg: Config) -> SampleMaker:
     transforms = _transforms(cfg, cfg.INPUT.TEST_TRANSFORMS, [cfg.INPUT.MIN_SIZE_TEST], cfg.INPUT.MAX_SIZE_TEST)
-    return _sample_maker(cfg, transforms, ())
+    # Decoded whole, as whatever serves the model will decode them.
+    return _sample_maker(cfg, transforms, (), reduces=False)
 
 
 def make_evaluation_loader(cfg: Config, dataset: Dataset, for_losses: bool = False) -> EvaluationLoader:
@@ -114,16 +119,35 @@ def pixel_format(cfg: Config, source: str) -> PixelFormat:
     return PixelFormat(mean, std, memory_format(cfg), source)
 
 
+def training_pixel_format(cfg: Config) -> PixelFormat:
+    choices = cfg.INPUT.BATCH_TRANSFORMS
+    if choices and task_of(cfg).detects:
+        raise UserError(
+            f"{cfg.INPUT.where('BATCH_TRANSFORMS')} are for classifiers: they would leave boxes where they were. "
+            "Use INPUT.TRAIN_TRANSFORMS."
+        )
+    built = [Component(BATCH_TRANSFORMS, choice).build(input_size=list(cfg.INPUT.SIZE)) for choice in choices]
+    return replace(pixel_format(cfg, "DATASETS.TRAIN"), transforms=built)
+
+
 def _transforms(cfg: Config, choices: Sequence[Config], short_sides: list[int], longest_side: int) -> list[Any]:
     sizes = {"input_size": list(cfg.INPUT.SIZE), "short_sides": list(short_sides), "longest_side": longest_side}
     return [Component(TRANSFORMS, choice).build(**sizes) for choice in choices]
 
 
-def _sample_maker(cfg: Config, transforms: list[Any], pairs: Sequence[tuple[int, int]]) -> SampleMaker:
-    task = task_of(cfg)
-    return SampleMaker(
-        transforms, len(cfg.MODEL.PIXEL_MEAN), ["masks"] * task.masks + ["keypoints"] * task.keypoints, pairs
-    )
+def _sample_maker(cfg: Config, transforms: list[Any], pairs: Sequence[tuple[int, int]], reduces: bool) -> SampleMaker:
+    task, channels = task_of(cfg), len(cfg.MODEL.PIXEL_MEAN)
+    decoder = Decoder(channels) if task.detects else classifier_decoder(transforms, channels, reduces)
+    return SampleMaker(transforms, decoder, ["masks"] * task.masks + ["keypoints"] * task.keypoints, pairs)
+
+
+def _with_cache(samples: SampleMaker, dataset: Dataset, purpose: str, may_fork: bool) -> SampleMaker:
+    for part in dataset.parts:
+        if not (part.is_its_files or isinstance(part.samples, InMemory)):
+            logger.warning(f"DATALOADER.CACHE leaves out the dataset {part.name!r}, which loads its images itself.")
+    if not any(part.is_its_files for part in dataset.parts):
+        return samples
+    return replace(samples, cache=cache_of(dataset, samples.decoder, purpose, may_fork))
 
 
 def _workers(
@@ -131,14 +155,20 @@ def _workers(
 ) -> Workers:
     raise_open_file_limit()
     count = cfg.DATALOADER.NUM_WORKERS
+    if cfg.DATALOADER.CACHE:
+        samples = _with_cache(samples, dataset, "DATASETS.TRAIN" if is_training else "DATASETS.TEST", count != 0)
+    make: Callable[[BatchPlan], Batch]
     if task_of(cfg).detects:
         make_sample = samples.for_detector if for_losses else samples.for_detector_test
-        make = BatchMaker(dataset, make_sample, collate_detection, is_training)
+        collate = functools.partial(collate_detection, multiple=cfg.INPUT.PAD_MULTIPLE if is_training else 1)
+        make = BatchMaker(dataset, make_sample, collate, is_training)
     elif slicer := slicer_for(dataset, samples.transforms, samples.channels):
         # Slicing a batch is quicker than fetching one from another process.
         return Workers(slicer, count or 0, is_exact=True)
     else:
         make = BatchMaker(dataset, samples.for_classifier, collate_classification, is_training)
+        if samples.cache and len(samples.decoder.fixed) == len(samples.transforms):
+            make = CachedBatches(samples.cache, make)
     return Workers(make, _default_workers(cfg) if count is None else count)
 
 

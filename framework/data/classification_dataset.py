@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from PIL import Image
-
 from framework.annotations.builder import Wanted
 from framework.annotations.ground_truth import Labels
 from framework.annotations.layouts import recognise
@@ -37,8 +35,8 @@ class ClassificationDataset(IndexedDataset):
         self.classes, self.labels = labels.classes, labels.labels
         logger.info(f"{self.index.source}: {len(self):,} images.")
 
-    def __getitem__(self, position: int) -> tuple[Image.Image, int]:
-        return self.image(position), int(self.labels[position])
+    def target(self, position: int) -> int:
+        return int(self.labels[position])
 
     def labels_of(self, position: int) -> list[int]:
         return [int(self.labels[position])]

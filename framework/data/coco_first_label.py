@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from framework.annotations.builder import Wanted
 from framework.annotations.index import Index
@@ -54,8 +53,8 @@ class CocoFirstLabel(IndexedDataset):
         self.classes = list(training_classes) if training_classes else _raw_classes(self.index, self.index.source)
         self._labels = _first_labels(self.index, self.classes, self.index.source)
 
-    def __getitem__(self, position: int) -> tuple[Image.Image, int]:
-        return self.image(position), int(self._labels[position])
+    def target(self, position: int) -> int:
+        return int(self._labels[position])
 
     def labels_of(self, position: int) -> list[int]:
         return [int(self._labels[position])]

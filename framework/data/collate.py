@@ -1,5 +1,6 @@
 """Joining samples into a batch, for each task."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch.utils.data import get_worker_info
 
 from framework.data.frames import FramedTruth
 from framework.errors import UserError
-from framework.structures import ImageBatch, map_tensors
+from framework.structures import ImageBatch, rounded_up
 
 Sample = tuple[Tensor, Any]
 Namer = Callable[[int], str]  # from a sample's place in the batch to its name
@@ -35,8 +36,10 @@ def collate_classification(samples: Sequence[Sample], name: Namer, num_classes: 
     return padded_batch([image for image, _ in samples]), torch.tensor(labels, dtype=torch.int64)
 
 
-def collate_detection(samples: Sequence[Sample], name: Namer, num_classes: int) -> tuple[ImageBatch, list[Any]]:
-    """Padded images, and each image's target as it is."""
+def collate_detection(
+    samples: Sequence[Sample], name: Namer, num_classes: int, multiple: int = 1
+) -> tuple[ImageBatch, list[Any]]:
+    """Images padded to a `multiple` of pixels, and each image's target as it is."""
     for place, (_, target) in enumerate(samples):
         labels = (target.truth if isinstance(target, FramedTruth) else target)["labels"].tolist()
         if wrong := [label for label in labels if not 0 <= label < num_classes]:
@@ -46,28 +49,30 @@ def collate_detection(samples: Sequence[Sample], name: Namer, num_classes: int) 
             )
     images = [image for image, _ in samples]
     sizes = [(image.shape[1], image.shape[2]) for image in images]
-    return ImageBatch(padded_batch(images), sizes), [_shared(target) for _, target in samples]
+    return ImageBatch(padded_batch(images, multiple), sizes), [target for _, target in samples]
 
 
-def _shared(target: Any) -> Any:
-    return map_tensors(lambda tensor: in_shared_memory(tensor.contiguous()), target)
-
-
-def in_shared_memory(tensor: Tensor) -> Tensor:
-    """In a worker. Left to the queue, this would fail on a thread that tells nobody, and the run would hang."""
+def new_tensor(*shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Not filled. In a worker it is in shared memory, so that handing it over copies nothing."""
+    if get_worker_info() is None:
+        return torch.empty(shape, dtype=dtype)
+    size = math.prod(shape) * dtype.itemsize
     try:
-        return tensor if get_worker_info() is None else tensor.share_memory_()
+        return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage._new_shared(size)).view(shape)
     except RuntimeError as error:
+        # Left to the queue, this would fail on a thread that tells nobody, and the run would hang.
         raise UserError(
-            f"The workers have too little shared memory for {tensor.nbytes / 2**20:.0f} MiB more of a batch ({error}). "
+            f"The workers have too little shared memory for {size / 2**20:.0f} MiB more of a batch ({error}). "
             "Enlarge /dev/shm (in Docker: --shm-size 8g), or set DATALOADER.NUM_WORKERS 0."
         ) from None
 
 
-def padded_batch(images: list[Tensor]) -> Tensor:
+def padded_batch(images: list[Tensor], multiple: int = 1) -> Tensor:
     channels, height, width = (max(image.shape[axis] for image in images) for axis in range(3))
-    batch = torch.zeros(len(images), height, width, channels, dtype=images[0].dtype)
-    batch = in_shared_memory(batch).permute(0, 3, 1, 2)
+    sides = rounded_up(height, multiple), rounded_up(width, multiple)
+    batch = new_tensor(len(images), *sides, channels, dtype=images[0].dtype).permute(0, 3, 1, 2)
     for slot, image in zip(batch, images, strict=True):
+        if image.shape != slot.shape:
+            slot.zero_()
         slot[:, : image.shape[1], : image.shape[2]] = image.as_subclass(Tensor)
     return batch

@@ -1,17 +1,20 @@
 """Registered datasets, end to end, under one list of classes."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.ground_truth import Truth
+from framework.annotations.image_files import Size
 from framework.annotations.index import Index
 from framework.data.detection_dataset import DetectionDataset
 from framework.data.indexed import IndexedDataset
@@ -26,6 +29,12 @@ class Part:
     name: str
     samples: Any
     relabel: NDArray[np.int64] | None = None
+
+    @functools.cached_property
+    def is_its_files(self) -> bool:
+        """Whether a sample is just an index's file and target. A subclass may load it in its own way."""
+        kind = type(self.samples)
+        return all(getattr(kind, name, None) is getattr(IndexedDataset, name) for name in ("__getitem__", "image"))
 
     def labels(self, own: Any) -> Any:
         if self.relabel is None:
@@ -56,12 +65,24 @@ class Dataset:
         part, position = self._find(index)
         return part.relabelled(part.samples[position])
 
-    def image_and_truth(self, index: int) -> tuple[Any, Truth] | None:
+    def file(self, index: int) -> tuple[Path, Size | None] | None:
+        """The sample's image and the size that is recorded for it, where its dataset has an index."""
+        part, position = self._find(index)
+        if not part.is_its_files:
+            return None
+        return part.samples.index.path(position), part.samples.index.size(position)
+
+    def target(self, index: int) -> Any:
+        """Of a sample that has a `file`, without reading that."""
+        part, position = self._find(index)
+        return part.relabelled((None, part.samples.target(position)))[1]
+
+    def truth(self, index: int) -> Truth | None:
         """For scoring, where the dataset has an index: with the crowd regions, areas and ids that training omits."""
         part, position = self._find(index)
         if not isinstance(part.samples, DetectionDataset):
             return None
-        return part.relabelled((part.samples.image(position), part.samples.truth.of_image(position)))
+        return part.relabelled((None, part.samples.truth.of_image(position)))[1]
 
     def describe(self, index: int) -> str:
         """For messages: the sample's file, where its dataset can tell."""

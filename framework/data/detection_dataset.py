@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from framework.annotations.builder import Wanted
 from framework.annotations.ground_truth import GroundTruth
@@ -68,7 +67,7 @@ class DetectionDataset(IndexedDataset):
             raise UserError(f"{index.source} has no keypoints, which the model needs. Choose a model for boxes.")
         logger.info(f"{index.source}: {len(index):,} images, with {len(self.truth.labels):,} objects.")
 
-    def __getitem__(self, position: int) -> tuple[Image.Image, dict[str, Any]]:
+    def target(self, position: int) -> dict[str, Any]:
         """Without crowd regions. An object that has no mask gets one of zeros."""
         shapes, rows, size = self.truth.shapes, self.index.rows(position), self.size_of(position)
         kept = ~shapes.crowd[rows]
@@ -76,7 +75,6 @@ class DetectionDataset(IndexedDataset):
             "boxes": torch.from_numpy(clipped_corners(shapes.boxes[rows][kept], np.array(size))).float(),
             "labels": torch.from_numpy(self.truth.labels[rows][kept]),
         }
-        image = self.image(position)  # first, since it checks the size that the masks are made in
         if shapes.masks is not None:
             masks = [mask for mask, keep in zip(self.truth.packed_masks(position), kept, strict=True) if keep]
             target["masks"] = torch.zeros(len(masks), *size, dtype=torch.uint8)
@@ -87,7 +85,7 @@ class DetectionDataset(IndexedDataset):
             target["keypoints"] = torch.from_numpy(shapes.keypoints[rows][kept]).float()
         elif self._has_keypoints:
             target["keypoints"] = torch.zeros(0, len(self.keypoint_names), 3)
-        return image, target
+        return target
 
     def size_of(self, position: int) -> tuple[int, int]:
         return self.truth.size(position)

@@ -11,10 +11,15 @@ from framework.annotations.image_files import in_mode
 from framework.errors import UserError
 
 
+def pixels_of(image: Image.Image, channels: int) -> torch.Tensor:
+    """uint8 (C, H, W), channels-last in memory."""
+    return torch.from_numpy(np.atleast_3d(np.array(in_mode(image, "L" if channels == 1 else "RGB")))).permute(2, 0, 1)
+
+
 def as_tensor(image: Any, channels: int) -> tv_tensors.Image:
     """(C, H, W), from a PIL image, an (H, W, C) array or a (C, H, W) tensor."""
     if isinstance(image, Image.Image):
-        image = np.array(in_mode(image, "L" if channels == 1 else "RGB"))
+        image = pixels_of(image, channels)
     if isinstance(image, np.ndarray) and image.ndim in (2, 3):
         # Left channels-last in memory: that is the layout that torch resizes fastest.
         image = torch.from_numpy(np.require(np.atleast_3d(image), requirements=["C", "W"])).permute(2, 0, 1)

@@ -11,17 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
-from framework.data import transforms
-from framework.data.collate import in_shared_memory
+from framework.data import batch_transforms, transforms
+from framework.data.collate import new_tensor
 from framework.data.datasets import Dataset
+from framework.data.pixels import BatchTransform
 from framework.data.sampler import BatchPlan
 from framework.errors import UserError
-from framework.seeding import derive_seed
 from framework.structures import Batch
-
-# From (N, C, H, W) images and (N, 2) random numbers, from 0 to under 1, to images.
-BatchTransform = Callable[[Tensor, Tensor], Tensor]
 
 
 class InMemory:
@@ -54,11 +52,13 @@ class Slicer:
     transforms: Sequence[BatchTransform]
 
     def __call__(self, plan: BatchPlan) -> Batch:
-        indices = torch.tensor(plan.indices)
+        indices = torch.from_numpy(np.array(plan.indices))
         images = self.samples.images.index_select(0, indices)
         for number, transform in enumerate(self.transforms):
-            images = transform(images, _draws(derive_seed(*plan.stream, "batched", number), plan.first, len(indices)))
-        return Batch(in_shared_memory(images), in_shared_memory(self.samples.labels[indices]), plan.size, plan.weight)
+            images = transform(images, plan.draws("batched", number))
+        if get_worker_info():
+            images = new_tensor(*images.shape).copy_(images)
+        return Batch(images, self.samples.labels.index_select(0, indices), plan.size, plan.weight)
 
 
 def slicer_for(dataset: Dataset, built: Sequence[Any], channels: int) -> Slicer | None:
@@ -71,23 +71,7 @@ def slicer_for(dataset: Dataset, built: Sequence[Any], channels: int) -> Slicer 
     return Slicer(part.samples, [functools.partial(_BATCHED[each.func], **each.keywords) for each in built])
 
 
-def _draws(seed: int, first: int, count: int) -> Tensor:
-    """Philox can jump to any place in its stream, where it gives four numbers."""
-    bits = np.random.Philox(key=seed, counter=first).random_raw((count, 4))
-    return torch.from_numpy((bits[:, :2] >> 11) / 2**53)
-
-
-def _flip(images: Tensor, draws: Tensor, p: float = 0.5) -> Tensor:
-    chosen = draws[:, 0] < p
-    images[chosen] = images[chosen].flip(-1)
-    return images
-
-
-def _shift(images: Tensor, draws: Tensor, pixels: int = 4) -> Tensor:
-    height, width = images.shape[-2:]
-    top, left = (draws * transforms.shift_choices(pixels)).long().T
-    windows = torch.nn.functional.pad(images, [pixels] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    return windows[torch.arange(len(images)), :, top, left]
-
-
-_BATCHED: dict[Any, Callable[..., Tensor]] = {transforms.flip: _flip, transforms.shift: _shift}
+_BATCHED: dict[Any, Callable[..., Tensor]] = {
+    transforms.flip: batch_transforms.flip,
+    transforms.shift: batch_transforms.shift,
+}

@@ -1,6 +1,8 @@
 """What the built-in datasets that are read through an index share."""
 
 import hashlib
+import os
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -37,9 +39,18 @@ class IndexedDataset:
         elif role_of(split) == "val" and (layout.is_unsplit or role_of(name) != "val"):
             logger.warning(f"There is no validation split, and none is held out. All of {index.source} is evaluated.")
         self.index = index
+        # Names its image cache.
+        self.origin = (os.path.abspath(index.source), name, part, part != "whole" and (holdout, seed))
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def __getitem__(self, position: int) -> tuple[Image.Image, Any]:
+        # The image first, since that checks the size that masks are made in.
+        return self.image(position), self.target(position)
+
+    def target(self, position: int) -> Any:
+        raise NotImplementedError
 
     def image(self, position: int) -> Image.Image:
         return read_image(self.index.path(position), self.index.size(position))

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Self
 
@@ -12,6 +14,11 @@ from framework.data.sampler import BatchPlan, TrainingSampler
 from framework.data.workers import Workers
 from framework.distributed import group
 from framework.structures import Batch
+
+
+def _with_draws(pixel_format: PixelFormat, batch: Batch, plan: BatchPlan) -> Batch:
+    batch.draws = pixel_format.draws(plan)
+    return batch
 
 
 class TrainingLoader:
@@ -44,8 +51,10 @@ class TrainingLoader:
     def __iter__(self) -> Self:
         if self._batches is None:
             sampler, rank, world_size = self._sampler, group.rank(), group.world_size()
-            steps = range(self._step, self._length)
-            self._batches = self._workers.load(sampler.plan(step, rank, world_size) for step in steps)
+            plans, again = itertools.tee(
+                sampler.plan(step, rank, world_size) for step in range(self._step, self._length)
+            )
+            self._batches = map(functools.partial(_with_draws, self.pixel_format), self._workers.load(plans), again)
         return self
 
     def __next__(self) -> Batch:

@@ -10,6 +10,8 @@ from framework.data.transforms import GREY, height_and_width
 from framework.errors import UserError
 from framework.registry import TRANSFORMS
 
+CENTER_FRACTION = 0.9
+
 
 @TRANSFORMS.register("random_resized_crop")
 def random_resized_crop(input_size: list[int], min_area: float = 0.35) -> Any:
@@ -20,7 +22,7 @@ def random_resized_crop(input_size: list[int], min_area: float = 0.35) -> Any:
 
 
 @TRANSFORMS.register("center_crop")
-def center_crop(sample: Sample, input_size: list[int], fraction: float = 0.9) -> Sample:
+def center_crop(sample: Sample, input_size: list[int], fraction: float = CENTER_FRACTION) -> Sample:
     """Cuts out the middle in the shape of INPUT.SIZE, `fraction` as large as fits, and resizes it to INPUT.SIZE."""
     if not 0 < fraction <= 1:
         raise UserError(f"center_crop's fraction is above 0 and at most 1, not {fraction}.")

@@ -1,12 +1,13 @@
 """The Prefetcher: batches on the device, ready before they are asked for."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from framework.data.packing import pack, unpack
 from framework.data.pixels import PixelFormat
 from framework.data.read_ahead import ReadAhead
 from framework.errors import UserError
@@ -16,7 +17,7 @@ from framework.structures import Batch, ImageBatch, map_tensors
 class Prefetcher:
     """An iterator over `loader`'s batches of (images, targets), moved to `device` and normalised.
 
-    A thread keeps one batch ahead. On CUDA it also pins that batch, and copies and normalises it on a side stream.
+    A thread keeps one batch ahead. On CUDA it also pins that batch, and copies and prepares it on a side stream.
     Batches from any other iterable than `make_data_loader`'s are moved, and otherwise left as they are.
     Nothing starts before the first batch is asked for.
     """
@@ -89,12 +90,16 @@ class _Stage:
 
     def finish(self, batch: Batch, ready: Any) -> Batch:
         # On a CPU, converting early would take the model's cores and hold a second float batch, to no gain.
-        return self._on_device(batch, lambda tensor: tensor.to(self.device))
+        images, targets = batch
+        images, targets = map_tensors(self._moved, images), map_tensors(self._moved, targets)
+        return self._for_model(batch, images, targets, batch.draws and map_tensors(self._moved, batch.draws))
 
-    def _on_device(self, batch: Batch, move: Callable[[Tensor], Tensor]) -> Batch:
-        images = map_tensors(move, batch.images)
-        images = self.pixel_format.apply(images) if self.pixel_format else images
-        return Batch(images, map_tensors(move, batch.targets), batch.size, batch.weight)
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.device == self.device else tensor.to(self.device)
+
+    def _for_model(self, batch: Batch, images: Any, targets: Any, draws: Sequence[Tensor]) -> Batch:
+        images = self.pixel_format.apply(images, draws) if self.pixel_format else images
+        return Batch(images, targets, batch.size, batch.weight)
 
 
 class _CudaStage(_Stage):
@@ -104,12 +109,18 @@ class _CudaStage(_Stage):
         super().__init__(self._stream.device, pixel_format)
 
     def start(self, batch: Any) -> tuple[Batch, Any]:
-        def copy(tensor: Tensor) -> Tensor:
-            return (tensor.pin_memory() if tensor.is_cpu else tensor).to(self.device, non_blocking=True)
-
+        batch = _as_batch(batch)
         torch.cuda.set_device(self.device)
         with torch.cuda.stream(self._stream):
-            return self._on_device(_as_batch(batch), copy), self._stream.record_event()
+            # Two copies: the images, and all the rest.
+            packed = pack(
+                (batch.targets, batch.draws), lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=True)
+            )
+            images, packed = map_tensors(self._moved, (batch.images, packed))
+            return self._for_model(batch, images, *unpack(*packed)), self._stream.record_event()
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        return (tensor.pin_memory() if tensor.is_cpu else tensor).to(self.device, non_blocking=True)
 
     def finish(self, batch: Batch, ready: Any) -> Batch:
         current = torch.cuda.current_stream(self.device)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from framework.seeding import derive_seed
@@ -23,6 +24,11 @@ class BatchPlan:
     first: int
     size: int
     weight: float = 1.0
+
+    def draws(self, *purpose: int | str) -> torch.Tensor:
+        """(N, 4) random numbers from 0 to under 1, by each sample's place: Philox can jump to any in its stream."""
+        bits = np.random.Philox(key=derive_seed(*self.stream, *purpose), counter=self.first)
+        return torch.from_numpy((bits.random_raw((len(self.indices), 4)) >> 40).astype(np.float32) / 2**24)
 
 
 class TrainingSampler:

@@ -13,34 +13,46 @@ from framework.annotations.masks import encode, rle_area
 from framework.data import frames, objects
 from framework.data.collate import Sample
 from framework.data.datasets import Dataset
+from framework.data.decoding import Decoder
+from framework.data.image_cache import ImageCache
 from framework.data.images import as_tensor
 from framework.errors import UserError
 
 
 @dataclass(frozen=True)
 class SampleMaker:
-    """`needs` are the keys beyond boxes and labels that a detector's targets must have."""
+    """`needs` are the keys beyond boxes and labels that a detector's targets must have.
+
+    The images of a dataset that has an index come from `cache`, or else from `decoder`, which give the same pixels.
+    """
 
     transforms: Sequence[Callable[[Sample], Any]]
-    channels: int
+    decoder: Decoder
     needs: Sequence[str] = ()
     flip_pairs: Sequence[tuple[int, int]] = ()
+    cache: ImageCache | None = None
+
+    @property
+    def channels(self) -> int:
+        return self.decoder.channels
 
     def for_classifier(self, dataset: Dataset, index: int) -> Sample:
-        return self._labelled(self._pair(dataset[index], "the dataset"))
+        done = len(self.decoder.fixed) if dataset.file(index) else 0
+        return self._labelled(self._loaded(dataset, index), done)
 
     def for_detector(self, dataset: Dataset, index: int) -> Sample:
-        image, target = self._pair(dataset[index], "the dataset")
+        image, target = self._loaded(dataset, index)
         target = self._with_needs(objects.for_transforms(target, _size(image)))
         image, target = self._transformed(image, target)
         return self._finished(image, objects.for_model(target, _size(image), self.flip_pairs))
 
     def for_detector_test(self, dataset: Dataset, index: int) -> Sample:
         """The target stays in the image's own pixels."""
-        if scored := dataset.image_and_truth(index):
-            image, truth = self._pair(scored, "the dataset")
+        if truth := dataset.truth(index):
+            decoded = self._decoded(dataset, index)
+            image: Tensor = self._loaded(dataset, index)[0] if decoded is None else as_tensor(decoded, self.channels)
         else:
-            image, target = self._pair(dataset[index], "the dataset")
+            image, target = self._loaded(dataset, index)
             truth = _truth(self._with_needs(objects.checked(target, _size(image))), index, _size(image))
         image, frame = self._framed(image)
         return image, frames.FramedTruth(frame, truth)
@@ -50,8 +62,18 @@ class SampleMaker:
         image = as_tensor(image, self.channels)
         return self._framed(image) if detects else self._labelled((image, 0))
 
-    def _labelled(self, sample: Sample) -> Sample:
-        for transform in self.transforms:
+    def _loaded(self, dataset: Dataset, index: int) -> Sample:
+        image = self._decoded(dataset, index)
+        return self._pair(dataset[index] if image is None else (image, dataset.target(index)), "the dataset")
+
+    def _decoded(self, dataset: Dataset, index: int) -> Tensor | None:
+        if self.cache and (image := self.cache.image(index)) is not None:
+            return image
+        source = dataset.file(index)
+        return None if source is None else self.decoder(*source)
+
+    def _labelled(self, sample: Sample, done: int = 0) -> Sample:
+        for transform in self.transforms[done:]:
             sample = self._pair(transform(sample), "a transform")
         return self._finished(*sample)
 

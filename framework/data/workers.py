@@ -7,20 +7,27 @@ from contextlib import ExitStack
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from framework.data.collate import new_tensor
+from framework.data.packing import pack, unpack
 from framework.data.sampler import BatchPlan
 from framework.errors import UserError
 from framework.seeding import keeping_random_state
 from framework.signals import forking_workers
 from framework.structures import Batch
 
+# A batch whose targets are a layout, and the buffer that they are packed in.
+_Result = tuple[Batch, torch.Tensor] | UserError
 
-class _Jobs(Dataset[Batch | UserError]):
+
+class _Jobs(Dataset[_Result]):
     def __init__(self, make: Callable[[BatchPlan], Batch]) -> None:
         self._make = make
 
-    def __getitem__(self, plan: BatchPlan) -> Batch | UserError:
+    def __getitem__(self, plan: BatchPlan) -> _Result:
         try:
-            return self._make(plan)
+            batch = self._make(plan)
+            buffer, layout = pack(batch.targets, new_tensor)
+            return _with_targets(batch, layout), buffer
         except UserError as error:
             return error  # if raised, its message would come back wrapped in a traceback
 
@@ -48,7 +55,7 @@ class Workers:
         self.count = count
         self._make, self._is_exact = make, is_exact
         self._sampler = _Plans()
-        self._loader: DataLoader[Batch | UserError] | None = None
+        self._loader: DataLoader[_Result] | None = None
 
     def load(self, plans: Iterable[BatchPlan]) -> Iterator[Batch]:
         """The batches, in order. The workers start on them at once, and drop any earlier request."""
@@ -68,7 +75,7 @@ class Workers:
             )
         self._sampler.plans = plans
         with forking_workers() as self._loader.worker_init_fn:
-            return map(_raise_if_error, iter(self._loader))
+            return map(_received, iter(self._loader))
 
     def close(self) -> None:
         """A DataLoader ends its workers once nothing refers to its iterator."""
@@ -83,7 +90,14 @@ class Workers:
             return self._make(plan)
 
 
-def _raise_if_error(result: Batch | UserError) -> Batch:
+def _received(result: _Result) -> Batch:
     if isinstance(result, UserError):
         raise result
-    return result
+    batch, buffer = result
+    return _with_targets(batch, unpack(buffer, batch.targets))
+
+
+def _with_targets(batch: Batch, targets: object) -> Batch:
+    changed = Batch(batch.images, targets, batch.size, batch.weight)
+    changed.damaged = batch.damaged
+    return changed

@@ -6,6 +6,7 @@ from torch import nn
 from framework.config.node import Config
 from framework.distributed import group
 from framework.distributed.environment import placement
+from framework.distributed.graphed import Graphed
 from framework.distributed.replicated import Replicated
 from framework.distributed.shards import is_sharded
 from framework.distributed.strategy import Strategy, layers
@@ -25,6 +26,11 @@ def make_strategy(cfg: Config, model: nn.Module, device: torch.device) -> Strate
     if (mode := cfg.MODEL.COMPILE) and not any(hasattr(layer, "_orig_mod") for layer in layers(model)):
         # A wrapper, so that evaluation, with its other shapes and mode, compiles nothing.
         model = torch.compile(model, mode=None if mode is True else mode)  # type: ignore[assignment]
+    strategy = _sharing(cfg, model, device)
+    return Graphed(strategy) if isinstance(mode, str) else strategy
+
+
+def _sharing(cfg: Config, model: nn.Module, device: torch.device) -> Strategy:
     if is_sharded(model):
         from framework.distributed.sharded import Sharded
 

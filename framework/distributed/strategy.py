@@ -1,7 +1,6 @@
 """How the processes share a model: what the loop needs to know of it, and the way of one process."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,13 +23,16 @@ class Strategy:
     def __init__(self, model: nn.Module) -> None:
         self.bare, self._given = layers(model)[-1], model
 
-    @contextmanager
-    def for_pass(self, number: int, count: int) -> Iterator[nn.Module]:
-        """Yields what the step function calls, in one of a step's `count` passes. The block includes `backward`."""
-        yield self._given
+    def for_pass(self, number: int, count: int) -> AbstractContextManager[nn.Module]:
+        """Gives what the step function calls, in one of a step's `count` passes. The block includes `backward`."""
+        return nullcontext(self._given)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+
+    def kept(self, loss: Tensor) -> Tensor:
+        """Its value, for after the pass."""
+        return loss.detach()
 
 
 def reached_from(loss: Tensor) -> set[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from framework.errors import UserError, suggest
@@ -76,3 +77,9 @@ class Hook:
 
 
 EVENTS = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]
+
+
+def listeners(hooks: Iterable[object], event: str) -> list[Callable[[Runner], None]]:
+    """The hooks' methods for `event`, without the empty ones that they inherit."""
+    methods = [getattr(hook, event) for hook in hooks if hasattr(hook, event)]
+    return [method for method in methods if getattr(method, "__func__", method) is not getattr(Hook, event, None)]

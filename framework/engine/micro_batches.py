@@ -8,10 +8,10 @@ from torch import Tensor
 
 from framework.distributed import group
 from framework.errors import UserError
-from framework.structures import Batch, ImageBatch
+from framework.structures import Batch, ImageBatch, rounded_up
 
 
-def micro_batches(batch: Batch, limit: int) -> list[tuple[Batch, float]]:
+def micro_batches(batch: Batch, limit: int, pad_multiple: int = 1) -> list[tuple[Batch, float]]:
     """Parts of nearly equal size, each with its share of the slice. Every process calls this.
 
     All get the same number, since a forward pass may hold collectives. A part with no images is a stand-in.
@@ -25,6 +25,9 @@ def micro_batches(batch: Batch, limit: int) -> list[tuple[Batch, float]]:
     for start, end in itertools.pairwise(ends):
         share, rows = (end - start) / length, slice(start, end) if end > start else slice(1)
         images, targets = (_rows(each, rows, length) for each in batch)
+        if isinstance(images, ImageBatch):
+            height, width = (rounded_up(max(sides), pad_multiple) for sides in zip(*images.sizes, strict=True))
+            images = ImageBatch(images.tensors[..., :height, :width], images.sizes)
         parts.append((Batch(images, targets, end - start if batch.size else 0, batch.weight * share), share))
     return parts
 
@@ -41,8 +44,7 @@ def _length(images: Any) -> int:
 def _rows(value: Any, rows: slice, length: int) -> Any:
     """What has no entry for each image, such as a mixing factor, goes to every part."""
     if isinstance(value, ImageBatch):
-        height, width = map(max, zip(*value.sizes[rows], strict=True))
-        return ImageBatch(value.tensors[rows, :, :height, :width], value.sizes[rows])
+        return ImageBatch(value.tensors[rows], value.sizes[rows])
     if isinstance(value, Tensor):
         return value[rows] if value.shape[:1] == (length,) else value
     if isinstance(value, Mapping):

@@ -17,7 +17,7 @@ from framework.data.prefetcher import InlinePrefetcher, Prefetcher
 from framework.distributed import group
 from framework.distributed.build import make_strategy
 from framework.distributed.shards import whole
-from framework.engine.hook import Hook, priority_value, warn_of_unknown_events
+from framework.engine.hook import Hook, listeners, priority_value, warn_of_unknown_events
 from framework.engine.updater import StepFunction, Updater
 from framework.errors import Interrupted, UserError, naming_a_full_disk
 from framework.seeding import reseed
@@ -74,6 +74,7 @@ class Runner:
 
         self._updater = Updater(strategy, train_step, optimizer, self.precision, cfg)
         self.scaler = self._updater.scaler
+        self._seed = cfg.SEED
         self._priorities: list[int] = []
         self._listeners: dict[str, list[Callable[[Runner], None]]] = {}
         self._stop_requested = self._stopping = self._save_requested = False
@@ -112,7 +113,7 @@ class Runner:
     def run(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
         self.iters_per_epoch, self.max_iters = iters_per_epoch, run_length(self.cfg, iters_per_epoch)
         batches = iterator if isinstance(iterator, Prefetcher) else InlinePrefetcher(iterator, self.device)
-        with naming_a_full_disk(output_dir(self.cfg)), chosen_kernels(self.cfg), ExitStack() as cleanup:
+        with naming_a_full_disk(output_dir(self.cfg)), chosen_kernels(self.cfg, self.device), ExitStack() as cleanup:
             self._received = cleanup.enter_context(noting_stop_signals())
             for owner in (batches, *self.hooks):
                 cleanup.callback(getattr(owner, "close", lambda: None))
@@ -133,14 +134,15 @@ class Runner:
 
     def _train_step(self, batches: Prefetcher) -> None:
         self.epoch, place = divmod(self.iter, self.iters_per_epoch)
-        reseed(self.cfg.SEED, "step", self.iter, self.rank, device=self.device)
+        reseed(self._seed, "step", self.iter, self.rank, device=self.device)
         if place == 0:
             self.call("before_train_epoch")
         self.batch = None  # frees the last batch before the next is converted
         self.batch = batch = self._next(batches)
         self.call("before_train_iter")
-        images, targets = self.batch
-        self.batch = Batch(images, targets, batch.size, batch.weight)
+        if self.batch is not batch:
+            images, targets = self.batch
+            self.batch = Batch(images, targets, batch.size, batch.weight)
         self.losses = self._updater.backward(self.batch)
         self.call("after_backward")
         self._updater.update()
@@ -176,7 +178,7 @@ class Runner:
     def call(self, event: str) -> None:
         """Calls the method `event` of every hook that has one."""
         if event not in self._listeners:
-            self._listeners[event] = [getattr(hook, event) for hook in self.hooks if hasattr(hook, event)]
+            self._listeners[event] = listeners(self.hooks, event)
         for listener in self._listeners[event]:
             listener(self)
 
@@ -199,7 +201,6 @@ class Runner:
         )
 
     def _agree(self) -> None:
-        stop, save, self._signal = group.largest(
-            self._stop_requested, self._save_requested, next(iter(self._received), 0)
-        )
+        wishes = self._stop_requested, self._save_requested, self._received[0] if self._received else 0
+        stop, save, self._signal = group.largest(*wishes) if self.world_size > 1 else wishes
         self._stopping, self.should_save = bool(stop), bool(save)

@@ -26,29 +26,39 @@ class Updater:
         self, strategy: Strategy, step: StepFunction, optimizer: Optimizer, precision: Precision, cfg: Config
     ) -> None:
         self.scaler = precision.make_scaler()
+        self._is_scaled = self.scaler.is_enabled()
         self._strategy, self._step, self._optimizer, self._precision = strategy, step, optimizer, precision
         self._clipping, self._micro_batch = make_clipping(cfg), cfg.SOLVER.MICRO_BATCH
+        self._pad_multiple = cfg.INPUT.PAD_MULTIPLE
         self._lone_image = LoneImageGuard()
 
     def backward(self, batch: Batch) -> dict[str, Tensor]:
         """Leaves unscaled gradients on the parameters, and returns this process's losses, detached."""
-        self._optimizer.zero_grad()
-        parts = micro_batches(batch, self._micro_batch) if self._micro_batch else [(batch, 1.0)]
-        means: dict[str, Tensor] = {}
-        with keeping_statistics_finite(self._strategy.bare) if self.scaler.is_enabled() else nullcontext():
-            for number, (part, share) in enumerate(parts):
-                for name, loss in self._pass(part, number, len(parts)).items():
-                    means[name] = (
-                        loss.detach() if len(parts) == 1 else means.get(name, 0) + share * loss.detach().float()
-                    )
+        _drop_gradients(self._optimizer)
+        if not self._is_scaled:
+            return self._passes(batch)
+        with keeping_statistics_finite(self._strategy.bare):
+            losses = self._passes(batch)
         self.scaler.unscale_(self._optimizer)
-        return means
+        return losses
 
     def update(self) -> None:
         if self._clipping:
             self._clipping.apply(self._strategy.bare)
-        self.scaler.step(self._optimizer)
-        self.scaler.update()
+        if self._is_scaled:
+            self.scaler.step(self._optimizer)
+            self.scaler.update()
+        else:
+            self._optimizer.step()
+
+    def _passes(self, batch: Batch) -> dict[str, Tensor]:
+        parts = micro_batches(batch, self._micro_batch, self._pad_multiple) if self._micro_batch else [(batch, 1.0)]
+        means: dict[str, Tensor] = {}
+        for number, (part, share) in enumerate(parts):
+            for name, loss in self._pass(part, number, len(parts)).items():
+                kept = self._strategy.kept(loss)
+                means[name] = kept if len(parts) == 1 else means.get(name, 0) + share * kept.float()
+        return means
 
     def _pass(self, part: Batch, number: int, count: int) -> dict[str, Tensor]:
         count_own_images(part.size > 0)
@@ -67,6 +77,16 @@ class Updater:
         finally:
             count_own_images(True)
         return losses
+
+
+def _drop_gradients(optimizer: Optimizer) -> None:
+    """What PyTorch's own `zero_grad` does, without its 20 µs of marks for the profiler and the compiler."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def _memory_advice(images: int, error: Exception) -> str:

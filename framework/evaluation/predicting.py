@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from framework.data.frames import Frame, FramedTruth
 from framework.evaluation.restoring import Detections, restored
+from framework.solver.kernels import without_autotuning
 from framework.solver.precision import Precision
 from framework.structures import ImageBatch, map_tensors
 
@@ -34,7 +35,7 @@ def find_objects(
     model: nn.Module, images: Any, frames: list[Frame], precision: Precision, num_classes: int
 ) -> list[Detections]:
     options = {"box_masks": True} if "box_masks" in inspect.signature(model.forward).parameters else {}
-    with precision.autocast():
+    with precision.autocast(), without_autotuning():
         predictions = model(images, **options)
     return restored(map_tensors(_on_host, predictions), images, frames, num_classes)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from framework.annotations.image_files import in_mode
+from framework.annotations.image_files import in_mode, read_image
 from framework.data.datasets import Dataset
 from framework.data.images import as_tensor
 from framework.evaluation.mistakes import ClassifierMistakes, DetectorMistakes
@@ -47,7 +47,8 @@ class WorstKeeper:
             logger.warning(f"{self._folder / WORST_IMAGES} cannot be written: {error.strerror}.")
 
     def _picture(self, position: int) -> tuple[tuple[int, int], bytes]:
-        image = _viewable((self._dataset.image_and_truth(position) or self._dataset[position])[0])
+        source = self._dataset.file(position)
+        image = _viewable(read_image(*source) if source else self._dataset[position][0])
         scale, content = min(1, self._side / max(image.size)), io.BytesIO()
         size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
         small = image.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)

@@ -31,17 +31,19 @@ class FiniteGuard(Hook):
         self._interval = log_interval
         self._pending = PendingLosses()
         self._exempt: set[str] = set()
+        self._reads_at_once = False
         self._skipped_in_a_row, self._has_skipped = 0, False
 
     def before_run(self, runner: Runner) -> None:
         # Some models keep infinities on purpose, as in an attention mask.
         self._exempt = set(_not_finite(runner))
-        if runner.device.type == "cpu" and runner.world_size == 1:
-            self._interval = 1
+        self._reads_at_once = runner.device.type == "cpu" and runner.world_size == 1
 
     def after_train_iter(self, runner: Runner) -> None:
+        if self._reads_at_once and runner.scaler.skipped is None and all(map(math.isfinite, runner.losses.values())):
+            return
         self._pending.add(runner)
-        if runner.is_due(self._interval):
+        if self._reads_at_once or runner.is_due(self._interval):
             self._check_losses(runner)
 
     def before_save(self, runner: Runner) -> None:

@@ -31,7 +31,7 @@ class PendingLosses:
             return {}
         flags = {step: skipped for step, _, _, skipped in self._steps if skipped is not None}
         tensors = [*flags.values(), *(loss for _, _, losses, _ in self._steps for loss in losses.values())]
-        values = iter(torch.stack([each.float().reshape(()).to(tensors[0].device) for each in tensors]).tolist())
+        values = iter(_numbers(tensors))
         collected = {step: StepLosses(step in flags and next(values) > 0) for step, *_ in self._steps}
         shares = [(step, name, share * next(values)) for step, share, losses, _ in self._steps for name in losses]
         self._steps.clear()
@@ -40,3 +40,10 @@ class PendingLosses:
                 losses = collected[step].values
                 losses[name] = losses.get(name, 0.0) + share
         return collected
+
+
+def _numbers(tensors: list[Tensor]) -> list[float]:
+    """With one wait for the device."""
+    if tensors[0].is_cpu:
+        return [each.item() for each in tensors]
+    return torch.stack([each.float().reshape(()).to(tensors[0].device) for each in tensors]).tolist()

@@ -15,6 +15,7 @@ from framework.registry import HOOKS
 _TIMING, _TIMING_FORMAT = "timing.json", 1
 _PHASES = ("start_up", "data", "steps", "evaluation", "saving")
 _WRITE_SECONDS = 10  # about the most that a kill leaves uncounted of the steps
+_MOST_WAITED, _JUDGED_AFTER_SECONDS = 0.2, 10
 _FIRST = -1  # as a priority
 
 
@@ -121,6 +122,8 @@ class Throughput(Hook):
         self._interval = log_interval
         self._window, self._epoch = _Span(), _Span()
         self._running_since: float | None = None
+        self._settled: _Span | None = None  # since the first line, which holds the workers' start
+        self._has_warned = False
 
     def before_run(self, runner: Runner) -> None:
         if runner.rank == 0 and self._stopwatch is None and (runner.is_mid_step or not runner.finished):
@@ -166,6 +169,19 @@ class Throughput(Hook):
         self._pause(runner)
         if self._window.seconds:
             rate, waited = self._window.over_all_processes()
+            self._judge_waiting(runner, self._window.seconds, waited)
             self._window = _Span()
             runner.add_scalar("images_per_second", rate)
             runner.add_scalar("data_wait_share", waited)
+
+    def _judge_waiting(self, runner: Runner, seconds: float, share: float) -> None:
+        if (span := self._settled) is None:
+            self._settled = _Span()
+            return
+        span.seconds, span.waited = span.seconds + seconds, span.waited + share * seconds
+        if not self._has_warned and span.seconds >= _JUDGED_AFTER_SECONDS and span.waited > _MOST_WAITED * span.seconds:
+            self._has_warned = True
+            runner.logger.warning(
+                f"This run waits for data {span.waited / span.seconds:.0%} of its time. DATALOADER.CACHE true or more "
+                "DATALOADER.NUM_WORKERS may help, and `visionrig profile` with the same config tells which."
+            )

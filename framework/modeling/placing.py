@@ -1,5 +1,6 @@
 """From a model with its weights on the CPU to the one that a process runs."""
 
+import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -12,6 +13,7 @@ from framework.distributed.synced_norm import synchronise_norms
 from framework.log import logger
 from framework.modeling.blocks import find_blocks
 from framework.modeling.recompute import recompute
+from framework.modeling.winograd import use_winograd
 
 
 def placed(cfg: Config, model: nn.Module) -> nn.Module:
@@ -34,4 +36,7 @@ def placed(cfg: Config, model: nn.Module) -> nn.Module:
     for weight in model.parameters():
         if not is_lazy(weight) and weight.ndim == 4:
             weight.data = weight.data.to(memory_format=layout)
-    return model.to(choose_device(cfg))
+    device = choose_device(cfg)
+    if cfg.MODEL.WINOGRAD and device.type == "cpu" and layout == torch.channels_last:
+        use_winograd(model)
+    return model.to(device)

@@ -9,6 +9,7 @@ from torchvision.models.detection import roi_heads
 from torchvision.ops import MultiScaleRoIAlign, poolers
 
 from framework.modeling.detector import Objects, in_fp32
+from framework.modeling.roi_align import pooled_by_rows
 from framework.structures import map_tensors
 
 Sizes = list[tuple[int, int]]
@@ -26,6 +27,8 @@ class Branch(nn.Module):
         self.pool.map_levels = poolers.LevelMapper(int(math.log2(strides[0])), int(math.log2(strides[-1])))
 
     def forward(self, maps: dict[str, Tensor], regions: list[Tensor], sizes: Sizes) -> Tensor:
+        if self.training and regions[0].is_cpu:
+            return self.head(pooled_by_rows(self.pool, list(maps.values()), regions))
         pooled = self.pool(maps, regions, sizes)
         if not torch.jit.is_tracing():
             return self.head(pooled)

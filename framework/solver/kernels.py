@@ -5,25 +5,42 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch.backends import cudnn
+from torch.backends import cuda, cudnn
 
 from framework.config.node import Config
+from framework.task import has_steady_shapes
 
 
 @contextmanager
-def chosen_kernels(cfg: Config) -> Iterator[None]:
-    """Applies DETERMINISTIC and CUDNN_ENABLED. At their defaults they leave the caller's own choices alone."""
+def chosen_kernels(cfg: Config, device: torch.device) -> Iterator[None]:
+    """Applies DETERMINISTIC, CUDNN_ENABLED and, on CUDA, CUDNN_BENCHMARK and TF32."""
     with ExitStack() as undo:
-
-        def set_cudnn(name: str, value: bool) -> None:
-            undo.callback(setattr, cudnn, name, getattr(cudnn, name))
-            setattr(cudnn, name, value)
-
         if not cfg.CUDNN_ENABLED:
-            set_cudnn("enabled", False)
+            undo.enter_context(_set(cudnn, "enabled", False))
+        if device.type == "cuda":
+            autotunes = has_steady_shapes(cfg) if cfg.CUDNN_BENCHMARK is None else cfg.CUDNN_BENCHMARK
+            undo.enter_context(_set(cudnn, "benchmark", autotunes and not cfg.DETERMINISTIC))
+            for backend in (cudnn, cuda.matmul):
+                undo.enter_context(_set(backend, "allow_tf32", cfg.TF32))
         if cfg.DETERMINISTIC:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it at its first use
-            set_cudnn("benchmark", False)
             undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
             torch.set_deterministic_debug_mode("error")
         yield
+
+
+@contextmanager
+def without_autotuning() -> Iterator[None]:
+    """For passes whose shapes seldom come again: cuDNN would time all its kernels for each."""
+    with _set(cudnn, "benchmark", False):
+        yield
+
+
+@contextmanager
+def _set(backend: object, name: str, value: bool) -> Iterator[None]:
+    before = getattr(backend, name)
+    setattr(backend, name, value)
+    try:
+        yield
+    finally:
+        setattr(backend, name, before)

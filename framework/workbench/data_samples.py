@@ -45,17 +45,20 @@ def stored_samples(index: Index) -> list[Picture]:
 
 def augmented_samples(cfg: Config) -> list[Picture]:
     """As the model gets them in training, but for their normalisation."""
-    from framework.data.build import training_sample_maker
+    from framework.data.build import training_pixel_format, training_sample_maker
     from framework.data.joining import build_training_set
+    from framework.data.sampler import BatchPlan
     from framework.seeding import reseed
 
     dataset = build_training_set(cfg)
     maker, detects = training_sample_maker(cfg, dataset), task_of(cfg).detects
-    draws = itertools.count()
+    pixel_format, places = training_pixel_format(cfg), itertools.count()
 
     def picture(position: int) -> Picture:
-        reseed(cfg.SEED, "sample", next(draws))
+        reseed(cfg.SEED, "sample", place := next(places))
         pixels, target = (maker.for_detector if detects else maker.for_classifier)(dataset, position)
+        if draws := pixel_format.draws(BatchPlan([position], (cfg.SEED, "sample"), place, 1)):
+            pixels = pixel_format.augmented(pixels[None], draws)[0].round().clamp(0, 255).byte()
         values = pixels.permute(1, 2, 0).numpy()
         if pixels.is_floating_point():
             values = (255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8)

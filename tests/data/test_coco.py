@@ -141,7 +141,8 @@ def test_real_coco_gives_what_cocodetection_and_the_usual_transforms_give(real_d
     resize = transforms.Compose([transforms.Resize((224, 224)), transforms.PILToTensor()])
     reference = CocoDetection(root / "val2017", root / "annotations" / "instances_val2017.json", resize)
     place = {reference.coco.imgs[image_id]["file_name"]: number for number, image_id in enumerate(reference.ids)}
-    cfg = config("coco_r18", "DATASETS.ROOT", root, "DATASETS.TRAIN.0.ARGS.split", "val2017")
+    whole = ("INPUT.REDUCED_DECODING", False)  # test_decoding.py has the tolerance with it
+    cfg = config("coco_r18", "DATASETS.ROOT", root, "DATASETS.TRAIN.0.ARGS.split", "val2017", *whole)
     loader = make_data_loader(cfg)
     assert (len(loader.classes), len(loader.dataset)) == (91, len(reference))
 

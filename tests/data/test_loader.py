@@ -135,10 +135,10 @@ def test_a_damaged_image_is_named_and_the_batch_stays_whole(coco, workers, caplo
 
 
 def test_too_little_shared_memory_is_explained(toy, monkeypatch):
-    def full(tensor):
+    def full(size):
         raise RuntimeError("No space left on device")
 
-    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", full)
     with pytest.raises(UserError, match="--shm-size"):
         next(make_data_loader(toy("DATALOADER.NUM_WORKERS", 1)))
 
@@ -211,7 +211,7 @@ def test_a_detector_trains_on_padded_images_and_dicts(toy):
             super().__init__(1, 4)
 
         def forward(self, images, targets):
-            assert images.tensors.shape == (2, 3, 5, 6)
+            assert images.tensors.shape == (2, 3, 32, 32)
             for image, (height, width), target in zip(images.tensors, images.sizes, targets, strict=True):
                 assert target["boxes"].tolist() == [[0, 0, width, height]]
                 assert image.count_nonzero() == image[:, :height, :width].count_nonzero() == 3 * height * width

@@ -10,7 +10,10 @@ from torchvision.transforms import v2
 
 from framework import TRANSFORMS, UserError
 from framework.data import photo_transforms, transforms
+from framework.data.datasets import Dataset, Part
+from framework.data.decoding import Decoder
 from framework.data.samples import SampleMaker
+from framework.task import Vocabulary
 
 BUILT_IN = {
     "resize": functools.partial(transforms.resize, input_size=[150, 110]),
@@ -34,7 +37,8 @@ TRIANGLE = torch.tensor([[0.25, 0.25], [0.7, 0.35], [0.35, 0.7]])  # a nose, the
 
 
 def made(sample, *steps):
-    return SampleMaker(steps, channels=3, flip_pairs=[(1, 2)]).for_detector([sample], 0)
+    dataset = Dataset([Part("one", [sample])], Vocabulary())
+    return SampleMaker(steps, Decoder(channels=3), flip_pairs=[(1, 2)]).for_detector(dataset, 0)
 
 
 def painted(height, width):

@@ -12,7 +12,7 @@ from torchvision.models.detection.roi_heads import RoIHeads
 from framework.components import Component
 from framework.config.node import Config
 from framework.data.batch_maker import BatchMaker
-from framework.data.build import evaluation_sample_maker, pixel_format, training_sample_maker
+from framework.data.build import evaluation_sample_maker, training_pixel_format, training_sample_maker
 from framework.data.collate import Sample, collate_classification, collate_detection
 from framework.data.datasets import Dataset, Part
 from framework.data.frames import Frame
@@ -56,7 +56,7 @@ class Subject:
         dataset = build_training_set(cfg)
         self.vocabulary, augmented = dataset.vocabulary, training_sample_maker(cfg, dataset)
         order = np.random.RandomState(0).permutation(len(dataset))[:_MOST_LOOKED_AT].tolist()
-        self.own_batch = self._collated(list(self._samples(dataset, augmented, (order * 2)[:2])))
+        self.own_batch = self._collated(list(self._samples(dataset, augmented, (order * 2)[:2])), augments=True)
         plain = evaluation_sample_maker(cfg) if cfg.INPUT.TEST_TRANSFORMS else augmented
         if self.task.detects:
             small = cfg.thawed()
@@ -64,7 +64,7 @@ class Subject:
             self.batch = self._collated([self._scene(evaluation_sample_maker(small), *each) for each in _SCENES])
             self.one_image = self._collated([self._scene(plain, _PHOTO, 0)]).images
         else:
-            self.batch = self._collated(_of_several_classes(self._samples(dataset, plain, order)))
+            self.batch = self._collated(_of_several_classes(self._samples(dataset, plain, order)), plain is augmented)
             self.one_image = self.batch.images[:1]
         self.model = build_starting_model(cfg, self.vocabulary)
         for stage in self.model.modules():
@@ -101,11 +101,13 @@ class Subject:
         image, target = maker.for_detector(Dataset([Part("shapes", shapes)], Vocabulary()), index)
         return image, target | {"labels": target["labels"] % len(self.vocabulary.classes)}
 
-    def _collated(self, samples: list[Sample]) -> Batch:
+    def _collated(self, samples: list[Sample], augments: bool = False) -> Batch:
         collate = collate_detection if self.task.detects else collate_classification
         batch = collate(samples, lambda place: f"image {place + 1}", len(self.vocabulary.classes))
-        images, targets = map_tensors(lambda tensor: tensor.to(self.device), batch)
-        return Batch(pixel_format(self.cfg, "DATASETS.TRAIN").apply(images), targets, len(samples))
+        pixels = training_pixel_format(self.cfg)
+        draws = pixels.draws(BatchPlan([0] * len(samples), (self.cfg.SEED, "check"), 0, len(samples))) * augments
+        images, targets, draws = map_tensors(lambda tensor: tensor.to(self.device), (*batch, draws))
+        return Batch(pixels.apply(images, draws), targets, len(samples))
 
 
 def _with_some_data(cfg: Config) -> Config:

@@ -1,0 +1,57 @@
+"""Time a config's loader, its model and both, and say what to change."""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+from contextlib import nullcontext, redirect_stdout
+
+from framework import log
+from framework.cli.arguments import add_config, config_overrides
+from framework.config.node import get_cfg
+from framework.distributed.environment import has_launcher
+from framework.errors import UserError
+from framework.process import ask_for_huge_pages
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--seconds", type=float, default=10, metavar="S", help="the least for each part (default: 10)")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON, and nothing else")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 < args.seconds < math.inf:
+        raise UserError(f"--seconds is above 0, not {args.seconds}.")
+    if has_launcher():
+        raise UserError("`profile` times one process. Start it alone, with that process's SOLVER.IMS_PER_BATCH.")
+    cfg = get_cfg()
+    cfg.merge_from_file(args.config)
+    cfg.merge_from_list(config_overrides(args, {}))
+    ask_for_huge_pages()
+    from framework.training import started
+    from framework.workbench.advice import BOTTLENECKS, bottleneck, changes
+    from framework.workbench.profiling import measure
+
+    with redirect_stdout(sys.stderr) if args.json else nullcontext(), started(cfg) as (cfg, device):
+        rates, loader = measure(cfg, device, args.seconds)
+        slowest, advice = bottleneck(rates), changes(cfg, device, loader, rates)
+        lines = [
+            f"Images a second on {device}, in batches of {cfg.SOLVER.IMS_PER_BATCH}:",
+            f"  the loader alone {rates.loader:12,.1f}   workers: {loader.num_workers}",
+            f"  the model alone  {rates.model:12,.1f}",
+            f"  both together    {rates.together:12,.1f}   waiting for data {rates.waited:.0%} of the time",
+            f"{BOTTLENECKS[slowest]} To try:",
+            *(f"  {' '.join(filter(None, (each.key, each.value)))}: {each.reason}" for each in advice),
+        ]
+        log.logger.info("\n".join(["", *lines]))
+    if args.json:
+        findings = {
+            "images_per_second": {"loader": rates.loader, "model": rates.model, "together": rates.together},
+            "data_wait_share": rates.waited,
+            "bottleneck": slowest,
+            "changes": list(map(dataclasses.asdict, advice)),
+        }
+        print(json.dumps(findings, indent=2))
+    return 0

@@ -1,0 +1,152 @@
+"""Finding a dataset's image cache, and building it if it is missing or out of date."""
+
+import hashlib
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import PIL
+import torch
+import torchvision
+from filelock import FileLock, Timeout
+
+from framework.annotations.cache import CACHE_VARIABLE, cache_folder, drop_unused
+from framework.annotations.image_files import opened, shown_size
+from framework.data import image_cache
+from framework.data.datasets import Dataset
+from framework.data.decoding import Decoder
+from framework.data.image_cache import ImageCache
+from framework.data.sampler import BatchPlan, evaluation_plans
+from framework.data.workers import Workers
+from framework.distributed.placement import usable_cores
+from framework.errors import UserError
+from framework.files import partial_path, replacing
+from framework.log import logger, progress_bar
+from framework.structures import Batch
+
+_LABEL = "Caching images"
+_SPARE_BYTES = 2**30  # left free, for checkpoints
+_PIECE_BYTES = 2**22  # about what a worker hands over at a time
+_MOST_WORKERS = 32
+_POLL_SECONDS = 0.2
+
+
+def cache_of(dataset: Dataset, decoder: Decoder, purpose: str, may_fork: bool) -> ImageCache:
+    """One process builds it, on all the host's cores if it may fork, while the others wait."""
+    origins = [getattr(part.samples, "origin", part.name) for part in dataset.parts]
+    name = hashlib.sha256(ascii((image_cache.FORMAT, origins, decoder.describe())).encode()).hexdigest()[:32]
+    file, digest = cache_folder() / "images" / f"{name}.pixels", _digest(dataset)
+    with suppress(OSError, ValueError):
+        return ImageCache(file, digest, len(dataset))
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with _turn_to_build(file, len(dataset)):
+            with suppress(FileNotFoundError, ValueError):
+                return ImageCache(file, digest, len(dataset))
+            _build(file, digest, dataset, decoder, purpose, may_fork)
+            return ImageCache(file, digest, len(dataset))
+    except OSError as error:
+        raise UserError(f"DATALOADER.CACHE: {file.parent}: {error.strerror}. {_REMEDY}") from None
+
+
+_REMEDY = f"Name a folder on another disk in {CACHE_VARIABLE}, or set DATALOADER.CACHE false."
+
+
+def _digest(dataset: Dataset) -> bytes:
+    """Of all that the pixels depend on. A file's ctime gives away a copy that kept its size and its mtime."""
+    digest = hashlib.sha256(ascii((PIL.__version__, torch.__version__, torchvision.__version__)).encode())
+    for index in range(len(dataset)):
+        source, stamp = dataset.file(index), None
+        with suppress(OSError):
+            stamp = source and ((status := os.stat(source[0])).st_size, status.st_mtime_ns, status.st_ctime_ns)
+        digest.update(ascii((source and (os.path.abspath(source[0]), source[1]), stamp)).encode())
+    return digest.digest()
+
+
+@contextmanager
+def _turn_to_build(file: Path, images: int) -> Iterator[None]:
+    """A process that waits shows the builder's progress, since the builder may be a rank that prints nothing."""
+    lock = FileLock(file.with_suffix(".lock"))
+    with progress_bar(_LABEL, images, unit="image") as bar:
+        while not lock.is_locked:
+            with suppress(Timeout):
+                lock.acquire(_POLL_SECONDS)
+            with suppress(OSError, ValueError), partial_path(file).open("rb") as partial:
+                shapes = image_cache.read_shapes(partial.read(image_cache.pixels_start(images)), images)
+                bar.update(np.count_nonzero(shapes[:, 0]) - bar.n)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _build(file: Path, digest: bytes, dataset: Dataset, decoder: Decoder, purpose: str, may_fork: bool) -> None:
+    images = len(dataset)
+    # First, to make room. A run that has the old one mapped keeps it.
+    for old in (file, partial_path(file)):
+        old.unlink(missing_ok=True)
+    drop_unused(file.parent, file.suffix)
+    needed, free = (
+        sum(_bytes_of(dataset, index, decoder) for index in range(images)),
+        shutil.disk_usage(file.parent).free,
+    )
+    if needed + _SPARE_BYTES > free:
+        raise UserError(
+            f"DATALOADER.CACHE: the images of {purpose} take {needed / 2**30:,.1f} GiB, and 1 more is to stay "
+            f"free, but {file.parent} has {free / 2**30:,.1f} GiB. {_REMEDY}"
+        )
+    logger.info(f"Decoding the {images:,} images of {purpose} into {file}, once: {needed / 2**20:,.0f} MiB.")
+    plans = evaluation_plans([()] * images, max(1, _PIECE_BYTES * images // max(needed, _PIECE_BYTES)), 0)
+    workers = Workers(_Piece(dataset, decoder), min(usable_cores(), len(plans), _MOST_WORKERS) if may_fork else 0)
+    with (
+        closing(workers),
+        replacing(file) as partial,
+        partial.open("wb") as output,
+        progress_bar(_LABEL, images, unit="image") as bar,
+    ):
+        output.write(digest.ljust(image_cache.pixels_start(images), b"\0"))
+        for plan, (_, pieces) in zip(plans, workers.load(plans), strict=True):
+            output.seek(0, os.SEEK_END)
+            output.writelines(each.numpy().data for each in pieces if each.numel())
+            output.seek(image_cache.pixels_start(plan.first))
+            output.write(np.array([each.shape for each in pieces], image_cache.SHAPE_TYPE).tobytes())
+            bar.update(plan.size)
+
+
+def _bytes_of(dataset: Dataset, index: int, decoder: Decoder) -> int:
+    if (source := dataset.file(index)) is None:
+        return 0
+    if decoder.fixed_size:
+        return decoder.channels * math.prod(decoder.fixed_size)
+    path, size = source
+    reduction = 1
+    if size is None or decoder.shrinker:
+        try:
+            with opened(path) as image:
+                size = shown_size(image, size, path)
+                reduction = decoder.reduction(size) if image.format in ("JPEG", "MPO") else 1
+        except UserError:
+            return 0
+    return decoder.channels * math.prod(-(-side // reduction) for side in size)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Some images, each (H, W, C), as a batch's targets: those travel in one buffer whatever their sizes."""
+
+    dataset: Dataset
+    decoder: Decoder
+
+    def __call__(self, plan: BatchPlan) -> Batch:
+        return Batch(None, list(map(self._pixels, plan.indices)), plan.size)
+
+    def _pixels(self, index: int) -> torch.Tensor:
+        with suppress(UserError):
+            if source := self.dataset.file(index):
+                return self.decoder(*source).permute(1, 2, 0)
+        return torch.empty(0, 0, 0, dtype=torch.uint8)

@@ -1,0 +1,49 @@
+"""RoIAlign as weighted sums of a map's positions, for training on a CPU.
+
+torchvision's backward pass works out every sample's weights again for each channel, on one core.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torchvision.ops import MultiScaleRoIAlign
+
+
+def pooled_by_rows(pool: MultiScaleRoIAlign, maps: Sequence[Tensor], regions: list[Tensor]) -> Tensor:
+    """What `pool` gives, with its `scales` and `map_levels` set: (R, C, S, S)."""
+    side, samples, channels = pool.output_size[0], pool.sampling_ratio, maps[0].shape[1]
+    table = torch.cat([each.permute(0, 2, 3, 1).reshape(-1, channels) for each in maps])
+    table = table.to(torch.promote_types(table.dtype, torch.float32))
+    shapes = torch.tensor([each.shape[-2:] for each in maps])
+    areas = shapes.prod(1)
+
+    levels = pool.map_levels(regions).clamp(0, len(maps) - 1)
+    images = torch.repeat_interleave(torch.tensor([len(each) for each in regions]))
+    firsts = (len(regions) * (areas.cumsum(0) - areas))[levels] + images * areas[levels]
+    boxes = torch.cat(regions).detach().to(table.dtype) * torch.tensor(pool.scales)[levels, None]
+    heights, widths = shapes[levels, :, None].unbind(1)
+    rows, row_weights = _neighbours(boxes[:, 1:2], boxes[:, 3:4], heights, side, samples)
+    columns, column_weights = _neighbours(boxes[:, 0:1], boxes[:, 2:3], widths, side, samples)
+
+    starts = firsts[:, None, None] + rows * widths[:, None]
+    places = starts[:, :, None, :, None] + columns[:, None, :, None, :]
+    weights = row_weights[:, :, None, :, None] * column_weights[:, None, :, None, :]
+    bags = (len(boxes) * side**2, (2 * samples) ** 2)
+    pooled = functional.embedding_bag(places.view(bags), table, mode="sum", per_sample_weights=weights.view(bags))
+    return pooled.view(len(boxes), side, side, channels).permute(0, 3, 1, 2).contiguous().to(maps[0].dtype)
+
+
+def _neighbours(low: Tensor, high: Tensor, length: Tensor, side: int, samples: int) -> tuple[Tensor, Tensor]:
+    """Along one axis, the two positions around each sample of each bin, and their weights: (R, side, 2 * samples)."""
+    count = side * samples
+    points = low + (high - low).clamp(min=1) / count * (torch.arange(count) + 0.5)
+    counts = (points >= -1) & (points <= length)
+    # A region that is not finite gets weights that are not, but its positions have to lie on the map.
+    points = points.clamp(min=0).minimum(length - 1)
+    before = points.nan_to_num().long()
+    beyond = points - before
+    places = torch.stack([before, (before + 1).minimum(length - 1)], -1)
+    weights = torch.stack([1 - beyond, beyond], -1) * (counts[..., None] / samples)
+    return places.view(len(low), side, 2 * samples), weights.view(len(low), side, 2 * samples)

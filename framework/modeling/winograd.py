@@ -1,0 +1,158 @@
+"""3×3 convolutions from a quarter to a half of the multiplications, for training on a CPU.
+
+The method is Lavin and Gray's, "Fast Algorithms for Convolutional Neural Networks" (2016). A map is cut into tiles,
+and tiles and kernels are taken to a basis in which convolving is one matrix product for each of a tile's places.
+cuDNN has it among its kernels. PyTorch's CPU kernel multiplies everything out.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional, grad
+
+# For each side of a tile, where its polynomials are evaluated, besides at infinity.
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
+_LEAST_CHANNELS, _LEAST_TILES = 64, 128  # below these, changing the basis costs what it saves
+_TILES_AT_ONCE = 320  # so that the work in hand stays in the cache, and takes little memory
+
+
+def use_winograd(model: nn.Module) -> None:
+    """The layers keep their class and their weights."""
+    for layer in model.modules():
+        if type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= _LEAST_CHANNELS:
+            shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
+            if shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"):
+                layer.__dict__.setdefault("_conv_forward", _convolve)
+
+
+def _convolve(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not torch.jit.is_scripting():  # noqa: SIM102, since TorchScript skips a branch only under this condition alone
+        if _is_plain_training(maps, weight) and (side := _best_side(maps)):
+            return _Convolution.apply(maps, weight, bias, side)
+    return functional.conv2d(maps, weight, bias, padding=1)
+
+
+def _is_plain_training(maps: Tensor, weight: Tensor) -> bool:
+    return (
+        not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+        and torch.is_grad_enabled()
+        and not torch.is_autocast_enabled("cpu")
+        and all(each.is_cpu and each.dtype == torch.float32 and each.ndim == 4 for each in (maps, weight))
+        and maps.shape[1] == weight.shape[1]
+        and weight.is_contiguous(memory_format=torch.channels_last)
+    )
+
+
+def _best_side(maps: Tensor) -> int | None:
+    """By the shape alone, and never by timing, so that a resumed run rounds as the first one did."""
+    count, _, height, width = maps.shape
+    tiles = {side: count * math.ceil(height / side) * math.ceil(width / side) for side in _POINTS}
+    products = {side: each * (side + 2) ** 2 for side, each in tiles.items() if each >= _LEAST_TILES}
+    worthwhile = [side for side, each in products.items() if each <= 9 * count * height * width / 2]
+    return min(worthwhile, key=products.__getitem__, default=None)
+
+
+@dataclass(frozen=True)
+class _Basis:
+    """Each matrix has a row for each place in the basis, and a column for each pixel."""
+
+    side: int
+    bordered: Tensor  # of a tile with its border of one pixel
+    kernel: Tensor
+    tile: Tensor
+
+
+@functools.cache
+def _basis(side: int, flipped: bool) -> _Basis:
+    """`flipped` turns tiles by half a circle, which is to convolve with the kernel so turned."""
+    points = torch.tensor(_POINTS[side], dtype=torch.float64, device="cpu")
+
+    def values(terms: int) -> Tensor:
+        return torch.cat(
+            [torch.vander(points, terms, increasing=True), functional.pad(points.new_ones(1, 1), (terms - 1, 0))]
+        )
+
+    along_one_side = values(side + 2).inverse().T.contiguous(), values(3), values(side)
+    bordered, kernel, tile = (torch.kron(each, each).float() for each in along_one_side)
+    return _Basis(side, bordered.flip(1), kernel, tile.flip(1)) if flipped else _Basis(side, bordered, kernel, tile)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor | None, side: int) -> Tensor:
+        basis = _basis(side, False)
+        kernels = _changed(basis.kernel, weight.permute(0, 2, 3, 1).flatten(1, 2))  # (places, out, in)
+        result = _empty(maps, len(weight))
+        for part in _parts(maps, side):
+            tiles = _changed(basis.bordered, _cut(maps, part, side, 1))
+            _put(result, part, basis, torch.bmm(tiles, kernels.mT))
+        ctx.save_for_backward(maps, weight, kernels)
+        ctx.side = side
+        return result if bias is None else result.add_(bias[:, None, None])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (maps, weight, kernels), side = ctx.saved_tensors, ctx.side
+        for_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):  # as for a gradient of the gradient
+            for_maps = grad.conv2d_input(maps.shape, weight, gradient, padding=1)
+            return for_maps, grad.conv2d_weight(maps, weight.shape, gradient, padding=1), for_bias, None
+        basis = _basis(side, True)
+        for_maps = _empty(maps, maps.shape[1]) if ctx.needs_input_grad[0] else None
+        for_kernels = maps.new_empty(kernels.shape) if ctx.needs_input_grad[1] else None
+        for number, part in enumerate(_parts(maps, side)):
+            tiles = _changed(basis.bordered, _cut(gradient, part, side, 1))
+            if for_maps is not None:
+                _put(for_maps, part, basis, torch.bmm(tiles, kernels))
+            if for_kernels is not None:
+                for_kernels.baddbmm_(tiles.mT, _changed(basis.tile, _cut(maps, part, side, 0)), beta=min(number, 1))
+        if for_kernels is None:
+            return for_maps, None, for_bias, None
+        for_weight = _changed(basis.kernel.T, for_kernels.transpose(0, 1)).unflatten(0, (3, 3)).permute(2, 3, 0, 1)
+        return for_maps, for_weight, for_bias, None
+
+
+def _empty(maps: Tensor, channels: int) -> Tensor:
+    shape = len(maps), channels, *maps.shape[2:]
+    return torch.empty(shape, dtype=maps.dtype, device=maps.device, memory_format=torch.channels_last)
+
+
+def _parts(maps: Tensor, side: int) -> Iterator[tuple[slice, slice]]:
+    """Images, and rows of them: several whole images, or a band of a large one."""
+    count, _, height, width = maps.shape
+    rows_of_tiles, at_once = math.ceil(height / side), math.ceil(_TILES_AT_ONCE / math.ceil(width / side))
+    images, rows = max(1, at_once // rows_of_tiles), side * at_once
+    for first in range(0, count, images):
+        for top in range(0, height, rows):
+            yield slice(first, first + images), slice(top, min(top + rows, side * rows_of_tiles))
+
+
+def _cut(maps: Tensor, part: tuple[slice, slice], side: int, border: int) -> Tensor:
+    """(tiles, pixels, channels), with zeros beyond the map."""
+    (images, rows), (_, channels, height, width) = part, maps.shape
+    top, bottom, span = rows.start - border, rows.stop + border, side + 2 * border
+    band = maps[images, :, max(top, 0) : bottom].permute(0, 2, 3, 1)
+    padding = 0, 0, border, border + -width % side, max(-top, 0), max(bottom - height, 0)
+    band = functional.pad(band, padding) if any(padding) else band
+    return band.unfold(1, span, side).unfold(2, span, side).permute(0, 1, 2, 4, 5, 3).reshape(-1, span**2, channels)
+
+
+def _changed(matrix: Tensor, tiles: Tensor) -> Tensor:
+    """From (tiles, one basis, channels) to (the other, tiles, channels). A product for each tile beats one for all."""
+    return torch.bmm(matrix.expand(len(tiles), -1, -1), tiles).transpose(0, 1)
+
+
+def _put(maps: Tensor, part: tuple[slice, slice], basis: _Basis, products: Tensor) -> None:
+    side, band = basis.side, maps[part[0], :, part[1]].permute(0, 2, 3, 1)
+    count, height, width, channels = band.shape
+    tiles = _changed(basis.tile.T, products.transpose(0, 1)).transpose(0, 1)
+    pixels = tiles.view(count, -1, math.ceil(width / side), side, side, channels).transpose(2, 3)
+    if height % side or width % side:
+        band.copy_(pixels.flatten(3, 4).flatten(1, 2)[:, :height, :width])
+    else:
+        band.view(pixels.shape).copy_(pixels)
