@@ -18,7 +18,8 @@ lint: $(INSTALLED_DEV)
 	$(BIN)/lint-imports
 
 benchmark: $(INSTALLED_DEV)
-	$(BIN)/python benchmarks/coco_r18.py --data "$${DATA:-datasets/coco}"
+	$(BIN)/pip install -e '.[compare]'
+	$(BIN)/python benchmarks/compare.py --data "$${DATA:-datasets}"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -33,10 +33,8 @@ CHANNELS, SHORT_SIDE, LONG_SIDE = 64, 320, 533
 
 
 class Voc(Dataset[Sample]):
-    """Labels start at 1."""
-
-    def __init__(self, root: Path, split: str, classes: list[str] | None = None) -> None:
-        self.root, self.flips = root, split == "train"
+    def __init__(self, root: Path, split: str, classes: list[str] | None = None, first_label: int = 1) -> None:
+        self.root, self.flips, self.first_label = root, split == "train", first_label
         self.stems = (root / "ImageSets" / "Main" / f"{split}.txt").read_text().split()
         self.objects = [self._objects(stem) for stem in self.stems]
         self.classes = classes or sorted({name for objects in self.objects for name, _ in objects})
@@ -57,20 +55,21 @@ class Voc(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         image = functional.to_tensor(Image.open(self.root / "JPEGImages" / f"{self.stems[index]}.jpg").convert("RGB"))
         boxes = torch.tensor([box for _, box in self.objects[index]]).reshape(-1, 4)
-        labels = torch.tensor([self.classes.index(name) + 1 for name, _ in self.objects[index]], dtype=torch.int64)
+        labels = torch.tensor([self.classes.index(name) for name, _ in self.objects[index]], dtype=torch.int64)
         if self.flips and torch.rand(1) < 0.5:
             image = image.flip(-1)
             boxes[:, [0, 2]] = image.shape[-1] - boxes[:, [2, 0]]
-        return image, {"boxes": boxes, "labels": labels}
+        return image, {"boxes": boxes, "labels": labels + self.first_label}
 
 
-def build(family: str, outputs: int) -> nn.Module:
+def build(family: str, outputs: int, neck_norm: Any = None) -> nn.Module:
     resnet = models.resnet18()
     resnet.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     sizes = {"min_size": SHORT_SIDE, "max_size": LONG_SIDE}
     if family == "fcos":
         layers = {f"layer{n}": str(n) for n in (2, 3, 4)}
-        backbone = BackboneWithFPN(resnet, layers, [128, 256, 512], CHANNELS, LastLevelP6P7(CHANNELS, CHANNELS))
+        top = LastLevelP6P7(CHANNELS, CHANNELS)
+        backbone = BackboneWithFPN(resnet, layers, [128, 256, 512], CHANNELS, top, neck_norm)
         return detection.FCOS(backbone, outputs, head=detection.fcos.FCOSHead(CHANNELS, 1, outputs, 2), **sizes)
     backbone = BackboneWithFPN(resnet, {f"layer{n + 1}": str(n) for n in range(4)}, [64, 128, 256, 512], CHANNELS)
     return detection.FasterRCNN(

@@ -27,15 +27,18 @@ def scored_run(*arguments: object) -> dict[str, float]:
     }
 
 
-def write_record(file: Path, figures: dict[str, Any]) -> None:
+def setting() -> dict[str, Any]:
     import torch
 
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    record = {
-        "machine": {"cores": os.cpu_count(), "cpu": torch.cpu.get_capabilities().get("cpu_name"), "gpu": gpu},
+    cpu = f"{torch.cpu.get_capabilities().get('cpu_name')} ({torch.backends.cpu.get_cpu_capability()})"
+    return {
+        "machine": {"cores": os.cpu_count(), "cpu": cpu, "gpu": gpu},
         "versions": {"python": platform.python_version(), "torch": metadata.version("torch")},
-        **figures,
     }
+
+
+def write_record(file: Path, figures: dict[str, Any]) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(json.dumps(record, indent=2) + "\n")
+    file.write_text(json.dumps(setting() | figures, indent=2) + "\n")
     print(json.dumps(figures, indent=2))

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 
 import framework
+from benchmarks.comparison import page as comparison_page
 from framework import get_cfg, train
 from framework.config.aliases import ALIASES
 from framework.config.keys import flat_keys
 from framework.resolve import resolved
 from tests.dataset_files import write_image
+from tests.photos import write_photos
 from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results
 from tests.warm_start import visionrig
 
@@ -66,6 +68,21 @@ def test_the_options_of_the_classifiers_recipe_name_real_components():
     assert resolved(config("a.yaml")).SOLVER.STEP.ARGS == {"p": 0.5}
 
 
+def test_the_example_of_augmenting_on_the_device_trains_and_is_checked():
+    Path("a.yaml").write_text(next(code for language, code in code_blocks("speed.md") if language == "yaml"))
+    write_photos()
+    brief = ("--config", "a.yaml", "--data", "photos", "MODEL.NAME", "toy_net", "SOLVER.MAX_ITER", 2)
+    brief += ("PLUGINS", REPOSITORY / "tests" / "toy_plugin.py", "SOLVER.BACKBONE_MULTIPLIER", 1)
+    for command in (("train", *brief), ("check-data", "--data", "photos", "--config", "a.yaml", "--output", "seen")):
+        result = visionrig(*command)
+        assert result.returncode == 0, result.stdout
+    assert list(losses("output/a")) == [1, 2]
+
+
+def test_the_performance_page_is_what_the_stored_comparison_gives():
+    assert (DOCS / "performance.md").read_text(encoding="utf-8") == comparison_page.text()
+
+
 def test_the_example_of_the_optional_hooks_names_real_ones():
     Path("a.yaml").write_text(code_blocks("hooks.md")[0][1])
     assert len(resolved(config("a.yaml")).HOOKS) == 5
@@ -89,7 +106,7 @@ def test_the_detection_examples_name_real_components():
 
 
 def test_the_reference_has_every_key_with_its_default_and_whether_it_may_change():
-    rows = re.findall(r"^\| `([A-Z_.]+)` \| `(.*?)` \| (✓?)", (DOCS / "config.md").read_text(encoding="utf-8"), re.M)
+    rows = re.findall(r"^\| `([A-Z0-9_.]+)` \| `(.*?)` \| (✓?)", (DOCS / "config.md").read_text(encoding="utf-8"), re.M)
     assert {name: bool(mark) for name, _, mark in rows} == {
         name: getattr(key, "free", False) for name, key in flat_keys().items()
     }

@@ -1,0 +1,51 @@
+"""Measures Visionrig against a plain loop, Lightning and MMEngine, stores that, and writes docs/performance.md."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.comparison import page
+from benchmarks.comparison.jobs import DEVICE
+from benchmarks.comparison.rows import ROWS, Bench
+from benchmarks.runs import setting
+
+_PACKAGES = ("torchvision", "pillow", "lightning", "mmengine", "hotcoco", "pycocotools")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path("datasets"), help="a folder with coco/, mnist/ and bccd/")
+    parser.add_argument("--only", nargs="*", choices=ROWS, default=list(ROWS), help="with no row, just the page")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=20 if DEVICE == "cuda" else 1, help="of a trial of coco_r18")
+    args = parser.parse_args()
+    if args.rounds < 3:
+        parser.error("--rounds is at least 3, or a median and a spread say nothing.")
+
+    file = page.RECORDS["gpu" if DEVICE == "cuda" else "cpu"]
+    rows, missed = json.loads(file.read_bytes()) if file.exists() else {}, []
+    for name in args.only:
+        print(name, flush=True)
+        here = setting()
+        here["versions"] |= {package: metadata.version(package) for package in _PACKAGES}
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["VISIONRIG_CACHE"] = scratch
+            row = ROWS[name](Bench(args.data.resolve(), Path(scratch), args.rounds, args.epochs))
+        if row:
+            rows[name] = here | row
+            missed += [name] * (row["met"] is False)
+            file.write_text(json.dumps(rows, indent=1) + "\n")
+    page.write()
+    if missed:
+        print(f"These miss their targets: {', '.join(missed)}.")
+    return int(bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

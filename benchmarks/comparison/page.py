@@ -1,0 +1,83 @@
+"""docs/performance.md and its chart, from the stored comparison."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+
+from benchmarks.runs import REPOSITORY
+
+RECORDS = {kind: REPOSITORY / "benchmarks" / "results" / f"comparison_{kind}.json" for kind in ("cpu", "gpu")}
+
+_DOCS = REPOSITORY / "docs"
+_TRAINED = {
+    "coco_r18": "coco_r18",
+    "coco_r18_auto": "coco_r18 in bf16",
+    "mnist_cnn": "mnist_cnn",
+    "faster_rcnn_r18_small": "faster_rcnn_r18_small",
+    "fcos_r18_small": "fcos_r18_small",
+}
+_COLOURS = {
+    "Visionrig": "#0072b2",
+    "Plain loop": "#555555",
+    "Plain loop, tuned": "#aaaaaa",
+    "Lightning": "#cc79a7",
+    "MMEngine": "#e69f00",
+}
+
+
+def text() -> str:
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {"spread": _spread, "number": _number, "settings": _settings}
+    template = environment.from_string(Path(__file__).with_name("performance.md.j2").read_text(encoding="utf-8"))
+    return template.render(records=_stored(), trained=_TRAINED)
+
+
+def write() -> None:
+    (_DOCS / "performance.md").write_text(text(), encoding="utf-8")
+    for kind, rows in _stored().items():
+        _chart(rows).savefig(_DOCS / "images" / f"performance_{kind}.png", dpi=100)
+
+
+def _stored() -> dict[str, dict[str, Any]]:
+    return {kind: json.loads(file.read_bytes()) for kind, file in RECORDS.items() if file.exists()}
+
+
+def _number(value: float, digits: int | None = None) -> str:
+    return f"{value:,.{int(abs(value) < 100) if digits is None else digits}f}"
+
+
+def _spread(figure: dict[str, float], digits: int | None = None, times: float = 1) -> str:
+    median, low, high = (_number(figure[key] * times, digits) for key in ("median", "low", "high"))
+    return median if low == high else f"{median} ({low} to {high})"
+
+
+def _settings(rows: dict[str, Any]) -> list[str]:
+    """Rows may have been measured apart, so each machine and set of versions is named with its own."""
+    named: dict[str, list[str]] = {}
+    for name, row in rows.items():
+        machine, versions = row["machine"], ", ".join(f"{key} {value}" for key, value in row["versions"].items())
+        gpu = f" and one {machine['gpu']}" if machine["gpu"] else ""
+        named.setdefault(f"{machine['cores']} cores of {machine['cpu']}{gpu}, with {versions}", []).append(name)
+    return [f"{each} ({', '.join(names)})" if len(named) > 1 else each for each, names in named.items()]
+
+
+def _chart(rows: dict[str, Any]) -> Figure:
+    jobs = [name for name in _TRAINED if name in rows]
+    figure = Figure((9, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for place, (contender, colour) in enumerate(_COLOURS.items()):
+        ratios = [rows[job]["contenders"][contender]["ratio"] for job in jobs]
+        places = [number + 0.17 * (place - 2) for number in range(len(jobs))]
+        errors = [[abs(each[end] - each["median"]) for each in ratios] for end in ("low", "high")]
+        bars = axes.bar(places, [each["median"] for each in ratios], 0.16, yerr=errors, color=colour, label=contender)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7.5, padding=1)
+    axes.set_xticks(range(len(jobs)), [_TRAINED[job] for job in jobs])
+    axes.set_ylabel("Speed, against the plain loop")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)
+    return figure

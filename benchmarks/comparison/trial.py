@@ -1,0 +1,85 @@
+"""Measuring contenders from outside and in turn, so that all are timed by the same clock on the same machine."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from benchmarks.runs import REPOSITORY
+
+Figures = dict[str, Any]
+
+_START = re.compile(r"([\d,]+) images of (\d+ classes|this job)")
+
+
+def alternating(contenders: Mapping[str, Callable[[int], Figures]], rounds: int) -> dict[str, Figures]:
+    """Each is called with the round's number. Each round starts with another, so that none always follows the same."""
+    names = list(contenders)
+    trials: dict[str, list[Figures]] = {name: [] for name in names}
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            trials[name].append(contenders[name](number))
+            print(f"  round {number + 1}, {name}: {trials[name][-1]}", flush=True)
+    return {name: {key: summary([trial[key] for trial in each]) for key in each[0]} for name, each in trials.items()}
+
+
+def summary(values: Sequence[Any]) -> Figures:
+    if isinstance(values[0], list):
+        return {"all": values}
+    return {"median": statistics.median(values), "low": min(values), "high": max(values), "all": values}
+
+
+def timed(arguments: Sequence[object], epochs: int, cores: int = 0, **variables: str) -> Figures:
+    """From the line `N images of ...` that Python prints with `arguments`, to its line `Epoch <epochs>: ...`."""
+    lines, peak = _run(arguments, cores, variables)
+    started, images = next((when, match[1]) for when, line in lines if (match := _START.match(line)))
+    ended = next(when for when, line in lines if f"Epoch {epochs}: " in line)
+    return {"rate": round(int(images.replace(",", "")) * epochs / (ended - started), 2), "peak_mib": peak}
+
+
+def reported(arguments: Sequence[object], cores: int = 0) -> Figures:
+    """What it prints as JSON in its last line."""
+    lines, peak = _run(arguments, cores, {})
+    return json.loads(lines[-1][1]) | {"peak_mib": peak}
+
+
+def _run(arguments: Sequence[object], cores: int, variables: dict[str, str]) -> tuple[list[tuple[float, str]], int]:
+    """Its lines with their times, and in MiB its peak resident size plus the most that its children held privately."""
+    allowed = sorted(os.sched_getaffinity(0))
+    process = subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=os.environ | {"PYTHONPATH": str(REPOSITORY)} | variables,
+        preexec_fn=lambda: os.sched_setaffinity(0, allowed[: cores or None]),
+    )
+    assert process.stdout is not None
+    samples, done = [0], threading.Event()
+    sampler = threading.Thread(target=_sample_children, args=(psutil.Process(process.pid), samples, done))
+    sampler.start()
+    try:
+        lines = [(time.perf_counter(), line) for line in process.stdout]
+    finally:
+        done.set()
+        sampler.join()
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise RuntimeError(f"{arguments} exited with {process.returncode}:\n{''.join(line for _, line in lines[-40:])}")
+    return lines, round((usage.ru_maxrss * 1024 + max(samples)) / 2**20)
+
+
+def _sample_children(process: psutil.Process, samples: list[int], done: threading.Event) -> None:
+    while not done.wait(2):
+        with suppress(psutil.Error):
+            samples.append(sum(child.memory_full_info().uss for child in process.children(recursive=True)))

@@ -1,0 +1,52 @@
+"""A job in Lightning's Trainer, as its "Speed Up Model Training" guide advises, and with no progress bar."""
+
+from typing import Any
+
+import lightning
+import torch
+
+from benchmarks.comparison.jobs import DEVICE, Job, end_epoch, from_arguments
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.model, self.job = job.model, job
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        first, *others = self.model(*batch).values()
+        loss = sum(others, first)
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.job.make_optimizer(self.parameters())
+
+    def on_train_start(self) -> None:
+        self.job.announce()
+
+    def on_train_epoch_end(self) -> None:
+        self.trainer.callback_metrics["loss"].item()  # waits for the device
+        end_epoch(self.current_epoch + 1)
+
+
+def main() -> None:
+    job, args = from_arguments()
+    if DEVICE == "cuda":
+        torch.set_float32_matmul_precision("high")
+    trainer = lightning.Trainer(
+        accelerator=DEVICE,
+        devices=1,
+        max_epochs=args.epochs,
+        precision="bf16-mixed" if args.precision == "bf16" else "32-true",
+        benchmark=DEVICE == "cuda",
+        default_root_dir=args.output,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    # Lightning takes a list for several loaders.
+    trainer.fit(Module(job), iter(job.batches) if isinstance(job.batches, list) else job.batches)
+
+
+if __name__ == "__main__":
+    main()
