@@ -17,14 +17,16 @@ from torch.nn import functional, grad
 
 # For each side of a tile, where its polynomials are evaluated, besides at infinity.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
-_LEAST_CHANNELS, _LEAST_TILES = 64, 128  # below these, changing the basis costs what it saves
+# Below these, changing the basis costs what it saves. With AVX512, multiplying is cheaper and moving memory is not.
+_LEAST_TILES, _LEAST_CHANNELS, _LEAST_CHANNELS_AVX512 = 128, 64, 128
 _TILES_AT_ONCE = 320  # so that the work in hand stays in the cache, and takes little memory
 
 
 def use_winograd(model: nn.Module) -> None:
     """The layers keep their class and their weights."""
+    least = _LEAST_CHANNELS_AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else _LEAST_CHANNELS
     for layer in model.modules():
-        if type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= _LEAST_CHANNELS:
+        if type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= least:
             shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
             if shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"):
                 layer.__dict__.setdefault("_conv_forward", _convolve)

@@ -10,6 +10,12 @@ import framework as vr
 from framework.modeling.winograd import use_winograd
 
 
+@pytest.fixture(autouse=True)
+def avx2(monkeypatch):
+    """The same layers are chosen on every CPU that runs these tests."""
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+
+
 def pair(channels=64, out=72, **options):
     """A layer that may use the method, and PyTorch's own in float64."""
     torch.manual_seed(0)
@@ -111,3 +117,11 @@ def test_a_built_model_trains_with_it_unless_a_key_is_off_and_predicts_without(k
     assert convolves_directly(lambda: layer(maps)) == bool(key)
     with torch.no_grad():
         assert convolves_directly(lambda: layer(maps))
+
+
+@pytest.mark.parametrize(("channels", "is_direct"), [(64, True), (128, False)])
+def test_with_avx512_it_takes_twice_the_channels(monkeypatch, channels, is_direct):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    layer = nn.Conv2d(channels, channels, 3, padding=1).to(memory_format=torch.channels_last)
+    use_winograd(layer)
+    assert convolves_directly(lambda: layer(torch.randn(3, channels, 28, 28))) == is_direct
