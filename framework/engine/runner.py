@@ -108,7 +108,8 @@ class Runner:
 
     def is_due(self, period: int) -> bool:
         """Whether the step just done ends a period, or the run. A period of 0 is an epoch."""
-        return self.steps_done % (period or self.iters_per_epoch) == 0 or self.finished
+        steps = self.steps_done  # `finished` is spelled out, since the hooks ask this seven times a step
+        return steps % (period or self.iters_per_epoch) == 0 or self._stopping or steps >= self.max_iters
 
     def run(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
         self.iters_per_epoch, self.max_iters = iters_per_epoch, run_length(self.cfg, iters_per_epoch)

@@ -52,12 +52,13 @@ class Updater:
             self._optimizer.step()
 
     def _passes(self, batch: Batch) -> dict[str, Tensor]:
-        parts = micro_batches(batch, self._micro_batch, self._pad_multiple) if self._micro_batch else [(batch, 1.0)]
+        if not self._micro_batch:
+            return self._pass(batch, 0, 1)
+        parts = micro_batches(batch, self._micro_batch, self._pad_multiple)
         means: dict[str, Tensor] = {}
         for number, (part, share) in enumerate(parts):
             for name, loss in self._pass(part, number, len(parts)).items():
-                kept = self._strategy.kept(loss)
-                means[name] = kept if len(parts) == 1 else means.get(name, 0) + share * kept.float()
+                means[name] = loss if len(parts) == 1 else means.get(name, 0) + share * loss.float()
         return means
 
     def _pass(self, part: Batch, number: int, count: int) -> dict[str, Tensor]:
@@ -69,14 +70,15 @@ class Updater:
                     losses = checked_losses(self._step(model, part))
                 first, *others = losses.values()
                 total = sum(others, first)
-                self._strategy.backward(self.scaler.scale(total if part.weight == 1 else total * part.weight))
+                total = total if part.weight == 1 else total * part.weight
+                self._strategy.backward(self.scaler.scale(total) if self._is_scaled else total)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise UserError(_memory_advice(part.size, error)) from error
             raise
         finally:
             count_own_images(True)
-        return losses
+        return {name: self._strategy.kept(loss) for name, loss in losses.items()}
 
 
 def _drop_gradients(optimizer: Optimizer) -> None:
@@ -99,7 +101,7 @@ def _memory_advice(images: int, error: Exception) -> str:
 
 
 def checked_losses(losses: Any) -> dict[str, Tensor]:
-    if not isinstance(losses, Mapping) or not losses:
+    if not isinstance(losses, (dict, Mapping)) or not losses:
         raise UserError(
             f'In training, a model or step returns named losses, such as {{"loss_cls": loss}}, '
             f"not {'an empty dict' if isinstance(losses, Mapping) else 'a ' + type(losses).__name__}."

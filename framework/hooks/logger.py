@@ -93,7 +93,8 @@ class Logger(Hook):
                 self._losses.append(step.values)
 
     def _take_scalars(self, runner: Runner) -> None:
-        self._scalars |= {name: (runner.steps_done, value) for name, value in runner.scalars.items()}
+        for name, value in runner.scalars.items():
+            self._scalars[name] = runner.steps_done, value
         runner.scalars.clear()
 
     def _write(self, runner: Runner) -> None:
