@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.comparison import scoring
 from benchmarks.comparison.jobs import DEVICE
-from benchmarks.comparison.trial import Figures, alternating, reported, summary, timed
+from benchmarks.comparison.trial import ALL_CORES, Figures, alternating, at_once, reported, summary, timed
 from benchmarks.runs import TRAIN_NET
 from framework.solver.precision import choose_precision
 
@@ -36,7 +36,7 @@ class Bench:
     rounds: int
     epochs: int
 
-    def ours(self, recipe: str, data: Path, epochs: int, *overrides: object, cores: int = 0) -> Contender:
+    def ours(self, recipe: str, data: Path, epochs: int, *overrides: object, cores: slice = ALL_CORES) -> Contender:
         def trial(seed: int) -> Figures:
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
                 # The others never evaluate, so this does only at the end: within its memory, and outside its time.
@@ -56,7 +56,7 @@ class Bench:
         def trial(seed: int) -> Figures:
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
                 command = [*_module(script), job, "--epochs", epochs, "--output", folder, *arguments]
-                return timed(command, epochs, 0, **variables)
+                return timed(command, epochs, ALL_CORES, **variables)
 
         return trial
 
@@ -131,7 +131,7 @@ def loop(bench: Bench) -> Figures:
 
 def loading(bench: Bench) -> Figures:
     def loader(kind: str, *overrides: object) -> Contender:
-        return lambda _: reported([*_module("loading"), kind, bench.data / "coco", *overrides], cores=1)
+        return lambda _: reported([*_module("loading"), kind, bench.data / "coco", *overrides], slice(1))
 
     contenders = {
         "Plain pipeline": loader("plain"),
@@ -160,11 +160,17 @@ def coco_scoring(bench: Bench) -> Figures:
 
 
 def two_processes(bench: Bench) -> Figures:
-    """On the CPU whatever the machine has, with 128 images a process."""
-    run = functools.partial(bench.ours, "coco_r18", bench.data / "coco", 1, "MODEL.DEVICE", "cpu", "DATASETS.TEST", [])
+    """On the CPU whatever the machine has. Two processes train two epochs, so that each has the work of one alone."""
+
+    def run(processes: int, cores: slice) -> Contender:
+        keys = ("MODEL.DEVICE", "cpu", "DATASETS.TEST", [], "SOLVER.IMS_PER_BATCH", 95 * processes)
+        return bench.ours("coco_r18", bench.data / "coco", processes, *keys, "--num-procs", processes, cores=cores)
+
+    alone = [run(1, slice(core, core + 1)) for core in (0, 1)]
     contenders = {
-        "One process on one core": run("SOLVER.IMS_PER_BATCH", 128, cores=1),
-        "Two processes on two cores": run("--num-procs", 2, cores=2),
+        "One process on one core": alone[0],
+        "Two processes on two cores": run(2, slice(2)),
+        "Two unrelated runs, a core each": at_once(*alone),
     }
     row = _with_ratios(alternating(contenders, bench.rounds), "One process on one core")
     row["efficiency"] = round(_median(row, "Two processes on two cores") / 2, 3)

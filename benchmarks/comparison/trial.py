@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,7 @@ import psutil
 from benchmarks.runs import REPOSITORY
 
 Figures = dict[str, Any]
+ALL_CORES = slice(None)
 
 _START = re.compile(r"([\d,]+) images of (\d+ classes|this job)")
 
@@ -32,13 +34,25 @@ def alternating(contenders: Mapping[str, Callable[[int], Figures]], rounds: int)
     return {name: {key: summary([trial[key] for trial in each]) for key in each[0]} for name, each in trials.items()}
 
 
+def at_once(*contenders: Callable[[int], Figures]) -> Callable[[int], Figures]:
+    """As one contender, which keeps the slowest one's pace."""
+
+    def trial(number: int) -> Figures:
+        with ThreadPoolExecutor(len(contenders)) as pool:
+            trials = list(pool.map(lambda contender: contender(number), contenders))
+        rate = len(trials) * min(each["rate"] for each in trials)
+        return {"rate": round(rate, 2), "peak_mib": sum(each["peak_mib"] for each in trials)}
+
+    return trial
+
+
 def summary(values: Sequence[Any]) -> Figures:
     if isinstance(values[0], list):
         return {"all": values}
     return {"median": statistics.median(values), "low": min(values), "high": max(values), "all": values}
 
 
-def timed(arguments: Sequence[object], epochs: int, cores: int = 0, **variables: str) -> Figures:
+def timed(arguments: Sequence[object], epochs: int, cores: slice = ALL_CORES, **variables: str) -> Figures:
     """From the line `N images of ...` that Python prints with `arguments`, to its line `Epoch <epochs>: ...`."""
     lines, peak = _run(arguments, cores, variables)
     started, images = next((when, match[1]) for when, line in lines if (match := _START.match(line)))
@@ -46,13 +60,13 @@ def timed(arguments: Sequence[object], epochs: int, cores: int = 0, **variables:
     return {"rate": round(int(images.replace(",", "")) * epochs / (ended - started), 2), "peak_mib": peak}
 
 
-def reported(arguments: Sequence[object], cores: int = 0) -> Figures:
+def reported(arguments: Sequence[object], cores: slice = ALL_CORES) -> Figures:
     """What it prints as JSON in its last line."""
     lines, peak = _run(arguments, cores, {})
     return json.loads(lines[-1][1]) | {"peak_mib": peak}
 
 
-def _run(arguments: Sequence[object], cores: int, variables: dict[str, str]) -> tuple[list[tuple[float, str]], int]:
+def _run(arguments: Sequence[object], cores: slice, variables: dict[str, str]) -> tuple[list[tuple[float, str]], int]:
     """Its lines with their times, and in MiB its peak resident size plus the most that its children held privately."""
     allowed = sorted(os.sched_getaffinity(0))
     process = subprocess.Popen(
@@ -61,7 +75,7 @@ def _run(arguments: Sequence[object], cores: int, variables: dict[str, str]) -> 
         stderr=subprocess.STDOUT,
         text=True,
         env=os.environ | {"PYTHONPATH": str(REPOSITORY)} | variables,
-        preexec_fn=lambda: os.sched_setaffinity(0, allowed[: cores or None]),
+        preexec_fn=lambda: os.sched_setaffinity(0, allowed[cores]),
     )
     assert process.stdout is not None
     samples, done = [0], threading.Event()
