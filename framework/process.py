@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 _WANTED_OPEN_FILES = 8192
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_IS_GLIBC = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 
 
 def raise_open_file_limit() -> None:
@@ -40,10 +41,16 @@ def tune_malloc() -> None:
     memory up by two thirds.
     """
     is_users_choice = "MALLOC_MMAP_THRESHOLD_" in os.environ or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    if platform.libc_ver()[0] == "glibc" and not is_users_choice:
+    if _IS_GLIBC and not is_users_choice:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 16 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def return_free_memory() -> None:
+    """By itself glibc returns only the top of its heap, so the holes that a large copy leaves stay resident."""
+    if _IS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -30,6 +30,10 @@ class Keeper:
     def write(self, checkpoint: dict[str, Any], is_sharded: bool) -> None:
         self._writer.write(checkpoint, is_sharded)
 
+    @property
+    def is_writing(self) -> bool:
+        return self._writer.is_writing
+
     def wait_for_disk(self) -> None:
         self._writer.wait()
 

@@ -39,6 +39,10 @@ class BackgroundWriter:
         if job:
             job.result()
 
+    @property
+    def is_writing(self) -> bool:
+        return self._job is not None and not self._job.done()
+
     def raise_if_failed(self) -> None:
         if self._job and self._job.done():
             self.wait()

@@ -16,6 +16,7 @@ from framework.engine.runner import Runner
 from framework.engine.state import from_rank_0, restore_freezing, restore_training_state, training_state
 from framework.errors import UserError
 from framework.files import write_text
+from framework.process import return_free_memory
 from framework.registry import HOOKS
 from framework.structures import host_copy
 from framework.weights.torch_file import save_plain
@@ -34,6 +35,7 @@ class Checkpoint(Hook):
         self._keeper = Keeper(record)
         self._saved_step, self._saved_at = 0, 0.0
         self._before_evaluation: dict[str, Any] | None = None
+        self._has_copied = False
         self._freezing: list[set[str]] = []
         self._lock = ExitStack()
 
@@ -88,6 +90,9 @@ class Checkpoint(Hook):
         self._keeper.raise_if_failed()
         if self._is_due(runner):
             self._write(runner, self._snapshot(runner))
+        elif self._has_copied and not self._keeper.is_writing:
+            self._has_copied = False
+            return_free_memory()
 
     def at_interrupt(self, runner: Runner) -> None:
         if self._saved_step != runner.steps_done:
@@ -122,6 +127,7 @@ class Checkpoint(Hook):
         """A copy that training does not touch. Every process calls this, and those that write get it."""
         runner.call("before_save")
         self._keeper.wait_for_disk()
+        self._has_copied = True
         record, training = self._record, training_state(runner)
         if not training:
             return {}

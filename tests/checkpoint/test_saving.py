@@ -1,7 +1,9 @@
 import os
+import platform
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -62,6 +64,24 @@ def test_with_no_good_checkpoint_the_run_stops_every_time_and_never_starts_over(
         with pytest.raises(UserError, match=r"Every checkpoint .* is damaged: step_00000010.pth, step_00000005.pth"):
             train(toy(*sabotage("raise", step=12)))
     assert max(losses()) == 11
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The holes are those of glibc's heap.")
+def test_holes_in_the_heap_go_back_to_the_system_once_a_checkpoint_is_written(toy):
+    kept, resident = [], {}
+
+    @HOOKS.register("makes_holes")
+    class MakesHoles(Hook):
+        def after_train_iter(self, runner):
+            if runner.steps_done == 1:
+                kept.extend([b"x" * 100_000 for _ in range(2000)][::100])
+            for thread in threading.enumerate():
+                if thread.name.startswith("checkpoint"):
+                    thread.join()
+            resident[runner.steps_done] = psutil.Process().memory_info().rss
+
+    train(toy("HOOKS", "makes_holes"))
+    assert resident[4] - resident[8] > 100e6
 
 
 def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(toy, monkeypatch):
