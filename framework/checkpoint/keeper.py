@@ -31,8 +31,8 @@ class Keeper:
         self._writer.write(checkpoint, is_sharded)
 
     @property
-    def is_writing(self) -> bool:
-        return self._writer.is_writing
+    def holds_copy(self) -> bool:
+        return self._writer.holds_copy
 
     def wait_for_disk(self) -> None:
         self._writer.wait()

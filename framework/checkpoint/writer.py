@@ -22,6 +22,7 @@ class BackgroundWriter:
         self._store, self._keep, self._timeout = store, cfg.CHECKPOINT.KEEP, timeout(cfg)
         self._mirror = mirror
         self._job: Future[None] | None = None
+        self._let_go: Future[None] | None = None
 
     def write(self, checkpoint: dict[str, Any], is_sharded: bool) -> None:
         """Every process calls this. Nothing else may refer to the checkpoint's content."""
@@ -40,8 +41,8 @@ class BackgroundWriter:
             job.result()
 
     @property
-    def is_writing(self) -> bool:
-        return self._job is not None and not self._job.done()
+    def holds_copy(self) -> bool:
+        return self._let_go is not None and not self._let_go.done()
 
     def raise_if_failed(self) -> None:
         if self._job and self._job.done():
@@ -55,6 +56,8 @@ class BackgroundWriter:
     def _start(self, function: Callable[..., None], *arguments: Any) -> None:
         thread = ThreadPoolExecutor(1, "checkpoint")
         self._job = thread.submit(function, *arguments)
+        # A job counts as done before its arguments are freed, and freeing tensors beside training takes a while.
+        self._let_go = thread.submit(lambda: None)
         thread.shutdown(wait=False)
 
     def _save_whole(self, checkpoint: dict[str, Any]) -> None:

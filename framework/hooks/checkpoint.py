@@ -90,7 +90,7 @@ class Checkpoint(Hook):
         self._keeper.raise_if_failed()
         if self._is_due(runner):
             self._write(runner, self._snapshot(runner))
-        elif self._has_copied and not self._keeper.is_writing:
+        elif self._has_copied and not self._keeper.holds_copy:
             self._has_copied = False
             return_free_memory()
 

@@ -2,6 +2,7 @@ import os
 import platform
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ import torch
 from benchmarks.kills import differences
 from framework import HOOKS, Hook, UserError, train
 from framework.checkpoint.store import CheckpointStore
+from framework.checkpoint.writer import BackgroundWriter
 from tests.runs import NOISY, TOY, final_weights, losses, sabotage, train_net
 
 FOLDER = Path("output/toy/checkpoints")
@@ -82,6 +84,28 @@ def test_holes_in_the_heap_go_back_to_the_system_once_a_checkpoint_is_written(to
 
     train(toy("HOOKS", "makes_holes"))
     assert resident[4] - resident[8] > 100e6
+
+
+def test_the_writer_holds_its_copy_until_that_is_freed_and_not_only_until_it_is_saved(toy):
+    freeing, may_end = threading.Event(), threading.Event()
+
+    class SlowToFree:
+        def __del__(self):
+            freeing.set()
+            may_end.wait(30)
+
+    saving = threading.Event()
+    writer = BackgroundWriter(SimpleNamespace(save=lambda checkpoint, keep: saving.wait(30)), toy(), None)
+    writer.write({"model": SlowToFree()}, False)
+    saving.set()
+    writer.wait()
+    assert freeing.wait(30)
+    assert writer.holds_copy
+    may_end.set()
+    for thread in threading.enumerate():
+        if thread.name.startswith("checkpoint"):
+            thread.join()
+    assert not writer.holds_copy
 
 
 def test_training_goes_on_during_a_save_which_holds_the_state_of_its_own_step(toy, monkeypatch):
