@@ -163,7 +163,7 @@ def two_processes(bench: Bench) -> Figures:
     """On the CPU whatever the machine has. Two processes train two epochs, so that each has the work of one alone."""
 
     def run(processes: int, cores: slice) -> Contender:
-        keys = ("MODEL.DEVICE", "cpu", "DATASETS.TEST", [], "SOLVER.IMS_PER_BATCH", 95 * processes)
+        keys = ("MODEL.DEVICE", "cpu", "DATASETS.TEST", "[]", "SOLVER.IMS_PER_BATCH", 95 * processes)
         return bench.ours("coco_r18", bench.data / "coco", processes, *keys, "--num-procs", processes, cores=cores)
 
     alone = [run(1, slice(core, core + 1)) for core in (0, 1)]
