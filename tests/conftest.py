@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from framework.distributed.environment import _CLUSTER_VARIABLES
 from framework.plugins import import_plugins
@@ -24,6 +25,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Else it also draws the literals of whichever modules are loaded, so a test's examples depend on the tests before it.
+providers._get_local_constants = lambda: providers._local_constants
 
 # Tests run two at a time, and threads that wait for a busy core are far slower than one.
 torch.set_num_threads(1)

@@ -234,6 +234,11 @@ def test_a_link_in_a_circle_is_followed_once():
     assert len(ClassificationDataset(Path("d"))) == len(LABELLED)
 
 
+def test_a_class_may_be_called_images_beside_other_classes():
+    write_class_folders("d/train", {"a": "Images", "b": "cat"})
+    assert labels_in() == {"a": "Images", "b": "cat"}
+
+
 @pytest.mark.parametrize(
     "files",
     [
@@ -241,6 +246,7 @@ def test_a_link_in_a_circle_is_followed_once():
         ["images/a.png", "masks/a.png"],
         ["train/images/a.png", "train/labels/a.txt", "val/images/a.png"],
         ["images/train/a.png", "images/val/a.png"],
+        ["train/IMAGES/a.png"],
         ["a.png", "a.json"],
         ["train/train/cat.0.png", "train/train/dog.0.png"],
     ],
