@@ -17,6 +17,12 @@ from tests.runs import NOISY, TOY, final_weights, losses, sabotage, train_net
 FOLDER = Path("output/toy/checkpoints")
 
 
+def wait_for_the_writer():
+    for thread in threading.enumerate():
+        if thread.name.startswith("checkpoint"):
+            thread.join()
+
+
 def saved_steps(folder=FOLDER):
     return [int(name[5:13]) for name in sorted(os.listdir(folder)) if name.endswith(".pth")]
 
@@ -77,9 +83,7 @@ def test_holes_in_the_heap_go_back_to_the_system_once_a_checkpoint_is_written(to
         def after_train_iter(self, runner):
             if runner.steps_done == 1:
                 kept.extend([b"x" * 100_000 for _ in range(2000)][::100])
-            for thread in threading.enumerate():
-                if thread.name.startswith("checkpoint"):
-                    thread.join()
+            wait_for_the_writer()
             resident[runner.steps_done] = psutil.Process().memory_info().rss
 
     train(toy("HOOKS", "makes_holes"))
@@ -102,9 +106,7 @@ def test_the_writer_holds_its_copy_until_that_is_freed_and_not_only_until_it_is_
     assert freeing.wait(30)
     assert writer.holds_copy
     may_end.set()
-    for thread in threading.enumerate():
-        if thread.name.startswith("checkpoint"):
-            thread.join()
+    wait_for_the_writer()
     assert not writer.holds_copy
 
 
