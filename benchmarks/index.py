@@ -51,7 +51,7 @@ def load(folder: Path, kind: str) -> dict[str, float]:
     """The seconds that it takes, and the resident memory that it adds."""
     from pycocotools.coco import COCO
 
-    from framework.data.detection_dataset import DetectionDataset
+    from framework.tasks.detection.dataset import DetectionDataset
 
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
     loaded: Any = (

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import framework as vr
 from benchmarks.comparison.trial import peak_mib
 from benchmarks.runs import REPOSITORY, TRAIN_NET, write_record
-from framework.data.packing import pack, unpack
+from framework.data.loader.packing import pack, unpack
 
 _BATCHES, _SIDE, _OBJECTS = 12, 4000, 300
 

@@ -19,7 +19,7 @@ from benchmarks.runs import write_record
 from framework import ImageBatch, cli
 from framework.annotations.image_files import read_image
 from framework.data.build import evaluation_sample_maker, pixel_format
-from framework.task import task_of
+from framework.tasks.build import task_of
 from framework.workbench.trained import Trained, load_trained
 
 LOGITS, SCORE, PIXELS = 1e-4, 0.3, 0.5

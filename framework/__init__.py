@@ -18,11 +18,13 @@ _EXPORTS = {
     "OPTIMIZERS": "registry",
     "READERS": "registry",
     "STEPS": "registry",
+    "TASKS": "registry",
     "TRANSFORMS": "registry",
+    "Supplied": "registry",
     "Hook": "engine.hook",
     "ImageBatch": "structures",
     "Predictor": "workbench.predictor",
-    "Prefetcher": "data.prefetcher",
+    "Prefetcher": "data.loader.prefetcher",
     "Runner": "engine.runner",
     "UserError": "errors",
     "build_hooks": "hooks.build",
@@ -32,16 +34,16 @@ _EXPORTS = {
     "make_lr_scheduler": "solver.build",
     "make_optimizer": "solver.build",
     "train": "training",
-    "train_step": "engine.step",
+    "train_step": "engine.train_step",
 }
 __all__ = list(_EXPORTS)
 
 if TYPE_CHECKING:
     from framework.config.node import get_cfg as get_cfg
-    from framework.data.prefetcher import Prefetcher as Prefetcher
+    from framework.data.loader.prefetcher import Prefetcher as Prefetcher
     from framework.engine.hook import Hook as Hook
     from framework.engine.runner import Runner as Runner
-    from framework.engine.step import train_step as train_step
+    from framework.engine.train_step import train_step as train_step
     from framework.errors import UserError as UserError
     from framework.hooks.build import build_hooks as build_hooks
     from framework.modeling.build import build_model as build_model
@@ -57,7 +59,9 @@ if TYPE_CHECKING:
     from framework.registry import OPTIMIZERS as OPTIMIZERS
     from framework.registry import READERS as READERS
     from framework.registry import STEPS as STEPS
+    from framework.registry import TASKS as TASKS
     from framework.registry import TRANSFORMS as TRANSFORMS
+    from framework.registry import Supplied as Supplied
     from framework.solver.build import make_lr_scheduler as make_lr_scheduler
     from framework.solver.build import make_optimizer as make_optimizer
     from framework.structures import ImageBatch as ImageBatch

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from framework.credentials import mask_text
+from framework.io.credentials import mask_text
 
 
 class UserError(Exception):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from framework import log
 from framework.checkpoint.folder import CONFIG, claim_for_evaluation, holds_run
 from framework.checkpoint.newest import newest_weights
 from framework.checkpoint.resume import saved_config
@@ -13,20 +12,21 @@ from framework.checkpoint.splits import split_of_weights
 from framework.config.derived import checkpoint_dir, output_dir
 from framework.config.node import Config, stored_cfg
 from framework.config.values import plain
-from framework.credentials import is_masked, mask_secrets
-from framework.data.joining import build_training_set
-from framework.distributed import group
+from framework.data.datasets.build import build_training_set
+from framework.distributed import comm
 from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
-from framework.log import logger
-from framework.metrics import write_directions
+from framework.io.credentials import is_masked, mask_secrets
+from framework.metric_directions import write_directions
 from framework.modeling.build import build_starting_model, build_trained_model
-from framework.recorded import recorded_config
 from framework.registry import PARTS
-from framework.resolve import resolved
-from framework.task import Vocabulary
-from framework.training import log_setting, started
+from framework.registry.recorded_config import recorded_config
+from framework.resolve import resolve_config
+from framework.runtime import log
+from framework.runtime.log import logger
+from framework.tasks.vocabulary import Vocabulary
+from framework.training import log_setting, start_process
 from framework.weights.statistics import adopt_pixel_statistics
 from framework.weights.weight_file import Weights, read_weights
 
@@ -49,18 +49,18 @@ def evaluate(given: Config, config_file: Path | None = None) -> Results:
     if home and not given.is_typed("OUTPUT_DIR"):  # the run may have been moved
         given = given.thawed()
         given.OUTPUT_DIR = home
-    with started(given) as (cfg, device):
+    with start_process(given) as (cfg, device):
         if not cfg.DATASETS.TEST:
             raise UserError("There is nothing to evaluate on: DATASETS.TEST is empty.")
         folder = output_dir(cfg)
-        has_run = group.from_main(lambda: holds_run(folder))
+        has_run = comm.run_on_rank0(lambda: holds_run(folder))
         run, folder = (folder, folder / "eval") if has_run else (home, folder)
-        group.from_main(lambda: claim_for_evaluation(cfg, folder))
-        with log.to_file(folder, group.rank()):
+        comm.run_on_rank0(lambda: claim_for_evaluation(cfg, folder))
+        with log.to_file(folder, comm.rank()):
             log_setting(cfg, device)
-            weights = group.from_main(lambda: _chosen_weights(cfg, run, given.MODEL.is_typed("WEIGHTS")))
+            weights = comm.run_on_rank0(lambda: _chosen_weights(cfg, run, given.MODEL.is_typed("WEIGHTS")))
             if weights and weights.config:
-                cfg = resolved(_as_trained(given, cfg, weights))
+                cfg = resolve_config(_as_trained(given, cfg, weights))
             else:
                 adopt_pixel_statistics(cfg)
             return _score(cfg, weights, folder)
@@ -101,11 +101,11 @@ def _score(cfg: Config, weights: Weights | None, folder: Path) -> Results:
         model = build_starting_model(cfg, vocabulary)
     with closing(evaluation):
         results = evaluation(model)
-    if results and group.rank() == 0:
+    if results and comm.rank() == 0:
         write_directions(folder, evaluation.directions())
         logger.info(f"Evaluation: {describe_results(results, with_classes=True)}")
         logger.info(f"The results are in {write_results(folder, results)}")
-    elif group.rank() == 0:
+    elif comm.rank() == 0:
         (folder / "results.json").unlink(missing_ok=True)  # it is not of the detections now beside it
     return results
 

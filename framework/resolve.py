@@ -3,25 +3,25 @@
 import os
 from pathlib import Path
 
-from framework.components import Component
 from framework.config.derived import output_dir
 from framework.config.node import Config
 from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
 from framework.config.values import convert, plain
-from framework.credentials import has_credentials, is_masked, note_secrets
-from framework.data.location import dataset_root, is_nowhere, path_arguments, uses_root
-from framework.data.replacing import fit_datasets_to
+from framework.data.datasets.autodetect import fit_datasets_to
+from framework.data.datasets.location import dataset_root, is_nowhere, path_arguments, uses_root
 from framework.engine.hook import priority_value
 from framework.errors import UserError, some_of
-from framework.log import logger
-from framework.plugins import import_plugins
-from framework.recorded import choices_of
+from framework.io.credentials import has_credentials, is_masked, note_secrets
 from framework.registry import DATASETS
+from framework.registry.component import Component
+from framework.registry.plugins import import_plugins
+from framework.registry.recorded_config import choices_of
+from framework.runtime.log import logger
 from framework.weights.sources import is_local
 
 
-def resolved(cfg: Config) -> Config:
+def resolve_config(cfg: Config) -> Config:
     """A frozen copy with its plugins imported, every NAME and ARGS checked and converted, and its paths absolute."""
     cfg = cfg.thawed()
     note_secrets(cfg)

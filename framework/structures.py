@@ -106,3 +106,8 @@ def host_copy(state: Any) -> Any:
     for device in {each.device for each in tensors if each.is_cuda}:
         torch.cuda.synchronize(device)
     return copy.deepcopy(state, copies)
+
+
+def to_cpu(tensor: Tensor) -> Tensor:
+    """Returns a tensor on the CPU, where half precision becomes fp32."""
+    return tensor.to("cpu", torch.float32) if tensor.dtype in (torch.float16, torch.bfloat16) else tensor.cpu()

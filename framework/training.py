@@ -8,8 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from framework import log
-from framework.checkpoint.changes import continued_config, is_over
+from framework.checkpoint.config_diff import continued_config, is_over
 from framework.checkpoint.lock import only_run
 from framework.checkpoint.record import RunRecord
 from framework.checkpoint.resume import first_world_size, record_in, saved_record
@@ -20,27 +19,28 @@ from framework.config.node import Config, get_cfg
 from framework.config.open_keys import keep_as_saved
 from framework.config.opt_level import describe_opt_level
 from framework.data.build import make_training_loader
-from framework.data.joining import build_training_set
-from framework.data.loader import TrainingLoader
-from framework.data.prefetcher import Prefetcher
-from framework.distributed import group
+from framework.data.datasets.build import build_training_set
+from framework.data.loader.loaders import TrainingLoader
+from framework.data.loader.prefetcher import Prefetcher
+from framework.distributed import comm
 from framework.distributed.device import set_current_device
 from framework.distributed.environment import placement
-from framework.distributed.joining import process_group
 from framework.distributed.platforms.torchrun import elastic_advice
+from framework.distributed.process_group import process_group
 from framework.engine.runner import Runner
-from framework.engine.step import build_step
+from framework.engine.train_step import build_step
 from framework.errors import naming_a_full_disk
 from framework.evaluation.summary import Results
 from framework.hooks.build import hooks_of_run
-from framework.log import logger
 from framework.modeling.build import build_blank_model, build_starting_model
-from framework.plugins import import_plugins
-from framework.process import tune_malloc
-from framework.provenance import describe_setting
-from framework.recorded import dropped_arguments
-from framework.resolve import resolved
-from framework.seeding import reseed
+from framework.registry.plugins import import_plugins
+from framework.registry.recorded_config import dropped_arguments
+from framework.resolve import resolve_config
+from framework.runtime import log
+from framework.runtime.environment import describe_setting
+from framework.runtime.log import logger
+from framework.runtime.memory import tune_malloc
+from framework.runtime.seeding import reseed
 from framework.solver.build import make_lr_scheduler, make_optimizer
 from framework.solver.kernels import chosen_kernels
 from framework.weights.statistics import adopt_pixel_statistics
@@ -51,11 +51,11 @@ def train(cfg: Config) -> Results:
 
     Under torchrun, every process calls this. `cfg` itself is left unchanged.
     """
-    with started(cfg) as (given, device), only_run(given):
+    with start_process(cfg) as (given, device), only_run(given):
         saved = saved_record(given)
         first_size = first_world_size(given, saved)
         cfg = continued_config(given, saved, first_size)
-        with nullcontext() if is_over(saved, cfg) else log.to_file(output_dir(cfg), group.rank()):
+        with nullcontext() if is_over(saved, cfg) else log.to_file(output_dir(cfg), comm.rank()):
             log_setting(cfg, device)
             if advice := elastic_advice():
                 logger.warning(advice)
@@ -103,9 +103,9 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
     set_current_device(cfg)
     store = CheckpointStore(checkpoint_dir(cfg))
     if cfg.CHECKPOINT.REMOTE:
-        saved = saved_record(resolved(cfg))
+        saved = saved_record(resolve_config(cfg))
     else:
-        saved = group.from_main(lambda: record_in(store.load_newest(only_header=True)))
+        saved = comm.run_on_rank0(lambda: record_in(store.load_newest(only_header=True)))
     if saved:
         keep_as_saved(cfg, saved.config)
     return _loader(cfg, saved)
@@ -119,10 +119,10 @@ def _loader(cfg: Config, saved: RunRecord | None) -> TrainingLoader:
 
 
 @contextmanager
-def started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
+def start_process(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
     """Sets this process up, and yields the resolved config and its device."""
-    with log.to_console(group.rank() or placement().rank):
-        cfg = resolved(cfg)
+    with log.to_console(comm.rank() or placement().rank):
+        cfg = resolve_config(cfg)
         device = set_current_device(cfg)
         reseed(cfg.SEED, "start")
         if device.type == "cpu":
@@ -134,8 +134,8 @@ def started(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
 
 
 def log_setting(cfg: Config, device: torch.device) -> None:
-    if group.rank() == 0:
-        logger.info(describe_setting(device, group.world_size()))
+    if comm.rank() == 0:
+        logger.info(describe_setting(device, comm.world_size()))
     for line in dropped_arguments(cfg):
         logger.warning(line)
     if cfg.OPT_LEVEL:

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from framework.distributed.environment import _CLUSTER_VARIABLES
-from framework.plugins import import_plugins
+from framework.registry.plugins import import_plugins
 from tests import simulated_cuda
 from tests.block_files import write_blocks
 from tests.coco_files import write_split

@@ -10,8 +10,8 @@ from xml.sax.saxutils import escape
 import yaml
 from PIL import Image
 
-from framework.data.classification_dataset import ClassificationDataset
-from framework.data.detection_dataset import DetectionDataset
+from framework.tasks.classification.dataset import ClassificationDataset
+from framework.tasks.detection.dataset import DetectionDataset
 
 CLASSES = ["żaba", "007", "no"]
 IMAGES = [

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from framework import UserError
-from framework.archives import unpack_in_place
+from framework.io.archives import unpack_in_place
 
 FOLDER = Path("outer/channel")
 

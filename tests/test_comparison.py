@@ -8,7 +8,7 @@ from torchvision import models
 from benchmarks.comparison.jobs import JOBS
 from framework import build_model
 from framework.modeling.build import build_trained_model
-from framework.task import Vocabulary
+from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import read_weights
 from tests.runs import config
 

@@ -11,7 +11,7 @@ from benchmarks.comparison import page as comparison_page
 from framework import get_cfg, train
 from framework.config.aliases import ALIASES
 from framework.config.keys import flat_keys
-from framework.resolve import resolved
+from framework.resolve import resolve_config
 from tests.dataset_files import write_image
 from tests.photos import write_photos
 from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results
@@ -66,7 +66,7 @@ def test_every_example_of_adding_a_component_runs(blocks):
 
 def test_the_options_of_the_classifiers_recipe_name_real_components():
     Path("a.yaml").write_text(next(code for language, code in code_blocks("data.md") if language == "yaml"))
-    assert resolved(config("a.yaml")).SOLVER.STEP.ARGS == {"p": 0.5}
+    assert resolve_config(config("a.yaml")).SOLVER.STEP.ARGS == {"p": 0.5}
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_the_performance_page_is_what_the_stored_comparison_gives():
 
 def test_the_example_of_the_optional_hooks_names_real_ones():
     Path("a.yaml").write_text(code_blocks("hooks.md")[0][1])
-    assert len(resolved(config("a.yaml")).HOOKS) == 5
+    assert len(resolve_config(config("a.yaml")).HOOKS) == 5
 
 
 def test_the_api_page_has_every_exported_name():
@@ -104,7 +104,7 @@ def test_the_detection_examples_name_real_components():
     assert examples
     for code in examples:
         Path("a.yaml").write_text(code)
-        assert resolved(config("a.yaml")).MODEL.NAME == "mask_rcnn"
+        assert resolve_config(config("a.yaml")).MODEL.NAME == "mask_rcnn"
 
 
 def test_the_reference_has_every_key_with_its_default_and_whether_it_may_change():

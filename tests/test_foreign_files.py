@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from framework import UserError, train
 from framework.annotations.cache import cache_folder
-from framework.archives import unpack_in_place
 from framework.eval_only import evaluate
+from framework.io.archives import unpack_in_place
 from tests.dataset_files import write, write_image
 from tests.digits import command, contents, on_digits, train_digits, write_digits
 from tests.runs import TOY, final_weights, sabotage

@@ -10,7 +10,7 @@ from torch import nn
 from benchmarks.kills import differences
 from framework import DATASETS, HOOKS, MODELS, STEPS, Hook, Predictor, UserError, build_model, make_data_loader, train
 from framework.checkpoint.plugin_source import read_plugins
-from framework.engine.micro_batches import micro_batches
+from framework.engine.grad_accumulation import micro_batches
 from framework.eval_only import evaluate
 from framework.structures import Batch
 from tests.dataset_files import write

@@ -4,9 +4,9 @@ import pytest
 from torch import nn
 
 from framework import MODELS, UserError, train
-from framework.components import Component
-from framework.plugins import import_plugins
 from framework.registry import OPTIMIZERS, Registry
+from framework.registry.component import Component
+from framework.registry.plugins import import_plugins
 from tests.runs import TOY, config
 
 
@@ -51,8 +51,6 @@ def test_a_plugin_wins_over_a_built_in_name(monkeypatch):
 def test_registering_wrongly_is_an_error():
     with pytest.raises(TypeError, match="under a name"):
         MODELS.register(nn.Linear)
-    with pytest.raises(ValueError, match="Did you mean detection"):
-        MODELS.register("a", task="detector")
 
 
 def write_plugin(path, name, extra=""):

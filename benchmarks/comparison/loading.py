@@ -19,7 +19,7 @@ def batches_of(args: argparse.Namespace) -> Iterator[Any]:
     if args.loader == "plain":
         return itertools.chain.from_iterable(itertools.repeat(DataLoader(coco_images(args.data), 256, shuffle=True)))
     import framework as vr
-    from framework.process import ask_for_huge_pages, tune_malloc
+    from framework.runtime.memory import ask_for_huge_pages, tune_malloc
 
     ask_for_huge_pages()  # as the command does
     tune_malloc()

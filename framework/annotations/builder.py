@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from framework.annotations.boxes import from_corners
-from framework.annotations.coco_fields import class_name
 from framework.annotations.findings import Findings
 from framework.annotations.index import Index, PackedBytes, Shapes, pack_ids, pack_names
 from framework.annotations.masks import pack_mask
 from framework.annotations.packs import Member
+from framework.annotations.readers.coco.fields import class_name
 from framework.errors import UserError
 
 

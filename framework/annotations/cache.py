@@ -21,8 +21,8 @@ from filelock import FileLock
 from framework.annotations.findings import Findings
 from framework.annotations.folder import DataFolder
 from framework.annotations.index import Index, PackedBytes, Shapes
-from framework.files import replacing
-from framework.log import logger
+from framework.io.files import atomic_write
+from framework.runtime.log import logger
 from framework.version import __version__
 
 CACHE_VARIABLE = "VISIONRIG_CACHE"
@@ -81,7 +81,7 @@ def _save(file: Path, index: Index, findings: Findings, data: DataFolder) -> Non
             return list(value.items() if isinstance(value, dict) else value)
         return str(value) if isinstance(value, Path) else value
 
-    with replacing(file) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with atomic_write(file) as partial, zipfile.ZipFile(partial, "w") as archive:
         header = {"format": _FORMAT, "stamps": data.stamps, "repairs": findings.repairs, "index": stored(index)}
         archive.writestr("header.json", json.dumps(header))
 

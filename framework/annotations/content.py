@@ -16,8 +16,8 @@ from framework.annotations.cache import cache_file, drop_unused
 from framework.annotations.folder import clock_tick_ns
 from framework.annotations.index import Index
 from framework.annotations.packs import short_hash
-from framework.files import replacing
-from framework.log import progress_bar
+from framework.io.files import atomic_write
+from framework.runtime.log import progress_bar
 
 Hashes = NDArray[np.int64]
 
@@ -52,7 +52,7 @@ def file_hashes(paths: Sequence[str], source: str | os.PathLike[str]) -> Hashes:
         if len(unknown):
             hashes[unknown] = _read_all([paths[position] for position in unknown.tolist()])
             order = np.argsort(stamps)
-            with suppress(OSError), replacing(file) as partial, partial.open("wb") as opened:
+            with suppress(OSError), atomic_write(file) as partial, partial.open("wb") as opened:
                 np.save(opened, np.stack([stamps[order], hashes[order]]))
                 drop_unused(file.parent)
     return hashes

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from framework.errors import UserError
-from framework.log import logger
+from framework.runtime.log import logger
 
 _MOST_KEPT, _MOST_RAISED = 1000, 20
 

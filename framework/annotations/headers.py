@@ -18,7 +18,7 @@ from framework.annotations.image_files import DamagedImage, is_deep, opened, sho
 from framework.annotations.index import Index
 from framework.annotations.packs import Member
 from framework.errors import UserError
-from framework.log import progress_bar
+from framework.runtime.log import progress_bar
 
 _SIGNED_BYTES, _HEADER_BYTES = 4096, 1 << 16
 _MAYBE_DEEP = (b"II", b"MM", b"P2", b"P5", b"Pf")  # TIFF, and the grey kinds of Netpbm

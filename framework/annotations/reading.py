@@ -27,7 +27,7 @@ from framework.annotations.repairs import (
     with_repeats_counted,
 )
 from framework.annotations.splits import candidates
-from framework.process import collector_paused
+from framework.runtime.memory import collector_paused
 
 CROWD_OPTION = "the dataset the argument `crowd_as_instances: true`"
 

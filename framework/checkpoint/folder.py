@@ -16,7 +16,7 @@ from framework.config.derived import checkpoint_dir, names_of_test_sets, output_
 from framework.config.dump import dump_yaml
 from framework.config.node import Config
 from framework.errors import UserError
-from framework.files import has_mark, require_ours, write_text
+from framework.io.files import has_mark, require_ours, write_text
 from framework.weights.checksum import has_checksum
 from framework.weights.torch_file import load_plain
 

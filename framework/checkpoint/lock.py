@@ -15,9 +15,9 @@ from pathlib import Path
 
 from framework.config.derived import checkpoint_dir, output_dir
 from framework.config.node import Config
-from framework.distributed import group
+from framework.distributed import comm
 from framework.errors import UserError
-from framework.log import logger
+from framework.runtime.log import logger
 
 _WAIT_SECONDS = 3.0  # for a run that is on its way out
 
@@ -42,7 +42,7 @@ def only_run(cfg: Config) -> Iterator[None]:
     folders = {"OUTPUT_DIR": output_dir(cfg)} | ({"CHECKPOINT.DIR": checkpoint_dir(cfg)} if cfg.CHECKPOINT.DIR else {})
     with ExitStack() as locks:
         for key, folder in folders.items():
-            group.from_main(lambda: locks.enter_context(_locked(folder, key)))  # noqa: B023
+            comm.run_on_rank0(lambda: locks.enter_context(_locked(folder, key)))  # noqa: B023
         yield
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from framework.config.node import Config
-from framework.metrics import guess_direction
-from framework.task import task_of
+from framework.metric_directions import guess_direction
+from framework.tasks.build import task_of
 from framework.weights.weight_file import stored_split
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from framework.checkpoint.record import PLUGIN_SOURCE
-from framework.files import replacing
-from framework.plugins import files_of_folder
+from framework.io.files import atomic_write
+from framework.registry.plugins import files_of_folder
 
 
 def read_plugins(plugins: Iterable[str]) -> dict[str, bytes]:
@@ -40,7 +40,7 @@ def keep_copy(source: Mapping[str, bytes], folder: Path, step: int) -> Path:
     """Writes the files into a folder of the run that is named for the step from which they are used."""
     copy = folder / PLUGIN_SOURCE / f"step_{step:08d}"
     for name, text in source.items():
-        with replacing(copy / name) as partial:
+        with atomic_write(copy / name) as partial:
             partial.write_bytes(text)
     return copy
 

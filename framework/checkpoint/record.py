@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.annotations.holdout import Split
-from framework.task import Vocabulary
+from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import FORMAT
 
 FINAL_WEIGHTS = "model_final.pth"

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from framework.annotations.holdout import Split
-from framework.checkpoint.changes import advice, continued_config, list_changes
-from framework.checkpoint.fetching import fetch_run
+from framework.checkpoint.config_diff import advice, continued_config, list_changes
 from framework.checkpoint.folder import CONFIG, claim_for_training, has_saved, require_own_model_file
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, RunRecord
+from framework.checkpoint.remote.download import fetch_run
 from framework.checkpoint.store import AllDamaged, CheckpointStore
 from framework.config.derived import checkpoint_dir, output_dir, scaled
 from framework.config.node import Config, get_cfg
-from framework.distributed import group
+from framework.distributed import comm
 from framework.distributed.platforms.torchrun import launch_id, may_be_restarted
 from framework.errors import UserError
-from framework.files import write_text
+from framework.io.files import write_text
 from framework.weights.weight_file import stored_split, stored_vocabulary
 
 
@@ -25,8 +25,8 @@ def saved_record(cfg: Config) -> RunRecord | None:
     It claims the run's files, and refuses a folder in which the run would destroy anything.
     """
     store = CheckpointStore(checkpoint_dir(cfg))
-    group.from_main(lambda: claim_for_training(cfg))
-    newest = group.all_gather(max(store.paths(), default=0))
+    comm.run_on_rank0(lambda: claim_for_training(cfg))
+    newest = comm.all_gather_object(max(store.paths(), default=0))
     if max(newest) > newest[0] and not cfg.CHECKPOINT.REMOTE:
         raise UserError(
             f"Rank {newest.index(max(newest))} has a checkpoint of step {max(newest)} in {store.folder}, which rank 0 "
@@ -34,8 +34,8 @@ def saved_record(cfg: Config) -> RunRecord | None:
             "CHECKPOINT.REMOTE."
         )
     if cfg.CHECKPOINT.REMOTE:
-        group.from_main(lambda: _catch_up(cfg, store))
-    return group.from_main(lambda: _checked_record(cfg, store))
+        comm.run_on_rank0(lambda: _catch_up(cfg, store))
+    return comm.run_on_rank0(lambda: _checked_record(cfg, store))
 
 
 def _catch_up(cfg: Config, store: CheckpointStore) -> None:
@@ -124,7 +124,7 @@ def _refuse_to_start_over(cfg: Config) -> None:
 def _has_same_settings(cfg: Config) -> bool:
     """Tells whether the config.yaml in OUTPUT_DIR is of this run."""
     earlier = saved_config(output_dir(cfg))
-    return earlier is not None and not list_changes(scaled(cfg, group.world_size()), earlier.to_dict())
+    return earlier is not None and not list_changes(scaled(cfg, comm.world_size()), earlier.to_dict())
 
 
 def first_world_size(cfg: Config, saved: RunRecord | None) -> int:
@@ -132,13 +132,13 @@ def first_world_size(cfg: Config, saved: RunRecord | None) -> int:
     if saved:
         return saved.first_world_size
     if cfg.SOLVER.SCALE_WITH_WORLD_SIZE == "none" or not may_be_restarted():
-        return group.world_size()
-    return group.from_main(lambda: _size_of_launch(output_dir(cfg) / ".launch.json"))
+        return comm.world_size()
+    return comm.run_on_rank0(lambda: _size_of_launch(output_dir(cfg) / ".launch.json"))
 
 
 def _size_of_launch(file: Path) -> int:
     """torchrun may restart a run on other processes before its first checkpoint."""
     sizes = json.loads(file.read_bytes()) if file.exists() else {}
-    size = sizes.get(launch_id(), group.world_size())
+    size = sizes.get(launch_id(), comm.world_size())
     write_text(file, json.dumps({launch_id(): size}))
     return size

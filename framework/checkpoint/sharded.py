@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from framework.checkpoint.store import CheckpointStore, remove_shards
-from framework.distributed import group
+from framework.distributed import comm
+from framework.distributed.dtensor import is_shard, outline
 from framework.distributed.environment import placement
-from framework.distributed.shards import is_shard, outline
 from framework.errors import UserError
 from framework.structures import Place, map_placed_tensors
 from framework.weights.checksum import add_checksum, size_and_crc
@@ -42,7 +42,7 @@ def save_sharded(
 
     def together(function: Callable[[], T]) -> list[T]:
         """Every rank's result. If one fails, all do, and none is left waiting."""
-        outcomes: list[Any] = [None] * group.world_size()
+        outcomes: list[Any] = [None] * comm.world_size()
         try:
             outcome: object = function()
         except Exception as error:
@@ -63,7 +63,7 @@ def save_sharded(
         save_plain(state | {"shards": listing}, folder / STATE, add_checksum)
         return list(store.paths())[-keep:], [name for name in listing if not (folder / name).exists()]
 
-    rank, folder = group.rank(), store.path_of(checkpoint["training"]["iter"], is_sharded=True)
+    rank, folder = comm.rank(), store.path_of(checkpoint["training"]["iter"], is_sharded=True)
     # A step is saved again after its evaluation, and the first save has to stay whole until the second is.
     shards = folder / together(lambda: f"shards_{secrets.token_hex(4)}")[0]
     state, tensors = _taken_apart(checkpoint)
@@ -86,7 +86,7 @@ def _taken_apart(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
     tensors: dict[str, Tensor] = {}
 
     def take(place: Place, tensor: Tensor) -> Tensor:
-        if not (is_shard(tensor) or (place[0] == "model" and group.rank() == 0)):
+        if not (is_shard(tensor) or (place[0] == "model" and comm.rank() == 0)):
             return tensor
         if tensors.setdefault(shard_key(place), tensor) is not tensor:
             raise UserError(f"Two tensors of the run's state are both called {shard_key(place)}. Rename one.")

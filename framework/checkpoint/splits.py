@@ -7,7 +7,7 @@ from framework.annotations.holdout import Split
 from framework.checkpoint.record import RunRecord
 from framework.checkpoint.store import CheckpointStore
 from framework.config.node import Config, stored_cfg
-from framework.data.joining import build_training_set
+from framework.data.datasets.build import build_training_set
 from framework.errors import UserError
 from framework.weights.weight_file import Weights, read_weights
 

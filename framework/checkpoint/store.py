@@ -10,8 +10,8 @@ from typing import Any
 
 from framework.checkpoint.migration import migrate
 from framework.errors import UserError, some_of
-from framework.files import has_mark, partial_path, require_ours
-from framework.log import logger
+from framework.io.files import has_mark, partial_path, require_ours
+from framework.runtime.log import logger
 from framework.weights.checksum import add_checksum, has_checksum, is_whole
 from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.torch_file import check_format, load_plain, save_plain

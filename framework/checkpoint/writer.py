@@ -8,14 +8,14 @@ from typing import Any
 import torch.distributed as dist
 
 from framework.checkpoint.folder import note_saved
-from framework.checkpoint.mirror import Mirror
+from framework.checkpoint.remote.mirror import Mirror
 from framework.checkpoint.sharded import save_sharded
 from framework.checkpoint.store import CheckpointStore
 from framework.config.derived import output_dir
 from framework.config.node import Config
-from framework.distributed import group
+from framework.distributed import comm
 from framework.distributed.device import choose_device
-from framework.distributed.joining import timeout
+from framework.distributed.process_group import timeout
 
 
 class BackgroundWriter:
@@ -30,11 +30,11 @@ class BackgroundWriter:
     def write(self, checkpoint: dict[str, Any], is_sharded: bool) -> None:
         """Every process calls this. Nothing else may refer to the checkpoint's content."""
         self.wait()
-        if is_sharded and group.is_gpu_only():  # no gloo, so no group for the thread
+        if is_sharded and comm.is_gpu_only():  # no gloo, so no group for the thread
             self._save_shards(checkpoint, None)
         elif is_sharded:
             self._start(self._save_shards, checkpoint, self._own_group)
-        elif group.rank() == 0:
+        elif comm.rank() == 0:
             self._start(self._save_whole, checkpoint)
 
     def wait(self) -> None:
@@ -72,7 +72,7 @@ class BackgroundWriter:
     def _save_shards(self, checkpoint: dict[str, Any], process_group: Any) -> None:
         mirror = self._mirror
         written = save_sharded(self._store, checkpoint, self._keep, process_group, mirror.is_busy if mirror else bool)
-        if group.rank() == 0:
+        if comm.rank() == 0:
             note_saved(output_dir(self._cfg))
         if mirror:
             mirror.offer(written)

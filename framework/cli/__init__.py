@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _COMMANDS[name].run(args)
     except (Exception, KeyboardInterrupt) as error:
         status = print_failure(error)
-    if (group := sys.modules.get("framework.distributed.group")) and group.is_joined():
+    if (comm := sys.modules.get("framework.distributed.comm")) and comm.is_joined():
         # An orderly exit could wait for ever on a process group whose other members are mid-collective.
         os._exit(status)
     return status

@@ -8,12 +8,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framework import log
 from framework.config.node import Config, get_cfg
 from framework.config.values import convert
 from framework.errors import UserError
-from framework.files import PICTURE_MARK, is_own_picture, require_ours
-from framework.plugins import import_plugins
+from framework.io.files import PICTURE_MARK, is_own_picture, require_ours
+from framework.registry.plugins import import_plugins
+from framework.runtime import log
 
 if TYPE_CHECKING:
     from framework.workbench.data_check import DataReport
@@ -67,11 +67,11 @@ def _draw(report: "DataReport", cfg: Config | None, path: Path, folder: Path) ->
     mark.add_text("Software", PICTURE_MARK)
     with report.findings.collecting():
         if cfg and not report.findings.error_count:
-            from framework.resolve import resolved
+            from framework.resolve import resolve_config
 
             cfg.DATASETS.ROOT = path
             log.logger.setLevel(logging.ERROR)  # the report has all that the dataset would say
-            pictures = augmented_samples(resolved(cfg))
+            pictures = augmented_samples(resolve_config(cfg))
         elif report.splits:
             pictures = stored_samples(next(iter(report.splits.values())), report.tones)
     try:

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from framework import log
 from framework.config.values import convert
-from framework.data.download import SOURCES, download
-from framework.data.location import datasets_folder
+from framework.data.datasets.download import SOURCES, download
+from framework.data.datasets.location import datasets_folder
 from framework.errors import UserError
+from framework.runtime import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

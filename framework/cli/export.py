@@ -3,10 +3,10 @@
 import argparse
 from importlib.util import find_spec
 
-from framework import log
 from framework.cli.arguments import add_masked_values, add_plugins, add_weights, path_of
 from framework.errors import UserError
-from framework.files import has_mark, replacing, require_ours
+from framework.io.files import atomic_write, has_mark, require_ours
+from framework.runtime import log
 
 _OWN_METADATA = rb"\n\tvisionrig\x12"  # that key, in protobuf
 
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     with log.to_console():
         content = export(load_trained(args.weights, args.plugins, "cpu", args.overrides), image)
         try:
-            with replacing(output) as partial:
+            with atomic_write(output) as partial:
                 partial.write_bytes(content)
         except OSError as error:
             raise UserError(f"--output: {output} cannot be written: {error.strerror}.") from None

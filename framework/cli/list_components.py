@@ -3,11 +3,11 @@
 import argparse
 import inspect
 
-from framework.components import Signature
 from framework.config.node import get_cfg
 from framework.config.sources import recipes
-from framework.plugins import import_plugins
 from framework.registry import REGISTRIES, Entry, Registry
+from framework.registry.component import Signature
+from framework.registry.plugins import import_plugins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

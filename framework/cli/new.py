@@ -3,9 +3,10 @@
 import argparse
 import shlex
 
-from framework import log
 from framework.cli.arguments import path_of
-from framework.registry import TASKS
+
+TASKS = ("classification", "detection")
+from framework.runtime import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 import argparse
 
-from framework import log
 from framework.cli.arguments import add_masked_values, add_plugins, add_weights, path_of
 from framework.errors import UserError
+from framework.runtime import log
 
 _MOST_ERRORS = 50
 

@@ -7,12 +7,12 @@ import math
 import sys
 from contextlib import nullcontext, redirect_stdout
 
-from framework import log
 from framework.cli.arguments import add_config, config_overrides
 from framework.config.node import get_cfg
 from framework.distributed.environment import has_launcher
 from framework.errors import UserError
-from framework.process import ask_for_huge_pages
+from framework.runtime import log
+from framework.runtime.memory import ask_for_huge_pages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +30,11 @@ def run(args: argparse.Namespace) -> int:
     cfg.merge_from_file(args.config)
     cfg.merge_from_list(config_overrides(args, {}))
     ask_for_huge_pages()
-    from framework.training import started
+    from framework.training import start_process
     from framework.workbench.advice import BOTTLENECKS, bottleneck, changes
     from framework.workbench.profiling import measure
 
-    with redirect_stdout(sys.stderr) if args.json else nullcontext(), started(cfg) as (cfg, device):
+    with redirect_stdout(sys.stderr) if args.json else nullcontext(), start_process(cfg) as (cfg, device):
         rates, loader = measure(cfg, device, args.seconds)
         slowest, advice = bottleneck(rates), changes(cfg, device, loader, rates)
         lines = [

@@ -2,10 +2,10 @@
 
 import argparse
 
-from framework import log
 from framework.cli.arguments import path_of
 from framework.errors import UserError
-from framework.files import has_mark, require_ours, write_text
+from framework.io.files import has_mark, require_ours, write_text
+from framework.runtime import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,10 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from framework import log
 from framework.config.values import convert
 from framework.errors import UserError
-from framework.files import scalars_as_json
+from framework.io.files import scalars_as_json
+from framework.runtime import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from framework.evaluation.results_file import score_file
+    from framework.evaluation.coco.results_file import score_file
     from framework.evaluation.summary import describe_results
 
     if args.max_detections is not None and not 1 <= args.max_detections <= 10**9:

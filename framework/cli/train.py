@@ -13,8 +13,8 @@ from framework.distributed.environment import has_launcher
 from framework.distributed.launch import launch
 from framework.distributed.platforms import sagemaker, torchrun
 from framework.errors import UserError
-from framework.process import ask_for_huge_pages
-from framework.signals import exiting_at_second_interrupt, stop_with_parent
+from framework.runtime.memory import ask_for_huge_pages
+from framework.runtime.signals import exiting_at_second_interrupt, stop_with_parent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +61,8 @@ def _num_procs(asked: int | None, cfg: Config) -> int:
 
 def _run_here(eval_only: bool, overrides: list[str], config_file: Path, cfg: Config) -> None:
     from framework.eval_only import evaluate
-    from framework.sample_run import needs_sample, train_on_sample
     from framework.training import train
+    from framework.workbench.demo import needs_sample, train_on_sample
 
     if eval_only:
         evaluate(cfg, config_file)

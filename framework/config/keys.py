@@ -33,7 +33,7 @@ class Choices:
     keys: dict[str, Any]
 
 
-def _choice(name: str = "") -> dict[str, Any]:
+def choice_keys(name: str = "") -> dict[str, Any]:
     return {"NAME": Key(str, name), "ARGS": Args()}
 
 
@@ -49,20 +49,20 @@ KEYS: dict[str, Any] = {
     "OUTPUT_DIR": Key(str, "", free=True),
     "LOG_INTERVAL": Key(int, 20, minimum=1, free=True),
     "MODEL": {
-        **_choice("classifier"),
+        **choice_keys("classifier"),
         "BACKBONE": {
-            **_choice("resnet18"),
+            **choice_keys("resnet18"),
             "WEIGHTS": Key(str, ""),
             "FREEZE_AT": Key(int, 0, minimum=0),
             "FROZEN_BN": Key(bool, False),
         },
-        "NECK": _choice("fpn"),
-        "RPN_HEAD": _choice("rpn"),
-        "ROI_BOX_HEAD": _choice("two_fc"),
-        "ROI_MASK_HEAD": _choice("conv_mask"),
-        "ROI_KEYPOINT_HEAD": _choice("conv_keypoint"),
-        "RETINANET_HEAD": _choice("retinanet_towers"),
-        "FCOS_HEAD": _choice("fcos_towers"),
+        "NECK": choice_keys("fpn"),
+        "RPN_HEAD": choice_keys("rpn"),
+        "ROI_BOX_HEAD": choice_keys("two_fc"),
+        "ROI_MASK_HEAD": choice_keys("conv_mask"),
+        "ROI_KEYPOINT_HEAD": choice_keys("conv_keypoint"),
+        "RETINANET_HEAD": choice_keys("retinanet_towers"),
+        "FCOS_HEAD": choice_keys("fcos_towers"),
         "MASK_ON": Key(bool | None, None),
         "KEYPOINT_ON": Key(bool | None, None),
         "WEIGHTS": Key(str, ""),
@@ -82,8 +82,8 @@ KEYS: dict[str, Any] = {
         "FORMAT": Key(str, "", free=True),
         "HOLDOUT": Key(float, 0.2, minimum=0),
         "HOLDOUT_SEED": Key(int, 0, minimum=0),
-        "TRAIN": Choices(_choice()),
-        "TEST": Choices(_choice()),
+        "TRAIN": Choices(choice_keys()),
+        "TEST": Choices(choice_keys()),
     },
     "INPUT": {
         "SIZE": Key(list[int], [224, 224], minimum=1),
@@ -95,9 +95,9 @@ KEYS: dict[str, Any] = {
         "CLASS_FLIP_PAIRS": Key(list[list[str]] | None, None),
         "PIXEL_RANGE": Key(list[float] | None, None, earlier=[]),
         "TRANSPARENCY": Key(Literal["grey", "drop"] | None, None, earlier="drop"),
-        "TRAIN_TRANSFORMS": Choices(_choice()),
-        "TEST_TRANSFORMS": Choices(_choice()),
-        "BATCH_TRANSFORMS": Choices(_choice()),
+        "TRAIN_TRANSFORMS": Choices(choice_keys()),
+        "TEST_TRANSFORMS": Choices(choice_keys()),
+        "BATCH_TRANSFORMS": Choices(choice_keys()),
         "REDUCED_DECODING": Key(bool, True),
         "PAD_MULTIPLE": Key(int, 32, minimum=1),
     },
@@ -113,14 +113,14 @@ KEYS: dict[str, Any] = {
         "SCALE_WITH_WORLD_SIZE": Key(Literal["none", "batch", "batch_and_lr"], "none"),
         "MAX_EPOCHS": Key(int, 10, minimum=1, free=True),
         "MAX_ITER": Key(int, 0, minimum=0, free=True),
-        "STEP": _choice("train_step"),
-        "OPTIMIZER": _choice("sgd"),
+        "STEP": choice_keys("train_step"),
+        "OPTIMIZER": choice_keys("sgd"),
         "BASE_LR": Key(float, 0.001, minimum=0),
         "BACKBONE_MULTIPLIER": Key(float, 1.0, minimum=0),
         "WEIGHT_DECAY": Key(float | None, None, minimum=0),
         "WEIGHT_DECAY_NORM": Key(float | None, None, minimum=0),
         "WEIGHT_DECAY_BIAS": Key(float | None, None, minimum=0),
-        "LR_SCHEDULER": _choice("constant"),
+        "LR_SCHEDULER": choice_keys("constant"),
         "WARMUP_ITERS": Key(int, 0, minimum=0),
         "WARMUP_FACTOR": Key(float, 0.001, minimum=0),
         "CLIP_GRADIENTS": {
@@ -142,7 +142,7 @@ KEYS: dict[str, Any] = {
         "REMOTE_TIMEOUT": Key(float, 600.0, minimum=0, free=True),
     },
     "TEST": {
-        "EVALUATORS": Choices(_choice()),
+        "EVALUATORS": Choices(choice_keys()),
         "EVAL_PERIOD": Key(int, 0, minimum=0, free=True),
         "BEST_METRIC": Key(str, ""),
         "BEST_MODE": Key(Literal["min", "max"] | None, None, free=True),
@@ -156,7 +156,7 @@ KEYS: dict[str, Any] = {
         "TIMEOUT": Key(float | None, None, minimum=1, free=True),
         "FIND_UNUSED_PARAMETERS": Key(bool, False, free=True),
     },
-    "HOOKS": Choices({**_choice(), "PRIORITY": Key(int | str | None, None)}),
+    "HOOKS": Choices({**choice_keys(), "PRIORITY": Key(int | str | None, None)}),
 }
 
 

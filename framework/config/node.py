@@ -11,7 +11,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from framework.config.dump import dump_yaml
-from framework.config.keys import KEYS, Args, Choices, Key, flat_keys
+from framework.config.keys import KEYS, Args, Choices, Key, choice_keys, flat_keys
 from framework.config.sources import find_config, locate_plugin, read_with_bases
 from framework.config.values import convert, guess, plain
 from framework.config.yaml_text import MAX_DEPTH, Text, as_key
@@ -279,6 +279,11 @@ def _section(value: Any, keys: Mapping[str, Any] | None, name: str, origin: str)
     section = Config(keys, f"{name}.")
     section._merge(section._as_mapping(value, origin), origin)
     return section
+
+
+def make_choice(value: Any, key: str, origin: str = "") -> Config:
+    """Returns a name or a mapping as a section with NAME and ARGS. Messages call that section `key`."""
+    return _section(value, choice_keys(), key, origin)
 
 
 def _choices(value: Any, key: Choices, name: str, origin: str) -> list[Config]:

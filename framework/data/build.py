@@ -6,34 +6,34 @@ from dataclasses import replace
 
 import torch
 
-from framework.components import Component
 from framework.config.derived import global_batch_size, run_length
 from framework.config.node import Config
 from framework.config.opt_level import channels_last_choice
-from framework.data.batch_maker import BatchMaker, CachedBatches
-from framework.data.caching import cache_if_it_fits, cache_of
-from framework.data.collate import collate_classification, collate_detection
-from framework.data.datasets import Dataset
-from framework.data.decoding import Decoder, classifier_decoder
-from framework.data.flips import class_pairs, keypoint_pairs
-from framework.data.in_memory import InMemory, slicer_for
-from framework.data.loader import EvaluationLoader, TrainingLoader
-from framework.data.pixel_range import settle_range, tones_of
-from framework.data.pixels import PixelFormat
+from framework.data.datasets.joined import Dataset
+from framework.data.images.cache_builder import cache_if_it_fits, cache_of
+from framework.data.images.decoder import Decoder, classifier_decoder
+from framework.data.images.normalize import PixelFormat
+from framework.data.images.pixel_range import settle_range, tones_of
+from framework.data.loader.batch_maker import BatchMaker, CachedBatches
+from framework.data.loader.loaders import EvaluationLoader, TrainingLoader
+from framework.data.loader.workers import Workers
+from framework.data.mapper import SampleMaker
 from framework.data.sampler import BatchPlan, TrainingSampler, evaluation_plans, repeat_factors
-from framework.data.samples import SampleMaker
-from framework.data.workers import Workers
-from framework.distributed import group
+from framework.data.transforms.flip_pairs import class_pairs, keypoint_pairs
+from framework.distributed import comm
 from framework.distributed.device import choose_device
 from framework.distributed.environment import cores_per_process, placement
 from framework.distributed.keep_alive import waiting_for_slow_hosts
 from framework.errors import UserError
-from framework.log import logger
-from framework.process import raise_open_file_limit
 from framework.registry import BATCH_TRANSFORMS, TRANSFORMS
-from framework.seeding import keeping_random_state
+from framework.registry.component import Component
+from framework.runtime.log import logger
+from framework.runtime.memory import raise_open_file_limit
+from framework.runtime.seeding import keeping_random_state
 from framework.structures import Batch
-from framework.task import model_option, task_of
+from framework.tasks.build import model_option, task_of
+from framework.tasks.classification.in_memory import InMemory, slicer_for
+from framework.tasks.collate import collate_classification, collate_detection
 
 
 def make_training_loader(cfg: Config, dataset: Dataset) -> TrainingLoader:
@@ -70,7 +70,7 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset, for_losses: bool = Fal
         # Transforms that cannot be undone are refused now, and not at the first evaluation.
         with keeping_random_state():
             BatchMaker(dataset, samples.for_detector_test, collate_detection)(plans[0])
-    samples, rounds = _with_cache(cfg, samples, dataset, "DATASETS.TEST"), -(-len(plans) // group.world_size())
+    samples, rounds = _with_cache(cfg, samples, dataset, "DATASETS.TEST"), -(-len(plans) // comm.world_size())
     workers = _workers(cfg, dataset, samples, rounds, is_training=False, for_losses=for_losses)
     return EvaluationLoader(plans, workers, pixel_format(cfg, "DATASETS.TEST"))
 
@@ -90,7 +90,7 @@ def _sampler(cfg: Config, dataset: Dataset) -> TrainingSampler:
     threshold = cfg.DATALOADER.REPEAT_THRESHOLD
     sampler = TrainingSampler(
         len(dataset),
-        global_batch_size(cfg, group.world_size()),
+        global_batch_size(cfg, comm.world_size()),
         cfg.SEED,
         groups=dataset.aspect_groups() if task_of(cfg).detects and cfg.DATALOADER.ASPECT_RATIO_GROUPING else None,
         repeats=repeat_factors(dataset.image_labels(), threshold) if threshold else None,

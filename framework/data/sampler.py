@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from framework.seeding import derive_seed
+from framework.runtime.seeding import derive_seed
 
 
 @dataclass(frozen=True)

@@ -4,21 +4,21 @@ import torch
 from torch import nn
 
 from framework.config.node import Config
-from framework.distributed import group
+from framework.distributed import comm
+from framework.distributed.cuda_graphs import Graphed
+from framework.distributed.ddp import Replicated
+from framework.distributed.dtensor import is_sharded
 from framework.distributed.environment import placement
-from framework.distributed.graphed import Graphed
-from framework.distributed.replicated import Replicated
-from framework.distributed.shards import is_sharded
 from framework.distributed.strategy import Strategy, layers
 from framework.errors import UserError
 
 
 def is_to_shard(cfg: Config) -> bool:
-    return cfg.DISTRIBUTED.STRATEGY == "fsdp" and group.world_size() > 1
+    return cfg.DISTRIBUTED.STRATEGY == "fsdp" and comm.world_size() > 1
 
 
 def make_strategy(cfg: Config, model: nn.Module, device: torch.device) -> Strategy:
-    if group.world_size() == 1 < placement().world_size:
+    if comm.world_size() == 1 < placement().world_size:
         raise UserError(
             "A launcher started several processes, but each would train alone. Call "
             "torch.distributed.init_process_group() before building anything, or use framework.train(cfg)."
@@ -32,7 +32,7 @@ def make_strategy(cfg: Config, model: nn.Module, device: torch.device) -> Strate
 
 def _sharing(cfg: Config, model: nn.Module, device: torch.device) -> Strategy:
     if is_sharded(model):
-        from framework.distributed.sharded import Sharded
+        from framework.distributed.fsdp import Sharded
 
         return Sharded(model)
     if is_to_shard(cfg):
@@ -40,6 +40,6 @@ def _sharing(cfg: Config, model: nn.Module, device: torch.device) -> Strategy:
             "DISTRIBUTED.STRATEGY is fsdp, but the model is not sharded. Make it with build_model, or apply "
             "torch.distributed.fsdp.fully_shard to it before making its optimizer."
         )
-    if group.world_size() == 1:
+    if comm.world_size() == 1:
         return Strategy(model)
     return Replicated(model, device, cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from framework.distributed import group
+from framework.distributed import comm
 from framework.distributed.environment import placement
 
 _POLL_SECONDS = 0.2
@@ -20,17 +20,17 @@ def waiting_for_slow_hosts() -> Iterator[None]:
 
     A thread keeps telling the others whether this process is done, so only a dead one runs into the timeout.
     """
-    if group.world_size() <= placement().local_world_size:
+    if comm.world_size() <= placement().local_world_size:
         yield
         return
     is_done, all_done = threading.Event(), Future[None]()
-    gpu = torch.cuda.current_device() if group.is_gpu_only() and torch.cuda.is_available() else None
+    gpu = torch.cuda.current_device() if comm.is_gpu_only() and torch.cuda.is_available() else None
 
     def report() -> None:
         try:
             if gpu is not None:
                 torch.cuda.set_device(gpu)
-            while group.largest(not is_done.is_set())[0]:
+            while comm.all_reduce_max(not is_done.is_set())[0]:
                 time.sleep(_POLL_SECONDS)
             all_done.set_result(None)
         except Exception as error:

@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from framework.distributed.environment import RENDEZVOUS, cores_per_process, placement
 from framework.errors import print_failure
-from framework.signals import exiting_at_second_interrupt, noting_stop_signals
+from framework.runtime.signals import exiting_at_second_interrupt, noting_stop_signals
 
 _GRACE_SECONDS = 10
 _START_METHOD = "spawn"  # each rank has to import torch under its own OMP_NUM_THREADS

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from framework.errors import UserError, suggest
-from framework.log import logger
+from framework.runtime.log import logger
 
 if TYPE_CHECKING:
     from framework.engine.runner import Runner

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework import log
 from framework.config.derived import output_dir, run_length
 from framework.config.node import Config
-from framework.data.prefetcher import InlinePrefetcher, Prefetcher
-from framework.distributed import group
+from framework.data.loader.prefetcher import InlinePrefetcher, Prefetcher
+from framework.distributed import comm
 from framework.distributed.build import make_strategy
-from framework.distributed.shards import whole
+from framework.distributed.dtensor import whole
 from framework.engine.hook import Hook, listeners, priority_value, warn_of_unknown_events
 from framework.engine.updater import StepFunction, Updater
 from framework.engine.vote import Requests, Vote
 from framework.errors import Interrupted, UserError, naming_a_full_disk
-from framework.seeding import reseed
-from framework.signals import noting_stop_signals
+from framework.runtime import log
+from framework.runtime.seeding import reseed
+from framework.runtime.signals import noting_stop_signals
 from framework.solver.build import make_precision
 from framework.solver.kernels import chosen_kernels
 from framework.structures import Batch
@@ -62,7 +62,7 @@ class Runner:
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.logger = logger or log.logger
-        self.rank, self.world_size = group.rank(), group.world_size()
+        self.rank, self.world_size = comm.rank(), comm.world_size()
         self.precision = make_precision(cfg, self.device)
 
         self.iter = self.steps_done = self.epoch = self.max_iters = self.iters_per_epoch = 0
@@ -208,7 +208,7 @@ class Runner:
         if not self._signal:
             return
         self.call("at_interrupt")
-        group.barrier()  # a launcher ends rank 0, still writing, once another has exited
+        comm.barrier()  # a launcher ends rank 0, still writing, once another has exited
         raise Interrupted(
             f"A signal stopped the run after step {self.steps_done} of {self.max_iters}. "
             "The same command continues it.",

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from framework.distributed import group
-from framework.distributed.shards import dealt_out, is_shard, is_sharded
+from framework.distributed import comm
+from framework.distributed.dtensor import dealt_out, is_shard, is_sharded
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.errors import UserError
@@ -25,7 +25,7 @@ def training_state(runner: Runner) -> dict[str, Any]:
     """
     hooks = {name: _with_places(hook.state_dict()) for name, hook in _stateful_hooks(runner).items()}
     hooks_by_rank = _unlike_rank_0(hooks)
-    (is_stop_pending,) = group.largest(runner.is_stop_pending)
+    (is_stop_pending,) = comm.all_reduce_max(runner.is_stop_pending)
     if runner.rank != 0 and not is_sharded(runner.model):
         return {}
     return {
@@ -47,9 +47,9 @@ def training_state(runner: Runner) -> dict[str, Any]:
 def from_rank_0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
     """The checkpoint that rank 0 loads, on every process, and sharded where this run's tensors are."""
     if not is_sharded(runner.model):
-        return group.from_main(load)
+        return comm.run_on_rank0(load)
     loaded: list[Any] = []
-    group.from_main(lambda: loaded.append(load()))
+    comm.run_on_rank0(lambda: loaded.append(load()))
     checkpoint = loaded[0] if loaded else None
     were_sharded = checkpoint.pop("sharded", None) if checkpoint else None
     weights = runner.model.state_dict()
@@ -126,12 +126,12 @@ def restore_freezing(model: nn.Module, frozen: set[str], in_eval_mode: set[str])
 
 def _unlike_rank_0(hooks: dict[str, Any]) -> list[dict[str, Any]]:
     """For each rank, the states that are its own. One that all share, which may be large, is sent by none."""
-    if group.world_size() == 1:
+    if comm.world_size() == 1:
         return [{}]
     hooks = {name: state for name, state in hooks.items() if not _has_shards(state)}  # these make one state together
     checksums = {name: _checksum(state) for name, state in hooks.items()}
-    of_rank_0 = group.from_main(lambda: checksums)
-    return group.gather({name: state for name, state in hooks.items() if checksums[name] != of_rank_0.get(name)})
+    of_rank_0 = comm.run_on_rank0(lambda: checksums)
+    return comm.gather_object({name: state for name, state in hooks.items() if checksums[name] != of_rank_0.get(name)})
 
 
 def _has_shards(state: Any) -> bool:

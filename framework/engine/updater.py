@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from framework.config.node import Config
 from framework.distributed.strategy import Strategy
-from framework.distributed.synced_norm import count_own_images
-from framework.engine.lone_image import LoneImageGuard
-from framework.engine.micro_batches import micro_batches
+from framework.distributed.sync_batchnorm import count_own_images
+from framework.engine.batchnorm_guard import LoneImageGuard
+from framework.engine.grad_accumulation import micro_batches
 from framework.errors import UserError, is_out_of_memory
 from framework.solver.build import make_clipping
 from framework.solver.loss_scaler import keeping_statistics_finite

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from framework.distributed import group
+from framework.distributed import comm
 
 
 class Requests(NamedTuple):
@@ -27,7 +27,7 @@ class Vote:
     def now(self, own: Requests) -> Requests:
         """Waits for all processes, and returns what any of them asks for."""
         self._previous = None
-        return Requests(*group.largest(*own))
+        return Requests(*comm.all_reduce_max(*own))
 
     def without_waiting(self, own: Requests) -> Requests:
         """Returns what all processes ask for now, and what any asked for in vain at the previous call.
@@ -36,7 +36,7 @@ class Vote:
         for this call's, to learn whether all the others ask too.
         """
         # The maximum of the negated requests gives the minimum.
-        current, count = group.start_largest(*own, *(-each for each in own)), len(own)
+        current, count = comm.start_all_reduce_max(*own, *(-each for each in own)), len(own)
         of_all = [-each for each in current()[count:]] if any(own) else Requests()
         of_any = self._previous()[:count] if self._previous else Requests()
         overdue = [0 if granted else asked for granted, asked in zip(self._granted, of_any, strict=True)]

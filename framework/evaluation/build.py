@@ -5,21 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from framework.annotations.holdout import Split
-from framework.components import Component
 from framework.config.derived import names_of_test_sets, results_folder
 from framework.config.node import Config
 from framework.data.build import make_evaluation_loader
-from framework.data.datasets import Dataset
-from framework.data.joining import build_test_set
-from framework.data.pixel_range import tones_of
+from framework.data.datasets.build import build_test_set
+from framework.data.datasets.joined import Dataset
+from framework.data.images.pixel_range import tones_of
 from framework.distributed.device import choose_device
-from framework.evaluation.coco import CocoEvaluator
 from framework.evaluation.evaluate import Evaluation, EvaluationSet
 from framework.evaluation.predicting import classify, detect
 from framework.evaluation.worst_images import WorstKeeper
 from framework.registry import EVALUATORS
+from framework.registry.component import Component
 from framework.solver.build import make_precision
-from framework.task import Vocabulary, task_of
+from framework.tasks.build import task_of
+from framework.tasks.detection.coco_evaluator import CocoEvaluator
+from framework.tasks.vocabulary import Vocabulary
 
 
 def build_evaluation(cfg: Config, vocabulary: Vocabulary, folder: Path, split: Split) -> tuple[Evaluation, Vocabulary]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from framework.errors import UserError, suggest
-from framework.metrics import Directions
+from framework.metric_directions import Directions
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.data.datasets import Dataset
-from framework.data.loader import EvaluationLoader
-from framework.data.prefetcher import Prefetcher
-from framework.distributed import group
-from framework.distributed.shards import is_sharded
+from framework.data.datasets.joined import Dataset
+from framework.data.loader.loaders import EvaluationLoader
+from framework.data.loader.prefetcher import Prefetcher
+from framework.distributed import comm
+from framework.distributed.dtensor import is_sharded
 from framework.errors import UserError, is_out_of_memory
 from framework.evaluation.summary import Results
 from framework.evaluation.worst_images import WorstKeeper
-from framework.log import progress_bar
+from framework.runtime.log import progress_bar
 from framework.solver.precision import Precision
 from framework.structures import Batch
 
@@ -82,7 +82,7 @@ class Evaluation:
 
     def __call__(self, model: nn.Module, before_batch: Callable[[], None] = lambda: None) -> Results:
         """Every process calls this, and gets the same results. All call `before_batch` equally often."""
-        group.share_buffers(model)
+        comm.broadcast_buffers(model)
         results: Results = {}
         with _evaluating(model):
             for test_set in self.sets:
@@ -101,7 +101,7 @@ class Evaluation:
                 for number, batch in rounds:
                     before_batch()
                     mine = None if batch is None else self._predicted(model, batch)
-                    for rank, predicted in enumerate(group.gather(mine)):
+                    for rank, predicted in enumerate(comm.gather_object(mine)):
                         if predicted:
                             for evaluator in evaluators:
                                 evaluator.process(*predicted)
@@ -109,7 +109,7 @@ class Evaluation:
                     bar.update()
         finally:
             batches.stop()
-        return group.from_main(lambda: _computed(evaluators, keeper))
+        return comm.run_on_rank0(lambda: _computed(evaluators, keeper))
 
     def _predicted(self, model: nn.Module, batch: Batch) -> tuple[Any, Any] | None:
         try:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.data.frames import Frame, FramedTruth
-from framework.evaluation.restoring import Detections, restored
+from framework.data.inverse_transform import Frame, FramedTruth
 from framework.solver.kernels import without_autotuning
 from framework.solver.precision import Precision
 from framework.structures import ImageBatch, map_tensors
+from framework.tasks.detection.postprocess import Detections, restored
 
 
 def classify(model: nn.Module, images: Any, targets: Tensor | None, precision: Precision) -> tuple[Any, Any]:

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from framework.files import scalars_as_json, write_text
-from framework.metrics import OF_A_CLASS
+from framework.io.files import scalars_as_json, write_text
+from framework.metric_directions import OF_A_CLASS
 
 Results = dict[str, float | None]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from framework.files import write_text
+from framework.io.files import write_text
 
 WORST_IMAGES, WORST_FORMAT = "worst_images.json", 1
 

@@ -11,12 +11,12 @@ from PIL import Image
 
 from framework.annotations.image_files import read_image
 from framework.annotations.tones import Tones
-from framework.data.datasets import Dataset
-from framework.data.images import as_tensor
-from framework.evaluation.mistakes import ClassifierMistakes, DetectorMistakes
+from framework.data.datasets.joined import Dataset
+from framework.data.images.convert import as_tensor
 from framework.evaluation.worst_file import WORST_FORMAT, WORST_IMAGES, WorstImages, write_worst
-from framework.log import logger
-from framework.seeding import keeping_random_state
+from framework.runtime.log import logger
+from framework.runtime.seeding import keeping_random_state
+from framework.tasks.detection.mistakes import ClassifierMistakes, DetectorMistakes
 
 _CLASSIFIED_SIDE, _DETECTED_SIDE = 256, 560  # a picture's longer side, at most
 _LOSSLESS_SIDE = 64  # a picture this small is shown enlarged, where JPEG's blocks would hide it

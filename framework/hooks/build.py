@@ -5,17 +5,16 @@ from typing import Any
 from framework.annotations.holdout import Split, describe_overlap
 from framework.annotations.label_counts import require_annotations
 from framework.annotations.splits import role_of
-from framework.checkpoint.changes import continued_config, refuse_changed_data
+from framework.checkpoint.config_diff import continued_config, refuse_changed_data
 from framework.checkpoint.plugin_source import digests, read_plugins
 from framework.checkpoint.record import RunRecord
 from framework.checkpoint.resume import saved_record
 from framework.checkpoint.splits import earlier_split
-from framework.components import Component
 from framework.config.derived import output_dir
 from framework.config.node import Config
-from framework.data.datasets import Dataset
-from framework.data.joining import build_training_set
-from framework.distributed import group
+from framework.data.datasets.build import build_training_set
+from framework.data.datasets.joined import Dataset
+from framework.distributed import comm
 from framework.distributed.device import set_current_device
 from framework.distributed.keep_alive import waiting_for_slow_hosts
 from framework.engine.hook import Hook, priority_value
@@ -25,11 +24,12 @@ from framework.evaluation.directions import Criteria
 from framework.evaluation.evaluate import Evaluation
 from framework.hooks.evaluation import Evaluate
 from framework.hooks.validation_loss import TOTAL
-from framework.log import logger
-from framework.recorded import recorded_config
 from framework.registry import HOOKS
-from framework.resolve import resolved
-from framework.task import Vocabulary
+from framework.registry.component import Component
+from framework.registry.recorded_config import recorded_config
+from framework.resolve import resolve_config
+from framework.runtime.log import logger
+from framework.tasks.vocabulary import Vocabulary
 
 _DEFAULTS = ("finite_guard", "checkpoint", "evaluation", "throughput", "logger")
 
@@ -40,16 +40,16 @@ def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
     `dataset` is the training loader's, and saves reading DATASETS.TRAIN again. A config that may not
     continue the run in its OUTPUT_DIR is refused here.
     """
-    cfg, folder = resolved(cfg), output_dir(cfg)
+    cfg, folder = resolve_config(cfg), output_dir(cfg)
     set_current_device(cfg)
     saved = saved_record(cfg)
-    if saved and cfg.SOLVER.SCALE_WITH_WORLD_SIZE != "none" and saved.first_world_size != group.world_size():
+    if saved and cfg.SOLVER.SCALE_WITH_WORLD_SIZE != "none" and saved.first_world_size != comm.world_size():
         # The loader and the optimizer have been made for the present number already.
         raise UserError(
             f"The run in {folder} was scaled for {saved.first_world_size} processes. "
-            f"To resume it on {group.world_size()}, use {folder / 'config.yaml'} as the config."
+            f"To resume it on {comm.world_size()}, use {folder / 'config.yaml'} as the config."
         )
-    first_world_size = saved.first_world_size if saved else group.world_size()
+    first_world_size = saved.first_world_size if saved else comm.world_size()
     return hooks_of_run(continued_config(cfg, saved, first_world_size), dataset, saved, first_world_size)
 
 

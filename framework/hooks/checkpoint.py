@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.changes import refuse_changed_plugins
+from framework.checkpoint.checkpointer import Checkpointer
+from framework.checkpoint.config_diff import refuse_changed_plugins
 from framework.checkpoint.folder import write_config
-from framework.checkpoint.keeper import Keeper
 from framework.checkpoint.lock import only_run
 from framework.checkpoint.migration import describe_fixes
 from framework.checkpoint.newest import has_final_weights
@@ -18,15 +18,15 @@ from framework.checkpoint.plugin_source import changed_files, keep_copy, read_pl
 from framework.checkpoint.record import FINAL_WEIGHTS, KEPT_WEIGHTS, RunRecord
 from framework.config.derived import run_length
 from framework.config.node import stored_cfg
-from framework.distributed import group
-from framework.distributed.shards import is_sharded
+from framework.distributed import comm
+from framework.distributed.dtensor import is_sharded
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.engine.state import from_rank_0, restore_freezing, restore_training_state, training_state
 from framework.errors import UserError, some_of
-from framework.files import replacing
-from framework.process import return_free_memory
+from framework.io.files import atomic_write
 from framework.registry import HOOKS
+from framework.runtime.memory import return_free_memory
 from framework.structures import host_copy
 from framework.weights.checksum import add_checksum, is_whole
 from framework.weights.torch_file import load_plain, save_plain
@@ -42,7 +42,7 @@ class Checkpoint(Hook):
     def __init__(self, output_dir: Path, record: RunRecord) -> None:
         self._folder, self._record, self._cfg = output_dir, record, stored_cfg(record.config)
         self._period, self._seconds = self._cfg.SOLVER.CHECKPOINT_PERIOD, 60 * self._cfg.CHECKPOINT.MINUTES
-        self._keeper = Keeper(record)
+        self._keeper = Checkpointer(record)
         self._saved_step, self._saved_at = 0, 0.0
         self._before_evaluation: dict[str, Any] | None = None
         self._has_copied = self._is_stop_pending = self._has_final = False
@@ -65,7 +65,7 @@ class Checkpoint(Hook):
         state = checkpoint["training"]
         restore_training_state(runner, state)
         self._is_stop_pending, self._saved_plugins = state["stop_pending"], state["plugins"]
-        self._has_final = group.from_main(lambda: has_final_weights(self._folder, checkpoint))
+        self._has_final = comm.run_on_rank0(lambda: has_final_weights(self._folder, checkpoint))
         if run_length(stored_cfg(checkpoint["config"]), runner.iters_per_epoch) != runner.max_iters:
             self._last_rate = float(runner.optimizer.param_groups[0]["lr"])
         self._fixes = describe_fixes(checkpoint["format"], self._cfg)
@@ -166,7 +166,7 @@ class Checkpoint(Hook):
             length = run_length(stored_cfg(content["config"]), runner.iters_per_epoch)
             kept = self._folder / KEPT_WEIGHTS.format(content.get("iter", min(length, runner.steps_done)))
             if not (kept.exists() and filecmp.cmp(file, kept, shallow=False)):
-                with replacing(kept) as partial:
+                with atomic_write(kept) as partial:
                     shutil.copyfile(file, partial)
                 runner.logger.info(f"The run's earlier final weights are kept as {kept}")
 

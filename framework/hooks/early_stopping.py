@@ -7,7 +7,7 @@ from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.errors import UserError
 from framework.evaluation.directions import Criteria
-from framework.metrics import is_better
+from framework.metric_directions import is_better
 from framework.registry import HOOKS
 
 _KEYS = "early_stopping", "its argument `mode`"

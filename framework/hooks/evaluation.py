@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.record import BEST_WEIGHTS, RunRecord
-from framework.distributed import group
+from framework.distributed import comm
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.evaluation.directions import Criteria
 from framework.evaluation.evaluate import Evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
-from framework.metrics import is_better, write_directions
+from framework.metric_directions import is_better, write_directions
 from framework.registry import HOOKS
-from framework.seeding import reseed
+from framework.runtime.seeding import reseed
 from framework.weights.weight_file import write_weights
 
 _KEYS = "TEST.BEST_METRIC", "TEST.BEST_MODE"
@@ -36,7 +36,7 @@ class Evaluate(Hook):
 
     def before_run(self, runner: Runner) -> None:
         runner.results = self._latest
-        if self._best is not None and not group.from_main((self._folder / BEST_WEIGHTS).exists):
+        if self._best is not None and not comm.run_on_rank0((self._folder / BEST_WEIGHTS).exists):
             runner.logger.warning(f"{self._folder / BEST_WEIGHTS} is gone. It will be the best from here on.")
             self._best = None
         if self._latest and runner.rank == 0:

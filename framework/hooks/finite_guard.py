@@ -5,8 +5,8 @@ import math
 import torch
 from torch.nn.parameter import is_lazy
 
-from framework.distributed import group
-from framework.distributed.shards import is_sharded, local
+from framework.distributed import comm
+from framework.distributed.dtensor import is_sharded, local
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.hooks.pending_losses import PendingLosses
@@ -89,4 +89,4 @@ def _not_finite(runner: Runner) -> list[str]:
     sums = torch.stack([tensor.sum().float().to(runner.device) for tensor in tensors.values()]).tolist()
     suspects = [name for name, total in zip(tensors, sums, strict=True) if not math.isfinite(total)]
     found = [name for name in suspects if not tensors[name].isfinite().all()]
-    return [name for names in group.all_gather(found) for name in names] if is_sharded(runner.model) else found
+    return [name for names in comm.all_gather_object(found) for name in names] if is_sharded(runner.model) else found

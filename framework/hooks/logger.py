@@ -8,13 +8,13 @@ from typing import Any, SupportsFloat
 
 from tqdm import tqdm
 
-from framework import log
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
-from framework.hooks.event_files import EventFiles, EventMark
 from framework.hooks.metrics_file import MetricsFile
 from framework.hooks.pending_losses import PendingLosses
+from framework.hooks.tensorboard import EventFiles, EventMark
 from framework.registry import HOOKS
+from framework.runtime import log
 
 
 @HOOKS.register("logger", _supplied=("log_interval",))

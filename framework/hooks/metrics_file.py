@@ -5,7 +5,7 @@ import mmap
 import os
 from pathlib import Path
 
-from framework.files import scalars_as_json
+from framework.io.files import scalars_as_json
 
 
 class MetricsFile:

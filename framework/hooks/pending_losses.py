@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from framework.distributed import group
+from framework.distributed import comm
 from framework.engine.runner import Runner
 
 
@@ -35,7 +35,7 @@ class PendingLosses:
         collected = {step: StepLosses(step in flags and next(values) > 0) for step, *_ in self._steps}
         shares = [(step, name, share * next(values)) for step, share, losses, _ in self._steps for name in losses]
         self._steps.clear()
-        for of_one_rank in group.all_gather(shares):
+        for of_one_rank in comm.all_gather_object(shares):
             for step, name, share in of_one_rank:
                 losses = collected[step].values
                 losses[name] = losses.get(name, 0.0) + share

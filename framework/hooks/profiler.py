@@ -9,7 +9,7 @@ from framework.distributed.device import synchronize
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.errors import UserError
-from framework.files import replacing, write_text
+from framework.io.files import atomic_write, write_text
 from framework.registry import HOOKS
 
 _OPERATORS_LISTED = 30
@@ -68,7 +68,7 @@ class Profiler(Hook):
         synchronize(runner.device)
         self._recording, self._is_done = None, True
         recording.stop()
-        with replacing(self._folder / f"trace_rank{runner.rank}.json") as partial:
+        with atomic_write(self._folder / f"trace_rank{runner.rank}.json") as partial:
             recording.export_chrome_trace(str(partial))
         order = "self_device_time_total" if runner.device.type == "cuda" else "self_cpu_time_total"
         table = recording.key_averages().table(sort_by=order, row_limit=_OPERATORS_LISTED)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from framework.config.derived import output_dir
-from framework.distributed import group
+from framework.distributed import comm
 from framework.distributed.device import synchronize
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
@@ -29,7 +29,7 @@ class _Span:
 
     def over_all_processes(self) -> tuple[float, float]:
         """All their images over the slowest one's time, and the largest share of it that one waited for data."""
-        spans = group.all_gather(self)
+        spans = comm.all_gather_object(self)
         seconds = max(span.seconds for span in spans)
         return sum(span.images for span in spans) / seconds, max(span.waited for span in spans) / seconds
 

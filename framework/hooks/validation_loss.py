@@ -10,17 +10,17 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from framework.data.build import make_evaluation_loader
-from framework.data.loader import EvaluationLoader
-from framework.data.prefetcher import Prefetcher
-from framework.distributed import group
+from framework.data.loader.loaders import EvaluationLoader
+from framework.data.loader.prefetcher import Prefetcher
+from framework.distributed import comm
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.engine.updater import checked_losses
 from framework.errors import UserError
 from framework.evaluation.evaluate import Evaluation
-from framework.log import progress_bar
 from framework.registry import HOOKS
-from framework.seeding import reseed
+from framework.runtime.log import progress_bar
+from framework.runtime.seeding import reseed
 
 TOTAL = "total_loss"
 
@@ -69,7 +69,7 @@ def _mean_losses(runner: Runner, loader: EvaluationLoader) -> dict[str, float]:
                 bar.update()
     finally:
         batches.stop()
-    rows = sorted(itertools.chain.from_iterable(group.all_gather(own)))
+    rows = sorted(itertools.chain.from_iterable(comm.all_gather_object(own)))
     sums: dict[str, float] = defaultdict(float)
     for _, size, values in rows:
         for name, value in values.items():

@@ -5,21 +5,22 @@ from typing import Any
 
 from torch import nn
 
-from framework.components import Component
 from framework.config.node import Config, get_cfg
 from framework.config.values import plain
-from framework.data.joining import build_training_set
+from framework.data.datasets.build import build_training_set
 from framework.distributed.device import set_current_device
 from framework.errors import UserError
-from framework.log import logger
+from framework.modeling.backbones.freezing import freeze
 from framework.modeling.class_rows import match_by_name
-from framework.modeling.freezing import freeze
-from framework.modeling.one_stage import OneStage
-from framework.modeling.placing import placed
-from framework.plugins import import_plugins
+from framework.modeling.detectors.one_stage import OneStage
+from framework.modeling.parallelize import prepare_model
 from framework.registry import BACKBONES, MODELS, PARTS, maker_name
-from framework.seeding import keeping_random_state, reseed
-from framework.task import Vocabulary, task_of
+from framework.registry.component import Component
+from framework.registry.plugins import import_plugins
+from framework.runtime.log import logger
+from framework.runtime.seeding import keeping_random_state, reseed
+from framework.tasks.build import task_of
+from framework.tasks.vocabulary import Vocabulary
 from framework.weights.matching import match_weights
 from framework.weights.weight_file import Weights, read_weights
 
@@ -41,7 +42,7 @@ def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
 
 def build_starting_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
     if not cfg.MODEL.WEIGHTS:
-        return placed(cfg, construct_model(cfg, vocabulary, pretrained=True))
+        return prepare_model(cfg, construct_model(cfg, vocabulary, pretrained=True))
 
     weights = read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS")
     model = construct_model(cfg, vocabulary, pretrained=False)
@@ -50,12 +51,12 @@ def build_starting_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
         model = construct_model(cfg, vocabulary, pretrained=True)
     match = match_by_name(match, model, weights.vocabulary, vocabulary, lambda names: _probe(cfg, names))
     match.load_into(model, "the model")
-    return placed(cfg, model)
+    return prepare_model(cfg, model)
 
 
 def build_blank_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
     """The model that a checkpoint is about to fill."""
-    return placed(cfg, construct_model(cfg, vocabulary, pretrained=False))
+    return prepare_model(cfg, construct_model(cfg, vocabulary, pretrained=False))
 
 
 def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -> nn.Module:
@@ -64,7 +65,7 @@ def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -
     match = match_weights(model, weights)
     match.require_whole("Evaluate it with the config and the data that it was trained with.")
     match.load_into(model, "the model")
-    return placed(cfg, model)
+    return prepare_model(cfg, model)
 
 
 def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool) -> nn.Module:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from framework.errors import some_of
-from framework.log import logger
-from framework.task import Vocabulary
+from framework.runtime.log import logger
+from framework.tasks.vocabulary import Vocabulary
 from framework.weights.matching import Match
 
 _BACKGROUND = None  # in place of a name

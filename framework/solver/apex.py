@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from framework.distributed.shards import is_shard
+from framework.distributed.dtensor import is_shard
 from framework.errors import UserError
 from framework.registry import OPTIMIZERS
 from framework.solver.optimizers import Groups

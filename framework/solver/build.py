@@ -7,16 +7,16 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from framework.components import Component
 from framework.config.derived import base_lr, run_length
 from framework.config.node import Config
 from framework.config.opt_level import precision_name
-from framework.distributed import group
+from framework.distributed import comm
 from framework.errors import UserError
-from framework.plugins import import_plugins
 from framework.registry import LR_SCHEDULERS, OPTIMIZERS
+from framework.registry.component import Component
+from framework.registry.plugins import import_plugins
 from framework.solver.clipping import Clipping
-from framework.solver.groups import Decay, parameter_groups
+from framework.solver.param_groups import Decay, parameter_groups
 from framework.solver.precision import Precision, choose_precision
 from framework.solver.scheduler import Scheduler
 
@@ -34,7 +34,7 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     if (decay.default or decay.norm or decay.bias) and not has_decay:
         raise UserError(f"SOLVER sets a weight decay, but {optimizer} has no `weight_decay` parameter.")
 
-    lr = base_lr(cfg, group.world_size())
+    lr = base_lr(cfg, comm.world_size())
     groups = parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, decay)
     try:
         return optimizer.build(params=groups, lr=lr, weight_decay=decay.default)

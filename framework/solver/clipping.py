@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from framework.distributed.shards import is_sharded, local, norms
+from framework.distributed.dtensor import is_sharded, local, norms
 
 
 @dataclass(frozen=True)

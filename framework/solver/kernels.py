@@ -9,7 +9,7 @@ import torch
 from torch.backends import cuda, cudnn
 
 from framework.config.node import Config
-from framework.task import has_steady_shapes
+from framework.tasks.build import has_steady_shapes
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from framework.distributed.shards import local, norms
+from framework.distributed.dtensor import local, norms
 from framework.registry import OPTIMIZERS
 from framework.solver.optimizers import Groups
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from framework.distributed.shards import is_shard
+from framework.distributed.dtensor import is_shard
 from framework.registry import OPTIMIZERS
 
 Groups = list[dict[str, Any]]

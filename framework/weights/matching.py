@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from framework.errors import UserError, some_of
-from framework.log import logger
+from framework.runtime.log import logger
 from framework.weights.weight_file import Weights
 
 # What DistributedDataParallel and torch.compile put into the names.

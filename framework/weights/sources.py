@@ -11,7 +11,7 @@ from filelock import FileLock
 from torchvision import models
 
 from framework.errors import UserError, suggest
-from framework.fetch import Checksum, fetch
+from framework.io.http import Checksum, fetch
 from framework.weights import hub
 from framework.weights.sharded_folder import STATE
 

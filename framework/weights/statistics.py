@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framework.components import Component
 from framework.config.node import Config, get_cfg
 from framework.config.open_keys import FOUND, is_open
 from framework.errors import UserError
-from framework.log import logger
 from framework.registry import MODELS
+from framework.registry.component import Component
+from framework.runtime.log import logger
 from framework.weights import hub
 from framework.weights.sources import is_local
 from framework.weights.weight_file import read_weights

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from framework.errors import UserError, some_of
-from framework.files import replacing
+from framework.io.files import atomic_write
 
 
 def load_plain(path: Path, mmap: bool = False) -> Any:
@@ -30,7 +30,7 @@ def load_plain(path: Path, mmap: bool = False) -> Any:
 
 def save_plain(content: dict[str, Any], path: Path, finish: Callable[[Path], None] = lambda partial: None) -> None:
     """Refuses now what `load_plain` would refuse when it is too late. `finish` gets the file before it has its name."""
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         try:
             with partial.open("wb") as file:
                 torch.save(content, file)

@@ -9,14 +9,15 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from framework.annotations.holdout import Split
-from framework.components import require_unmasked
 from framework.config.node import stored_cfg
-from framework.credentials import mask_paths
-from framework.distributed import group
-from framework.distributed.shards import is_sharded, whole
+from framework.distributed import comm
+from framework.distributed.dtensor import is_sharded, whole
 from framework.errors import UserError, some_of
+from framework.io.credentials import mask_paths
+from framework.registry.component import require_unmasked
 from framework.structures import Place, host_copy, map_placed_tensors
-from framework.task import Vocabulary, needed_to_predict
+from framework.tasks.build import needed_to_predict
+from framework.tasks.vocabulary import Vocabulary
 from framework.weights.checksum import add_checksum, has_checksum, is_whole
 from framework.weights.hub import INDEX_SUFFIX, shard_names
 from framework.weights.sharded_folder import STATE, read_folder
@@ -101,11 +102,11 @@ def weight_file_content(
 def whole_weights(model: nn.Module) -> dict[str, Any]:
     """A copy on the CPU, so that its file opens on a machine with no GPU. Every process calls this; rank 0 gets it."""
     if not is_sharded(model):
-        return host_copy(model.state_dict()) if group.rank() == 0 else {}
+        return host_copy(model.state_dict()) if comm.rank() == 0 else {}
 
     def gathered(place: Place, tensor: Tensor) -> Any:
         tensor = whole(tensor)
-        return tensor.to("cpu", copy=True) if group.rank() == 0 else None
+        return tensor.to("cpu", copy=True) if comm.rank() == 0 else None
 
     return map_placed_tensors(gathered, model.state_dict())
 
@@ -115,7 +116,7 @@ def write_weights(
 ) -> None:
     """Writes a file that is fit to be shared. Every process calls this."""
     state = whole_weights(model)
-    if group.rank() == 0:
+    if comm.rank() == 0:
         shared = mask_paths(config, keeps_relative=True)
         save_plain(weight_file_content(state, shared, vocabulary, step, split), path, add_checksum)
 

@@ -7,12 +7,12 @@ import torch
 
 from framework.config.node import Config
 from framework.data.build import memory_format
-from framework.data.loader import TrainingLoader
+from framework.data.loader.loaders import TrainingLoader
 from framework.distributed.cores import usable_cores
 from framework.registry import BATCH_TRANSFORMS
 from framework.solver.build import make_precision
 from framework.solver.precision import choose_precision
-from framework.task import task_of
+from framework.tasks.build import task_of
 from framework.workbench.profiling import Rates
 
 _CONTENDED = 0.8  # of the slower part's own rate

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from framework.annotations.index import Index
-from framework.files import PICTURE_MARK
+from framework.io.files import PICTURE_MARK
 from framework.workbench.data_check import DataReport
 from framework.workbench.drawing import printable
 

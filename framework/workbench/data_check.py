@@ -19,10 +19,10 @@ from framework.annotations.packs import Member
 from framework.annotations.reading import read_split
 from framework.annotations.tones import Tones
 from framework.config.node import Config
-from framework.data.pixel_range import settle_range, tones_of
+from framework.data.images.pixel_range import settle_range, tones_of
 from framework.errors import UserError, some_of
-from framework.log import progress_bar
-from framework.task import task_of
+from framework.runtime.log import progress_bar
+from framework.tasks.build import task_of
 
 _CHUNK = 256
 

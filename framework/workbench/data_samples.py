@@ -15,7 +15,7 @@ from framework.annotations.masks import decode
 from framework.annotations.tones import Tones
 from framework.config.node import Config
 from framework.errors import UserError
-from framework.task import task_of
+from framework.tasks.build import task_of
 from framework.workbench.drawing import Mark, Picture, fitted_to_sheet
 
 _SHOWN, _TRIED = 16, 200
@@ -48,9 +48,9 @@ def stored_samples(index: Index, tones: Tones) -> list[Picture]:
 def augmented_samples(cfg: Config) -> list[Picture]:
     """As the model gets them in training, but for their normalisation."""
     from framework.data.build import training_pixel_format, training_sample_maker
-    from framework.data.joining import build_training_set
+    from framework.data.datasets.build import build_training_set
     from framework.data.sampler import BatchPlan
-    from framework.seeding import reseed
+    from framework.runtime.seeding import reseed
 
     dataset = build_training_set(cfg)
     maker, detects = training_sample_maker(cfg, dataset), task_of(cfg).detects

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from framework.data.generated import draw_scene
+from framework.data.datasets.generated import draw_scene
 from framework.errors import UserError
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from framework.annotations.image_files import read_image
 from framework.data.build import evaluation_sample_maker
-from framework.data.transforms import height_and_width
+from framework.data.transforms.geometric import height_and_width
 from framework.errors import UserError, is_out_of_memory
-from framework.log import logger
-from framework.seeding import keeping_random_state
-from framework.task import task_of
+from framework.runtime.log import logger
+from framework.runtime.seeding import keeping_random_state
+from framework.tasks.build import task_of
 from framework.workbench.onnx_cases import Case, checks, example, scene
 from framework.workbench.onnx_check import Mismatch, Session, compare_detections, compare_logits
 from framework.workbench.onnx_metadata import metadata

@@ -5,12 +5,12 @@ from inspect import Parameter
 from typing import Any
 
 from framework.annotations.tones import GREY
-from framework.components import Component
 from framework.config.node import Config
 from framework.config.values import plain
-from framework.credentials import mask_paths, mask_secrets
-from framework.data.pixel_range import tones_of
+from framework.data.images.pixel_range import tones_of
+from framework.io.credentials import mask_paths, mask_secrets
 from framework.registry import TRANSFORMS
+from framework.registry.component import Component
 from framework.version import __version__
 from framework.workbench.onnx_network import Network
 from framework.workbench.trained import Trained

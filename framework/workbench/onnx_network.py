@@ -13,7 +13,7 @@ from torchvision.models.detection.roi_heads import RoIHeads
 from framework.data.build import pixel_format
 from framework.errors import UserError
 from framework.structures import ImageBatch
-from framework.task import task_of
+from framework.tasks.build import task_of
 from framework.workbench.trained import Trained
 
 Outputs = dict[str, Tensor]

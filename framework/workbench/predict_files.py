@@ -9,10 +9,10 @@ import numpy as np
 
 from framework.annotations.folder import DataFolder
 from framework.annotations.image_files import opened, read_image
-from framework.data.pixel_range import tones_of
+from framework.data.images.pixel_range import tones_of
 from framework.errors import UserError, some_of
-from framework.files import PICTURE_MARK, has_mark, is_own_picture, replacing, require_ours
-from framework.log import logger, progress_bar
+from framework.io.files import PICTURE_MARK, atomic_write, has_mark, is_own_picture, require_ours
+from framework.runtime.log import logger, progress_bar
 from framework.workbench.drawing import Mark, Picture, captioned, drawn
 from framework.workbench.predictor import Prediction, Predictor
 
@@ -72,7 +72,7 @@ def predict_files(
     """Returns the errors of the images that cannot be used. All the others are written."""
     errors, separator, pictures = [], "", _picture_paths(images, output)
     with (
-        replacing(output / PREDICTIONS) as partial,
+        atomic_write(output / PREDICTIONS) as partial,
         partial.open("w", encoding="utf-8") as file,
         progress_bar("Predicting", len(images), unit="image") as bar,
     ):
@@ -123,5 +123,5 @@ def _draw(path: Path, found: Sequence[Prediction], predictor: Predictor, thresho
             if each["score"] >= threshold
         ]
         picture = drawn(Picture(image, "", marks), scale)
-    with replacing(file) as partial:
+    with atomic_write(file) as partial:
         picture.save(partial, "JPEG", quality=90, comment=PICTURE_MARK)

@@ -16,15 +16,15 @@ from torch import Tensor
 from framework.annotations.image_files import read_image
 from framework.annotations.masks import decode
 from framework.data.build import evaluation_sample_maker, pixel_format
-from framework.data.collate import Sample, padded_batch
 from framework.data.sampler import batches_of_alike
 from framework.distributed.device import choose_device, on_device
 from framework.errors import UserError, is_out_of_memory
 from framework.evaluation.predicting import classify, find_objects
-from framework.evaluation.restoring import Detections
 from framework.solver.build import make_precision
 from framework.structures import ImageBatch
-from framework.task import task_of
+from framework.tasks.build import task_of
+from framework.tasks.collate import Sample, padded_batch
+from framework.tasks.detection.postprocess import Detections
 from framework.workbench.trained import PathName, load_trained
 
 Prediction = dict[str, Any]

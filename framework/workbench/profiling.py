@@ -11,16 +11,16 @@ import torch
 
 from framework.config.node import Config
 from framework.data.build import make_training_loader
-from framework.data.joining import build_training_set
-from framework.data.loader import TrainingLoader
-from framework.data.pixels import PixelFormat
-from framework.data.prefetcher import Prefetcher
+from framework.data.datasets.build import build_training_set
+from framework.data.images.normalize import PixelFormat
+from framework.data.loader.loaders import TrainingLoader
+from framework.data.loader.prefetcher import Prefetcher
 from framework.distributed.device import synchronize
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
-from framework.engine.step import build_step
-from framework.log import logger
+from framework.engine.train_step import build_step
 from framework.modeling.build import build_starting_model
+from framework.runtime.log import logger
 from framework.solver.build import make_optimizer
 from framework.structures import Batch, map_tensors
 

@@ -10,15 +10,16 @@ from torch import nn
 from framework.config.node import Config, stored_cfg
 from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
-from framework.credentials import note_secrets
 from framework.distributed.environment import placement
 from framework.errors import UserError, some_of
-from framework.log import logger
+from framework.io.credentials import note_secrets
 from framework.modeling.build import build_trained_model
-from framework.plugins import import_plugins
 from framework.registry import DATASETS
-from framework.seeding import keeping_random_state
-from framework.task import Vocabulary, needed_to_predict
+from framework.registry.plugins import import_plugins
+from framework.runtime.log import logger
+from framework.runtime.seeding import keeping_random_state
+from framework.tasks.build import needed_to_predict
+from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import Weights, read_weights
 
 PathName = str | os.PathLike[str]

@@ -9,8 +9,8 @@ import pytest
 
 from framework import train
 from framework.cli import main
-from framework.data.detection_dataset import DetectionDataset
-from framework.evaluation.coco_metrics import Scorer
+from framework.evaluation.coco.metrics import Scorer
+from framework.tasks.detection.dataset import DetectionDataset
 from tests.dataset_files import write_image
 from tests.runs import BLOCKS, config, losses, results
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import UserError
-from framework.data.detection_dataset import DetectionDataset
+from framework.tasks.detection.dataset import DetectionDataset
 from tests import tool_files as tools
 from tests.annotations.test_properties import PIECES, detection_data
 from tests.dataset_files import IMAGES, boxes_in, expected_boxes, labels_in, write, write_coco, write_image

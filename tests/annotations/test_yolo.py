@@ -4,7 +4,7 @@ import pytest
 
 from framework import UserError
 from framework.annotations.keypoints import flip_pairs
-from framework.data.detection_dataset import DetectionDataset
+from framework.tasks.detection.dataset import DetectionDataset
 from tests.dataset_files import CLASSES, IMAGES, boxes_in, expected_boxes, write, write_yolo, write_yolo_labels
 
 NAMES = "names: [żaba, 007, no]\n"

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.kills import differences
 from framework import UserError, train
-from framework.checkpoint.remote import Remote
+from framework.checkpoint.remote.store import Remote
 from tests.processes import free_port, has_printed, in_background, wait_until
 from tests.runs import NOISY, STACKED, TOY, TRAIN_NET, config, final_weights, sabotage, train_net, train_reference
 

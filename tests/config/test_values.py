@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framework import UserError, get_cfg
-from framework.components import Component
 from framework.registry import Registry
+from framework.registry.component import Component
 from tests.runs import config
 
 

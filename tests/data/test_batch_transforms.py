@@ -6,7 +6,7 @@ from torchvision.transforms.v2 import functional
 
 from benchmarks.kills import differences
 from framework import BATCH_TRANSFORMS, Prefetcher, UserError, make_data_loader, train
-from framework.data.batch_transforms import color_jitter, flip, random_erasing, random_resized_crop, shift
+from framework.data.transforms.batched import color_jitter, flip, random_erasing, random_resized_crop, shift
 from tests.photos import photo
 from tests.runs import TOY, assert_equals_one_process, sabotage, train_net
 

@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 
 from framework import STEPS, TRANSFORMS, UserError, build_model, make_data_loader, train
 from framework.eval_only import evaluate
-from framework.evaluation.accuracy import Accuracy
+from framework.tasks.classification.accuracy import Accuracy
 from tests.dataset_files import boxes_in, labels_in, write, write_class_folders, write_coco, write_image
 from tests.runs import TOY, config, final_weights, results
 from tests.small_files import write_mnist

@@ -7,15 +7,15 @@ from torchvision.transforms import functional
 
 from framework import make_data_loader
 from framework.data.build import evaluation_sample_maker, training_sample_maker
-from framework.data.joining import build_training_set
-from framework.resolve import resolved
+from framework.data.datasets.build import build_training_set
+from framework.resolve import resolve_config
 from tests.photos import on_photos, photo, write_photos
 from tests.runs import config
 
 
 def decoder(transforms, *overrides):
     write_photos()
-    cfg = resolved(on_photos("INPUT.TRAIN_TRANSFORMS", transforms, *overrides))
+    cfg = resolve_config(on_photos("INPUT.TRAIN_TRANSFORMS", transforms, *overrides))
     return training_sample_maker(cfg, build_training_set(cfg)).decoder
 
 
@@ -52,7 +52,7 @@ def test_a_reduced_jpeg_is_turned_and_coloured_as_a_whole_one(mode, orientation)
 def test_evaluation_and_detectors_decode_whole(blocks):
     assert evaluation_sample_maker(on_photos()).decoder.reduction((900, 900)) == 1
     assert decoder("resize", "INPUT.REDUCED_DECODING", False).reduction((900, 900)) == 1
-    cfg = resolved(blocks("INPUT.TRAIN_TRANSFORMS", "resize"))
+    cfg = resolve_config(blocks("INPUT.TRAIN_TRANSFORMS", "resize"))
     assert training_sample_maker(cfg, build_training_set(cfg)).decoder.reduction((9000, 9000)) == 1
 
 
@@ -60,7 +60,7 @@ def test_evaluation_and_detectors_decode_whole(blocks):
 @pytest.mark.parametrize(("is_reduced", "mean", "worst"), [(False, 0.05, 0.2), (True, 1, 6)])
 def test_coco_is_within_the_stated_levels_of_the_plain_pipeline(real_data, is_reduced, mean, worst):
     settings = ("DATASETS.ROOT", real_data / "coco", "DATALOADER.NUM_WORKERS", 0, "INPUT.REDUCED_DECODING", is_reduced)
-    cfg = resolved(config("coco_r18", *settings))
+    cfg = resolve_config(config("coco_r18", *settings))
     dataset = make_data_loader(cfg).dataset
     samples, errors = training_sample_maker(cfg, dataset), []
     for index in range(len(dataset)):

@@ -14,7 +14,7 @@ from pycocotools.coco import COCO
 from framework import UserError
 from framework.annotations.keypoints import flip_pairs, oks_sigmas
 from framework.annotations.masks import pack_mask
-from framework.data.detection_dataset import DetectionDataset
+from framework.tasks.detection.dataset import DetectionDataset
 from tests.block_files import CORNERS, block_record, edit_blocks
 
 BLOCKS = [(2, 3, 20, 10), (15, 8, 12, 16), (30, 1, 9, 9)]

@@ -9,7 +9,7 @@ import pytest
 
 from framework import UserError
 from framework.cli import main
-from framework.data import download
+from framework.data.datasets import download
 
 PICTURE = bytes(range(256)) * 40
 

@@ -13,9 +13,9 @@ from torchvision.datasets import ImageFolder
 
 from framework import DATASETS, UserError, make_data_loader, train
 from framework.annotations import content
-from framework.data.classification_dataset import ClassificationDataset
 from framework.eval_only import evaluate
-from framework.resolve import resolved
+from framework.resolve import resolve_config
+from framework.tasks.classification.dataset import ClassificationDataset
 from tests.dataset_files import write_image
 from tests.digits import on_digits, write_digits
 from tests.runs import sabotage
@@ -34,7 +34,7 @@ def held_content(root="digits", **options):
 
 
 def trained_content(cfg):
-    dataset = make_data_loader(resolved(cfg)).dataset
+    dataset = make_data_loader(resolve_config(cfg)).dataset
     return {Path(dataset.describe(index)).read_bytes() for index in range(len(dataset))}
 
 

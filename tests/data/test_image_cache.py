@@ -11,10 +11,10 @@ from PIL import Image
 
 from benchmarks.kills import differences
 from framework import DATASETS, UserError, make_data_loader, train
-from framework.data import caching
-from framework.data.classification_dataset import ClassificationDataset
-from framework.data.decoding import Decoder
-from framework.resolve import resolved
+from framework.data.images import cache_builder as caching
+from framework.data.images.decoder import Decoder
+from framework.resolve import resolve_config
+from framework.tasks.classification.dataset import ClassificationDataset
 from tests.photos import on_photos, photo, write_photos
 from tests.runs import BLOCKS, sabotage, train_net
 
@@ -27,7 +27,7 @@ def _photos():
 
 
 def batches(cfg):
-    loader = make_data_loader(resolved(cfg))
+    loader = make_data_loader(resolve_config(cfg))
     try:
         return [tuple(batch) for batch in loader]
     finally:
@@ -191,7 +191,7 @@ def test_a_damaged_image_is_replaced_as_it_is_without_the_cache(caplog):
 
 
 def test_a_worker_that_is_not_forked_gets_the_path_and_not_the_pixels():
-    dataset = make_data_loader(resolved(on_photos())).dataset
+    dataset = make_data_loader(resolve_config(on_photos())).dataset
     cache = caching.cache_of(dataset, Decoder(3), "a test", may_fork=True)
     sent = pickle.dumps(cache)
     assert len(sent) < 1000
@@ -226,6 +226,6 @@ def test_seeds_that_hold_out_other_images_each_keep_their_own(monkeypatch):
 
 
 def test_with_no_workers_it_is_built_without_shared_memory(monkeypatch):
-    monkeypatch.setattr("framework.data.workers.new_tensor", lambda *_: pytest.fail("A worker packed a piece."))
+    monkeypatch.setattr("framework.data.loader.workers.new_tensor", lambda *_: pytest.fail("A worker packed a piece."))
     batches(on_photos(*CACHED))
     assert len(cache_files()) == 1

@@ -11,11 +11,11 @@ import torch
 from torchvision import datasets
 
 from framework import UserError, make_data_loader
-from framework.data import transforms
-from framework.data.cifar10 import Cifar10
-from framework.data.in_memory import InMemory, slicer_for
-from framework.data.mnist import Mnist
 from framework.data.sampler import TrainingSampler
+from framework.data.transforms import geometric as transforms
+from framework.tasks.classification.cifar10 import Cifar10
+from framework.tasks.classification.in_memory import InMemory, slicer_for
+from framework.tasks.classification.mnist import Mnist
 from tests.runs import config
 from tests.small_files import write_cifar10, write_mnist
 

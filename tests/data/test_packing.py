@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framework import make_data_loader
-from framework.data.packing import pack, unpack
-from framework.engine.micro_batches import micro_batches
+from framework.data.loader.packing import pack, unpack
+from framework.engine.grad_accumulation import micro_batches
 
 TYPES = [torch.bool, torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.float64]
 tensors = st.builds(

@@ -9,11 +9,12 @@ from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
 from framework import TRANSFORMS, UserError
-from framework.data import photo_transforms, transforms
-from framework.data.datasets import Dataset, Part
-from framework.data.decoding import Decoder
-from framework.data.samples import SampleMaker
-from framework.task import Vocabulary
+from framework.data.datasets.joined import Dataset, Part
+from framework.data.images.decoder import Decoder
+from framework.data.mapper import SampleMaker
+from framework.data.transforms import geometric as transforms
+from framework.data.transforms import photo as photo_transforms
+from framework.tasks.vocabulary import Vocabulary
 
 BUILT_IN = {
     "resize": functools.partial(transforms.resize, input_size=[150, 110]),

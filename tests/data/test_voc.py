@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 from framework import UserError
-from framework.data.detection_dataset import DetectionDataset
-from framework.evaluation.coco_metrics import Scorer
+from framework.evaluation.coco.metrics import Scorer
+from framework.tasks.detection.dataset import DetectionDataset
 
 PAGE = """<annotation>
   <filename>a b.jpg</filename><path>C:\\old\\a b.jpg</path>

@@ -10,7 +10,7 @@ import torch
 
 from framework import train
 from framework.checkpoint.resume import first_world_size, saved_record
-from framework.distributed import group
+from framework.distributed import comm
 from framework.errors import UserError
 from tests.processes import has_printed, in_background, is_alive, wait_until
 from tests.runs import TOY, TRAIN_NET, config, final_weights, losses, metrics, python, sabotage, train_net
@@ -119,16 +119,16 @@ def test_a_rank_whose_torchrun_is_killed_saves_and_ends():
 def test_a_restart_before_the_first_checkpoint_keeps_the_first_global_batch(toy, monkeypatch):
     cfg = toy("SOLVER.SCALE_WITH_WORLD_SIZE", "batch")
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
-    monkeypatch.setattr(group, "from_main", lambda function: function())
+    monkeypatch.setattr(comm, "run_on_rank0", lambda function: function())
     sizes = []
     for launch, world_size in (("a", 2), ("a", 1), ("b", 3)):
         monkeypatch.setenv("TORCHELASTIC_RUN_ID", launch)
-        monkeypatch.setattr(group, "world_size", lambda size=world_size: size)
+        monkeypatch.setattr(comm, "world_size", lambda size=world_size: size)
         sizes.append(first_world_size(cfg, None))
     assert sizes == [2, 2, 3]
 
 
 def test_a_checkpoint_on_another_hosts_own_disk_does_not_mean_starting_over(toy, monkeypatch):
-    monkeypatch.setattr(group, "all_gather", lambda newest: [newest, 500])
+    monkeypatch.setattr(comm, "all_gather_object", lambda newest: [newest, 500])
     with pytest.raises(UserError, match=r"Rank 1 has a checkpoint of step 500 .* rank 0 cannot see"):
         saved_record(toy())

@@ -57,7 +57,7 @@ def test_hosts_connect_though_each_ones_name_resolves_to_loopback(toy, hosts, ma
 
 SLOW_DISK = """
 import os, time
-from framework.data import caching
+from framework.data.images import cache_builder as caching
 
 def slowly(*arguments, build=caching._build):
     time.sleep(12 * (os.environ["RANK"] == "1" and "TRAIN" in str(arguments[4])))

@@ -10,7 +10,8 @@ import torch
 
 from framework import UserError, make_data_loader, train
 from framework.data.build import memory_format
-from framework.distributed import cores, device, joining
+from framework.distributed import cores, device
+from framework.distributed import process_group as joining
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from framework import STEPS, ImageBatch, UserError, train
-from framework.engine.micro_batches import micro_batches
+from framework.engine.grad_accumulation import micro_batches
 from framework.structures import Batch
 from tests.runs import STACKED, assert_equals_one_process, config, losses, results, train_net
 

@@ -7,12 +7,12 @@ from pycocotools import mask as coco_mask
 from torchvision.transforms import v2
 
 from framework import DATASETS, EVALUATORS, TRANSFORMS, UserError, train
-from framework.data.detection_dataset import DetectionDataset
-from framework.data.frames import Frame
+from framework.data.inverse_transform import Frame
 from framework.eval_only import evaluate
-from framework.evaluation.restoring import restored
-from framework.evaluation.results_file import score_file
+from framework.evaluation.coco.results_file import score_file
 from framework.structures import ImageBatch
+from framework.tasks.detection.dataset import DetectionDataset
+from framework.tasks.detection.postprocess import restored
 from tests.block_files import edit_blocks
 from tests.coco_reference import reference_scores
 from tests.runs import BLOCKS, results, train_net

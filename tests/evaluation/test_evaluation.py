@@ -7,7 +7,7 @@ from torchvision.transforms import functional
 
 from framework import DATASETS, HOOKS, Hook, UserError, build_model, train
 from framework.eval_only import evaluate
-from framework.evaluation.accuracy import Accuracy
+from framework.tasks.classification.accuracy import Accuracy
 from tests.runs import final_weights, results
 
 

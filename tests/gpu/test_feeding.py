@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from framework import HOOKS, TRANSFORMS, Hook, Prefetcher, make_data_loader, train
-from framework.data import prefetcher
+from framework.data.loader import prefetcher
 from tests.data.test_batch_transforms import ALL
 from tests.gpus import ON_GPU, train_on_gpus
 from tests.photos import on_photos, write_photos
@@ -91,7 +91,7 @@ def test_the_image_cache_is_on_by_default_and_changes_no_weight():
 @pytest.mark.parametrize(("free_gib", "is_on"), [(7.9, False), (8.1, True)])
 def test_by_default_it_takes_under_a_quarter_of_the_free_disk(monkeypatch, free_gib, is_on):
     write_photos()
-    monkeypatch.setattr("framework.data.caching._bytes_of", lambda *_: 2 * 2**30 // 10)  # of ten images
+    monkeypatch.setattr("framework.data.images.cache_builder._bytes_of", lambda *_: 2 * 2**30 // 10)  # of ten images
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, free_gib * 2**30))
     assert make_data_loader(on_photos(*ON_GPU)).is_cached == is_on
 

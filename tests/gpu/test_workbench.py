@@ -7,7 +7,7 @@ from torch.backends import cudnn
 
 from framework import MODELS, Predictor, train
 from framework.cli import main
-from framework.resolve import resolved
+from framework.resolve import resolve_config
 from framework.workbench.model_check.checks import check_model
 from tests.gpus import ON_GPU
 from tests.modeling.test_detectors import options
@@ -69,7 +69,7 @@ def test_check_model_does_not_take_tf32s_rounding_for_a_fault(toy):
             is_moved = not self.training and len(images) == 1 and cudnn.conv.fp32_precision == "tf32"
             return outputs + 4e-3 if is_moved else outputs
 
-    assert check_model(resolved(toy(*ON_GPU, "MODEL.NAME", "rounds_as_tf32"))) == []
+    assert check_model(resolve_config(toy(*ON_GPU, "MODEL.NAME", "rounds_as_tf32"))) == []
 
 
 def test_profile_runs(capsys):

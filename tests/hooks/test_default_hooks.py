@@ -12,7 +12,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from framework import EVALUATORS, HOOKS, Hook, UserError, train
-from framework.distributed import group
+from framework.distributed import comm
 from framework.hooks import throughput
 from tests.runs import TOY, TRAIN_NET, config, final_weights, losses, metrics, results
 
@@ -86,7 +86,9 @@ def test_on_a_terminal_there_is_a_bar_with_the_time_left():
 def test_throughput_is_all_images_over_the_slowest_time_without_evaluation(monkeypatch):
     clock, said, scalars = SimpleNamespace(now=0.0), [], {}
     monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(group, "all_gather", lambda span: [span, type(span)(span.images // 2, span.seconds / 4, 0)])
+    monkeypatch.setattr(
+        comm, "all_gather_object", lambda span: [span, type(span)(span.images // 2, span.seconds / 4, 0)]
+    )
     runner = SimpleNamespace(
         **{"batch": SimpleNamespace(size=10), "data_seconds": 0.5, "epoch": 2, "rank": 0, "world_size": 2},
         **{"device": torch.device("cpu"), "is_due": lambda period: False, "add_scalar": scalars.__setitem__},

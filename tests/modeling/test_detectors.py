@@ -13,7 +13,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 from framework import HEADS, NECKS, ImageBatch, Prefetcher, UserError, build_model, make_data_loader, train
 from framework.eval_only import evaluate
 from framework.modeling.build import build_trained_model, construct_model
-from framework.task import Vocabulary
+from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import read_weights
 from tests.block_files import edit_blocks, write_blocks
 from tests.runs import BLOCKS, config, final_weights, losses, metrics, results, train_net

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from framework.modeling.roi_align import pooled_by_rows
-from framework.modeling.roi_stage import Branch
+from framework.modeling.cpu_kernels.roi_align import pooled_by_rows
+from framework.modeling.detectors.roi_stage import Branch
 
 SIZE = (192, 320)
 AWKWARD = [[5, 5, 5, 5], [0, 0, 320, 192], [-41, -31, 20, 10], [300, 180, 401, 263], [319, 191, 320, 192]]

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import framework as vr
-from framework.modeling.winograd import use_winograd
+from framework.modeling.cpu_kernels.winograd import use_winograd
 
 
 @pytest.fixture(autouse=True)

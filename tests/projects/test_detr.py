@@ -10,7 +10,7 @@ from PIL import Image
 
 from framework import MODELS, train
 from framework.eval_only import evaluate
-from framework.plugins import import_plugins
+from framework.registry.plugins import import_plugins
 from tests.runs import REPOSITORY, config, losses
 
 PROJECT = REPOSITORY / "projects" / "detr"

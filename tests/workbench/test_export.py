@@ -16,8 +16,8 @@ from framework import MODELS, TRANSFORMS, ImageBatch, Predictor
 from framework.annotations.holdout import Split
 from framework.cli import main
 from framework.modeling.build import construct_model
-from framework.modeling.detector import Anchors
-from framework.task import Vocabulary
+from framework.modeling.detectors.detector import Anchors
+from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import write_weights
 from framework.workbench import onnx_check
 from framework.workbench.onnx_cases import scene
@@ -287,7 +287,7 @@ def test_a_plugins_model_needs_its_file(capsys):
     content["config"]["MODEL"]["NAME"] = "export_from_a_file"
     torch.save(content, "model.pth")
     Path("exported_plugin.py").write_text(
-        "from framework import MODELS\nfrom framework.modeling.small_cnns import MnistCnn\n"
+        "from framework import MODELS\nfrom framework.modeling.classifiers.small_cnns import MnistCnn\n"
         "@MODELS.register('export_from_a_file')\nclass Mine(MnistCnn): ...\n"
     )
     assert export() == 2

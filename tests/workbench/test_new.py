@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from framework import plugins
 from framework.cli import main
+from framework.registry import plugins
 
 
 @pytest.mark.parametrize("name", ["../up", "my net", "1st", "a\nb", ""])

@@ -12,7 +12,7 @@ from framework import BATCH_TRANSFORMS, STEPS, TRANSFORMS, make_data_loader, tra
 from framework.cli import main
 from framework.engine import runner
 from framework.hooks import throughput
-from framework.resolve import resolved
+from framework.resolve import resolve_config
 from framework.workbench import profiling
 from framework.workbench.advice import bottleneck, changes
 from framework.workbench.profiling import Rates
@@ -71,10 +71,10 @@ def test_a_detector_is_profiled_and_json_has_standard_output_to_itself(blocks):
 def test_the_advice_fits_and_can_be_typed_as_it_stands(rates, slowest, first):
     write_photos()
     settings = ("MODEL.CHANNELS_LAST", False, "SOLVER.PRECISION", "auto", "INPUT.REDUCED_DECODING", False)
-    cfg, cpu = resolved(on_photos(*settings)), torch.device("cpu")
+    cfg, cpu = resolve_config(on_photos(*settings)), torch.device("cpu")
     advice = changes(cfg, cpu, make_data_loader(cfg), rates)
     assert (bottleneck(rates), advice[0].key) == (slowest, first)
-    followed = resolved(
+    followed = resolve_config(
         on_photos(*settings, *(word for each in advice if each.value for word in (each.key, each.value)))
     )
     assert all(cfg.at(each.key) != followed.at(each.key) for each in advice if each.value)

@@ -17,14 +17,14 @@ from torchvision.transforms import functional
 
 from framework import DATASETS, EVALUATORS, HOOKS, Hook, build_model, train, training
 from framework.checkpoint.folder import claim_for_training
-from framework.data.loader import EvaluationLoader, TrainingLoader
+from framework.data.loader.loaders import EvaluationLoader, TrainingLoader
 from framework.data.sampler import evaluation_plans
-from framework.distributed import group
+from framework.distributed import comm
 from framework.engine import runner as runner_module
 from framework.eval_only import evaluate
-from framework.evaluation.mistakes import DetectorMistakes
 from framework.evaluation.worst_images import WorstKeeper
 from framework.hooks import checkpoint, throughput
+from framework.tasks.detection.mistakes import DetectorMistakes
 from tests.block_files import edit_blocks
 from tests.runs import final_weights, results, sabotage
 
@@ -118,10 +118,10 @@ def test_mistakes_are_counted_as_pycocotools_does_at_the_threshold_of_the_best_f
 
 def test_rank_0_knows_which_samples_each_rank_has(monkeypatch):
     plans = evaluation_plans([1, 2, 1, 3, 2, 1, 1, 1], batch_size=2, seed=0)
-    monkeypatch.setattr(group, "world_size", lambda: 3)
+    monkeypatch.setattr(comm, "world_size", lambda: 3)
     loaders = []
     for rank in range(3):
-        monkeypatch.setattr(group, "rank", lambda rank=rank: rank)
+        monkeypatch.setattr(comm, "rank", lambda rank=rank: rank)
         loaders.append(EvaluationLoader(plans, SimpleNamespace(count=0, load=iter), None))
     for rank, loader in enumerate(loaders):
         own = [plan.indices for plan in loader.packed_batches()]

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from framework.annotations.coco_fields import flag, number
 from framework.annotations.folder import IMAGE_SUFFIXES
+from framework.annotations.readers.coco.fields import flag, number
 from framework.annotations.readers.csv_text import Row, heading, read_rows
 from framework.annotations.readers.pages import Page, PageReader, rectangle, shape
 from framework.errors import UserError

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from framework.annotations.builder import IndexBuilder, in_natural_order
-from framework.annotations.coco_fields import class_name
 from framework.annotations.folder import DataFolder
+from framework.annotations.readers.coco.fields import class_name
 from framework.annotations.readers.folder_evidence import objection_to_classes
 from framework.annotations.readers.split_lists import find_split_lists, listed_in
 from framework.annotations.splits import is_plain, role_of

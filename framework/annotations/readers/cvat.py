@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from framework.annotations import limits
-from framework.annotations.coco_fields import number
+from framework.annotations.readers.coco.fields import number
 from framework.annotations.readers.pages import Page, PageReader, Point, ellipse, rectangle, shape, turned
 from framework.annotations.readers.xml_file import read_xml
 from framework.registry import READERS

@@ -13,9 +13,9 @@ import msgspec
 
 from framework.annotations import limits
 from framework.annotations.builder import IndexBuilder
-from framework.annotations.coco_fields import class_name, read_json
 from framework.annotations.folder import DataFolder
 from framework.annotations.packs import Member
+from framework.annotations.readers.coco.fields import class_name, read_json
 from framework.annotations.splits import named_splits, role_of
 from framework.errors import UserError, some_of
 

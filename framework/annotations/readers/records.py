@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from framework.annotations.coco_fields import class_name, flag, numbers
+from framework.annotations.readers.coco.fields import class_name, flag, numbers
 from framework.annotations.readers.pages import Shape, rectangle, shape
 
 LABEL_KEYS = ("label", "labels", "fine_label", "class", "cls", "category", "tags", "target")

@@ -22,8 +22,8 @@ from framework.annotations.readers.pages import Page, add_page
 from framework.annotations.readers.records import label_of, shapes_of
 from framework.annotations.splits import named_splits, role_of
 from framework.errors import UserError
-from framework.files import replacing
-from framework.log import progress_bar
+from framework.io.files import atomic_write
+from framework.runtime.log import progress_bar
 
 Store = Callable[[bytes], tuple[str, int]]  # from an image's bytes to its pack, and its offset there
 
@@ -103,7 +103,7 @@ class ShardReader:
                     drop_unused(pack.parent)
                     if shutil.disk_usage(pack.parent).free < size:
                         raise OSError(0, f"it has less than the {size / 2**20:,.0f} MiB free")
-                    output = stack.enter_context(stack.enter_context(replacing(pack)).open("wb"))
+                    output = stack.enter_context(stack.enter_context(atomic_write(pack)).open("wb"))
             except OSError as error:
                 raise UserError(
                     f"The images of {file} cannot be copied into {pack.parent}: {error.strerror}. Name a folder on "

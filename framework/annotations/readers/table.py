@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.annotations.builder import IndexBuilder, in_natural_order
-from framework.annotations.coco_fields import class_name
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
+from framework.annotations.readers.coco.fields import class_name
 from framework.annotations.readers.csv_text import ROWS_LOOKED_AT, Row, heading, read_rows
 from framework.annotations.readers.tags import split_tags, tag_separator
 from framework.annotations.splits import is_plain, named_splits, role_of

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from framework.annotations.coco_fields import class_name
+from framework.annotations.readers.coco.fields import class_name
 
 _SEPARATORS = ("|", ";", ",", " ")
 _TAG_HEADINGS, _CLASS_HEADINGS = ("tags", "tag"), ("class", "classname")

@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 from framework.annotations import limits
 from framework.annotations.boxes import describe_turned, turned_extent
 from framework.annotations.builder import IndexBuilder
-from framework.annotations.coco_fields import class_name, flag, number
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
+from framework.annotations.readers.coco.fields import class_name, flag, number
 from framework.annotations.readers.xml_file import read_xml
 from framework.annotations.splits import role_of
 from framework.errors import UserError, some_of

@@ -7,8 +7,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from framework.annotations import limits
-from framework.annotations.coco_fields import class_name, whole
 from framework.annotations.folder import DataFolder
+from framework.annotations.readers.coco.fields import class_name, whole
 from framework.annotations.splits import is_plain
 from framework.config.yaml_text import MAX_BYTES, parse_yaml
 from framework.errors import UserError

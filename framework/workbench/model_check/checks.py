@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from framework.config.node import Config
 from framework.distributed.device import set_current_device
 from framework.errors import UserError
-from framework.log import logger
-from framework.seeding import reseed
+from framework.runtime.log import logger
+from framework.runtime.seeding import reseed
 from framework.solver.kernels import chosen_kernels
 from framework.workbench.model_check import contract
 from framework.workbench.model_check.overfit import check_overfitting

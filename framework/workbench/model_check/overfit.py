@@ -11,9 +11,9 @@ from torch.nn.modules.dropout import _DropoutNd
 from torchvision.ops import box_iou
 
 from framework.errors import UserError
-from framework.log import progress_bar
-from framework.solver.groups import Decay, parameter_groups
+from framework.runtime.log import progress_bar
 from framework.solver.optimizers import adam
+from framework.solver.param_groups import Decay, parameter_groups
 from framework.structures import map_tensors
 from framework.workbench.model_check.subject import Subject
 

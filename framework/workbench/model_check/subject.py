@@ -9,31 +9,32 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.detection.roi_heads import RoIHeads
 
-from framework.components import Component
 from framework.config.node import Config
-from framework.data.batch_maker import BatchMaker
 from framework.data.build import evaluation_sample_maker, training_pixel_format, training_sample_maker
-from framework.data.collate import Sample, collate_classification, collate_detection
-from framework.data.datasets import Dataset, Part
-from framework.data.frames import Frame
-from framework.data.joining import build_training_set
-from framework.data.location import is_nowhere
+from framework.data.datasets.build import build_training_set
+from framework.data.datasets.joined import Dataset, Part
+from framework.data.datasets.location import is_nowhere
+from framework.data.datasets.shapes import Shapes
+from framework.data.inverse_transform import Frame
+from framework.data.loader.batch_maker import BatchMaker
+from framework.data.mapper import SampleMaker
 from framework.data.sampler import BatchPlan
-from framework.data.samples import SampleMaker
-from framework.data.shapes import Shapes
 from framework.distributed.device import choose_device
-from framework.engine.step import build_step
+from framework.engine.train_step import build_step
 from framework.engine.updater import checked_losses
 from framework.errors import UserError
 from framework.evaluation.predicting import classify, find_objects
-from framework.log import logger
 from framework.modeling.build import build_starting_model
 from framework.registry import DATASETS
-from framework.seeding import reseed
+from framework.registry.component import Component
+from framework.runtime.log import logger
+from framework.runtime.seeding import reseed
 from framework.solver.build import make_precision
 from framework.solver.precision import Precision
 from framework.structures import Batch, map_tensors
-from framework.task import Vocabulary, task_of
+from framework.tasks.build import task_of
+from framework.tasks.collate import Sample, collate_classification, collate_detection
+from framework.tasks.vocabulary import Vocabulary
 
 _IMAGES, _MOST_OF_A_CLASS, _MOST_LOOKED_AT = 8, 4, 400  # in a classifier's batch
 _SCENES = (((128, 160), 2), ((144, 120), 1))  # a detector's: the size and the index of two generated images

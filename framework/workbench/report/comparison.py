@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from framework.metrics import is_better
+from framework.metric_directions import is_better
 from framework.workbench.report.runs import Run
 from framework.workbench.report.scalars import of_a_class
 

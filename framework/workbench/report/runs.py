@@ -14,7 +14,7 @@ import msgspec
 from framework.errors import UserError, some_of
 from framework.evaluation.summary import Results
 from framework.evaluation.worst_file import WORST_FORMAT, WORST_IMAGES, WorstImages
-from framework.metrics import Directions, guess_direction, read_directions
+from framework.metric_directions import Directions, guess_direction, read_directions
 from framework.workbench.report.confusions import Confusion, read_confusions
 from framework.workbench.report.scalars import Scalars, read_scalars
 from framework.workbench.report.settings import read_settings

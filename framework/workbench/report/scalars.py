@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.metrics import OF_A_CLASS
+from framework.metric_directions import OF_A_CLASS
 
 _MOST_POINTS = 300
 _LARGEST = 1e100  # matplotlib's arithmetic overflows on an axis near the largest float

@@ -7,8 +7,8 @@ from typing import Any
 from framework.config.keys import Args, Key, flat_keys
 from framework.config.values import plain
 from framework.config.yaml_text import read_yaml
-from framework.credentials import mask_paths, mask_secrets
 from framework.errors import UserError
+from framework.io.credentials import mask_paths, mask_secrets
 
 
 def default_settings() -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The COCO JSON reader and its parsers."""

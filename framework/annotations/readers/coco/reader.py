@@ -1,0 +1,57 @@
+"""COCO's JSON files, wherever they are under the folder."""
+
+import re
+from pathlib import Path
+
+from framework.annotations.builder import IndexBuilder
+from framework.annotations.folder import DataFolder
+from framework.annotations.index import Index
+from framework.annotations.readers.coco.json_file import read_coco
+from framework.annotations.readers.coco.shapes import ShapeReader
+from framework.annotations.splits import named_splits
+from framework.registry import READERS
+
+# In the order of preference, where a split has several.
+_KINDS = ("instances", "image_info", "person_keypoints")
+_STANDARD = re.compile(rf"({'|'.join(_KINDS)})_(.+)", re.IGNORECASE)
+_OTHER_TASKS = ("captions_", "panoptic_", "stuff_")
+_KEYS = re.compile(rb'"(images|annotations|categories|file_name|category_id)"\s*:')
+
+
+@READERS.register("coco", task="detection", _watches=True)
+class Coco:
+    """JSON files with images, annotations and categories"""
+
+    def __init__(self, data: DataFolder) -> None:
+        self._data = data
+        self._siblings: dict[tuple[Path, str], dict[str, Path]] = {}
+        files = [file for file in data.files(".json") if data.file or not file.name.lower().startswith(_OTHER_TASKS)]
+        for file in files:
+            if data.file or _STANDARD.fullmatch(file.stem) or _is_coco(data.sample(file)):
+                kind, name = _kind_and_name(file)
+                self._siblings.setdefault((file.parent, name), {})[kind] = file
+        self.splits = named_splits(
+            ((name, next(filter(None, map(kinds.get, _KINDS)))) for (_, name), kinds in self._siblings.items()),
+            data.root,
+        )
+
+    def read(self, split: str, index: IndexBuilder) -> Index:
+        file, wanted = self.splits[split], index.wanted
+        if wanted.keypoints:
+            file = self._siblings[file.parent, _kind_and_name(file)[1]].get("person_keypoints", file)
+        self._data.watch(file)
+        shapes = ShapeReader(wanted.masks, wanted.keypoints) if wanted.shapes else None
+        return read_coco(file, shapes, index.findings, needs_files=True)
+
+
+def _kind_and_name(file: Path) -> tuple[str, str]:
+    standard = _STANDARD.fullmatch(file.stem)
+    return (standard[1].lower(), standard[2]) if standard else (_KINDS[0], file.stem)
+
+
+def _is_coco(sample: bytes) -> bool:
+    """A file of results has category_id alone, and Label Studio's notes have categories alone."""
+    keys = set(_KEYS.findall(sample))
+    # The sample of a large file misses the keys in its middle, as where they are sorted.
+    has_objects = keys >= {b"annotations", b"category_id"} and not sample.lstrip().startswith(b"[")
+    return has_objects or (len(keys) > 1 and bool(keys & {b"images", b"categories"}))

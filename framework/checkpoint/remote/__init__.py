@@ -1,0 +1,1 @@
+"""Mirroring a run in a remote store."""

@@ -1,0 +1,1 @@
+"""Building, locating and joining the registered datasets."""

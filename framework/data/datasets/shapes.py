@@ -1,0 +1,63 @@
+"""A dataset of coloured shapes that are drawn as they are asked for."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from framework.data.datasets.generated import SHAPES, draw_scene
+from framework.errors import UserError
+from framework.registry import DATASETS
+
+_LENGTHS = {"train": 512, "val": 96, "test": 96}
+_SMALLEST_SIDE = 8
+
+
+@DATASETS.register("shapes", _supplied=("detects", "with_masks", "with_keypoints"))
+class Shapes:
+    """Generated discs, squares, triangles and crosses, to try a model with no data. `--data` takes its place.
+
+    A classifier's image has one of them, and a detector's up to three. Keypoints lie on a ring in the box.
+    """
+
+    classes = SHAPES
+
+    def __init__(
+        self,
+        split: str = "train",
+        size: tuple[int, int] = (96, 128),
+        keypoints: int = 4,
+        detects: bool = False,
+        with_masks: bool = False,
+        with_keypoints: bool = False,
+    ) -> None:
+        if split not in _LENGTHS or min(size) < _SMALLEST_SIDE:
+            raise UserError(f"shapes has the splits {', '.join(_LENGTHS)}, with sides from {_SMALLEST_SIDE} pixels.")
+        self.fingerprint = f"{split} {size}"
+        self.keypoint_names = [f"point {number}" for number in range(keypoints)]
+        self._split, self._size, self._detects = split, size, detects
+        self._parts = ["boxes", "labels", *["masks"] * with_masks, *["keypoints"] * with_keypoints]
+
+    def __len__(self) -> int:
+        return _LENGTHS[self._split]
+
+    def size_of(self, index: int) -> tuple[int, int]:
+        return self._size
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, Any]:
+        image, shapes = draw_scene(self._split, range(len(self))[index], self._size, self._detects)
+        if not self._detects:
+            return image, shapes[0].label
+        columns = {
+            "boxes": [[each.x, each.y, each.x + each.side, each.y + each.side] for each in shapes],
+            "labels": [each.label for each in shapes],
+            "masks": [np.array(each.mask) for each in shapes],
+            "keypoints": [self._ring(each.x, each.y, each.side) for each in shapes],
+        }
+        return image, {key: torch.from_numpy(np.array(columns[key])) for key in self._parts}
+
+    def _ring(self, x: int, y: int, side: int) -> list[tuple[float, float, float]]:
+        angles = [2 * math.pi * number / len(self.keypoint_names) for number in range(len(self.keypoint_names))]
+        return [(x + side * (0.5 + 0.4 * math.sin(a)), y + side * (0.5 - 0.4 * math.cos(a)), 2.0) for a in angles]

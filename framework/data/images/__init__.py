@@ -1,0 +1,1 @@
+"""Decoding, caching and normalising images."""

@@ -1,0 +1,66 @@
+"""Decoded images in one memory-mapped file, which the processes of a host share.
+
+The file holds a digest of its sources, then each image's (height, width, channels) as int32, and then the pixels. An
+image that is not in it has a shape of zeros, and is read from its own file, with whatever error that gives.
+"""
+
+import mmap
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from framework.tasks.collate import new_tensor
+
+FORMAT = 1
+DIGEST_BYTES = 32
+SHAPE_TYPE = np.dtype("<i4")
+
+
+def pixels_start(images: int) -> int:
+    return DIGEST_BYTES + 3 * SHAPE_TYPE.itemsize * images
+
+
+def read_shapes(content: Any, images: int) -> NDArray[np.int64]:
+    return np.frombuffer(content, SHAPE_TYPE, 3 * images, DIGEST_BYTES).reshape(-1, 3).astype(np.int64)
+
+
+class ImageCache:
+    """Raises an OSError or a ValueError unless `file` is whole, and was made from the sources that have `digest`."""
+
+    def __init__(self, file: Path, digest: bytes, images: int) -> None:
+        self._arguments = file, digest, images
+        with file.open("rb") as opened:
+            content = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        self._bytes, self._shapes = np.frombuffer(content, np.uint8), read_shapes(content, images)
+        self._starts = pixels_start(images) + np.append(0, self._shapes.prod(1).cumsum())
+        if content[:DIGEST_BYTES] != digest or self._starts[-1] != len(content):
+            raise ValueError(f"{file} has changed while it was in use. Start the run again.")
+        if os.access(file, os.W_OK):
+            os.utime(file)  # one that is in use is not dropped
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is not forked maps the file for itself."""
+        return ImageCache, self._arguments
+
+    def image(self, index: int) -> Tensor | None:
+        """uint8 (C, H, W), and a copy, since a transform may work in place."""
+        pixels = self._pixels(index)
+        return torch.from_numpy(pixels.copy()).permute(2, 0, 1) if pixels.size else None
+
+    def batch(self, indices: Sequence[int]) -> Tensor | None:
+        """uint8 (N, C, H, W), if they are all here and of one size."""
+        shapes = self._shapes[indices]
+        if not shapes.all() or (shapes != shapes[0]).any():
+            return None
+        batch = new_tensor(len(indices), *shapes[0].tolist(), dtype=torch.uint8)
+        np.stack([self._pixels(index) for index in indices], out=batch.numpy())
+        return batch.permute(0, 3, 1, 2)
+
+    def _pixels(self, index: int) -> NDArray[np.uint8]:
+        return self._bytes[self._starts[index] : self._starts[index + 1]].reshape(self._shapes[index])

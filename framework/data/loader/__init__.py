@@ -1,0 +1,1 @@
+"""The loaders, their worker processes, and the Prefetcher."""

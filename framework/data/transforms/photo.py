@@ -1,0 +1,78 @@
+"""The built-in transforms for classifiers alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchvision.transforms import v2
+
+from framework.annotations.tones import GREY
+from framework.data.transforms.geometric import height_and_width
+from framework.errors import UserError
+from framework.registry import TRANSFORMS
+from framework.tasks.collate import Sample
+
+CENTER_FRACTION = 0.9
+
+
+@TRANSFORMS.register("random_resized_crop", _size="fixed")
+def random_resized_crop(input_size: list[int], min_area: float = 0.35, stretch: bool = False) -> Any:
+    """Cuts out a random part with at least `min_area` of the image, and resizes it to INPUT.SIZE.
+
+    The part is near a square or, with `stretch`, near the image's own shape, as `resize` shows it in evaluation.
+    """
+    if not 0 < min_area <= 1:
+        raise UserError(f"random_resized_crop's min_area is above 0 and at most 1, not {min_area}.")
+    return (StretchedCrop if stretch else v2.RandomResizedCrop)(height_and_width(input_size), scale=(min_area, 1.0))
+
+
+class StretchedCrop(v2.RandomResizedCrop):
+    """Draws its part as if the image were a square."""
+
+    def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
+        height, width = v2.query_size(flat_inputs)
+        side = max(height, width)
+        part = super().make_params([torch.empty((), dtype=torch.uint8).expand(1, side, side)])
+        top, left = part["top"] * height // side, part["left"] * width // side
+        rows, columns = max(1, part["height"] * height // side), max(1, part["width"] * width // side)
+        return {"top": top, "left": left, "height": rows, "width": columns}
+
+
+@TRANSFORMS.register("center_crop", _size="fixed")
+def center_crop(sample: Sample, input_size: list[int], fraction: float = CENTER_FRACTION) -> Sample:
+    """Cuts out the middle in the shape of INPUT.SIZE, `fraction` as large as fits, and resizes it to INPUT.SIZE."""
+    if not 0 < fraction <= 1:
+        raise UserError(f"center_crop's fraction is above 0 and at most 1, not {fraction}.")
+    size = height_and_width(input_size)
+    scale = fraction * min(side / wanted for side, wanted in zip(sample[0].shape[-2:], size, strict=True))
+    return v2.Resize(size)(v2.CenterCrop([max(1, round(side * scale)) for side in size])(sample))
+
+
+@TRANSFORMS.register("rand_augment")
+def rand_augment(num_ops: int = 2, magnitude: int = 9) -> Any:
+    """RandAugment: `num_ops` random changes of geometry or colour, each with a `magnitude` from 0 to 30."""
+    if num_ops < 0 or not 0 <= magnitude <= 30:
+        raise UserError(
+            f"rand_augment takes num_ops from 0 and a magnitude from 0 to 30, not {num_ops} and {magnitude}."
+        )
+    augment = v2.RandAugment(num_ops, magnitude, interpolation=v2.InterpolationMode.BILINEAR, fill=GREY)
+    return _OfImageAlone("rand_augment", augment)
+
+
+@TRANSFORMS.register("random_erasing")
+def random_erasing(p: float = 0.25, max_area: float = 0.33) -> Any:
+    """Paints a random rectangle grey, with the probability `p`."""
+    if not (0 <= p <= 1 and 0.02 <= max_area <= 1):
+        raise UserError(f"random_erasing takes a p from 0 to 1 and a max_area from 0.02 to 1, not {p} and {max_area}.")
+    return _OfImageAlone("random_erasing", v2.RandomErasing(p, scale=(0.02, max_area), value=GREY))
+
+
+class _OfImageAlone:
+    def __init__(self, name: str, transform: Callable[[Any], Any]) -> None:
+        self._name, self._transform = name, transform
+
+    def __call__(self, sample: Sample) -> Sample:
+        image, target = sample
+        if isinstance(target, dict) or image.is_floating_point():
+            raise UserError(f"{self._name} is for a classifier's uint8 images. It would leave boxes where they were.")
+        return self._transform(image), target

@@ -1,0 +1,102 @@
+"""The strategy `ddp`: each process holds the whole model."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from framework.distributed import comm
+from framework.distributed.strategy import Strategy, layers, reached_from
+from framework.errors import UserError, some_of
+
+
+class Replicated(Strategy):
+    """Keeps the processes' copies of a model equal, and refuses the steps that would silently part them."""
+
+    def __init__(self, model: nn.Module, device: torch.device, find_unused_parameters: bool) -> None:
+        super().__init__(model)
+        self._device, self._find_unused = device, find_unused_parameters
+        self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
+        self._is_ours = self._ddp is None
+        self._trained = self._trainable()
+        self._ends_accumulation = False
+        self._reached: set[Tensor] | None = None
+
+    @contextmanager
+    def for_pass(self, number: int, count: int) -> Iterator[nn.Module]:
+        """Only the last pass shares the gradients."""
+        ddp, calls, is_last = self._current_wrapper(), [], number == count - 1
+        self._ends_accumulation = is_last and count > 1 and not ddp.find_unused_parameters
+        with ddp.register_forward_pre_hook(lambda *_: calls.append(True)), nullcontext() if is_last else ddp.no_sync():
+            yield ddp if self._is_ours else self._given
+        if self._is_ours and not calls:
+            raise UserError(
+                "The step function did not call `model` itself, so the processes did not share their gradients. "
+                "Move the work on its submodules into the model's forward."
+            )
+        if ddp.find_unused_parameters or not is_last:
+            return
+        # DDP itself notices only at the next forward pass, with the ranks' weights already apart.
+        if unused := [name for name, weight in self._trained.items() if not self._was_used(weight)]:
+            raise UserError(
+                f"These parameters got no gradient on rank {comm.rank()}: {some_of(unused)}. To train such a model "
+                "on several processes, set DISTRIBUTED.FIND_UNUSED_PARAMETERS true."
+            )
+
+    def backward(self, loss: Tensor) -> None:
+        # After several passes, a gradient may be an earlier one's.
+        self._reached = reached_from(loss) if self._ends_accumulation else None
+        loss.backward()
+
+    def _was_used(self, weight: Tensor) -> bool:
+        return weight.grad is not None if self._reached is None else weight in self._reached
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.bare.named_parameters() if weight.requires_grad}
+
+    def _current_wrapper(self) -> DistributedDataParallel:
+        """DDP shares only what was trainable when it was made, so it is made anew after a hook freezes or thaws."""
+        trainable = self._trainable()
+        if self._ddp is not None and trainable.keys() == self._trained.keys():
+            return self._ddp
+        if not self._is_ours:
+            raise UserError("Parameters were frozen or thawed inside your own DDP wrapper. Give the Runner the model.")
+        if any(map(is_lazy, trainable.values())):
+            raise UserError("Lazy layers cannot be shared by processes. Call the model once in its constructor.")
+        self._ddp, self._trained = None, trainable
+        gc.collect()  # the old wrapper's gradient hooks last as long as it does
+        self._ddp = DistributedDataParallel(
+            self._given,
+            device_ids=[self._device] if self._device.type == "cuda" else None,
+            find_unused_parameters=self._find_unused,
+            gradient_as_bucket_view=True,
+        )
+        if comm.world_size() > 2 and not self._find_unused:
+            _settle_buckets(self._ddp)
+        return self._ddp
+
+
+class _SumOfWeights(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, unused: None) -> torch.Tensor:
+        return torch.stack([weight.sum().float() for weight in self.parameters() if weight.requires_grad]).sum()
+
+
+def _settle_buckets(ddp: DistributedDataParallel) -> None:
+    """Gives DDP a first backward pass that is no step, and does not run the model.
+
+    DDP regroups the gradients after its first pass. That changes the order in which three or more ranks' values are
+    added, so the step after a resume would round otherwise than in an undisturbed run.
+    """
+    model = ddp.module
+    ddp.module = _SumOfWeights(model)
+    ddp(None).backward()  # on a GPU, DDP needs an argument
+    ddp.module = model
+    model.zero_grad()

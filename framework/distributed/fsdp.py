@@ -1,0 +1,104 @@
+"""The strategy `fsdp`: each process holds a slice of every weight, of its gradient and of its optimizer state."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
+
+from framework.distributed import comm
+from framework.distributed.dtensor import is_shard
+from framework.distributed.strategy import Strategy, reached_from
+from framework.errors import UserError
+
+
+def shard(model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
+    """Each block is whole only while it runs. The weights outside all blocks are whole while the model runs."""
+    for name, weight in model.named_parameters():
+        if is_lazy(weight):
+            raise UserError("Lazy layers cannot be shared by processes. Call the model once in its constructor.")
+        if weight.ndim == 0:
+            raise UserError(f"fsdp cannot shard {name}, which has no dimensions. Give it the shape (1,).")
+        weight.data = weight.data.contiguous()  # FSDP refuses channels-last weights
+    mesh = init_device_mesh(device.type, (comm.world_size(),))
+    for unit in (*_untied(model, blocks), model):
+        if unit is not model:
+            unit.register_forward_hook(_without_views)
+        # The model itself too, or hooks would find whole weights after an evaluation and slices after a step.
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    DTensor.data = property(Tensor.data.__get__, _set_data)  # type: ignore[attr-defined, assignment]
+
+
+def _without_views(block: nn.Module, inputs: object, outputs: Any) -> Any:
+    """Changing a view in place, as a ReLU may, drops the hook that gathers the block's weights for its gradients."""
+    if isinstance(outputs, Tensor):
+        return outputs.clone() if outputs.requires_grad and outputs._is_view() else outputs
+    return None
+
+
+def _set_data(tensor: Tensor, values: Tensor) -> None:
+    """PyTorch lets this pass on a sharded weight, and goes on with the old values."""
+    if isinstance(tensor, nn.Parameter):
+        raise UserError(
+            "Under fsdp, assigning to a weight's `.data` has no effect. Change it in place: `weight.copy_(values)`, "
+            "under torch.no_grad(), where `values` is sharded as the weight is."
+        )
+    Tensor.data.__set__(tensor, values)  # type: ignore[attr-defined]
+
+
+def _untied(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """A weight that two blocks use has to be whole for both, so such blocks are left to the model's own unit."""
+    users: dict[Tensor, set[nn.Module | None]] = {}
+    chosen = set(blocks)
+    block_at = {name: module for name, module in model.named_modules() if module in chosen}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        prefixes = (name[:end] for end, letter in enumerate(name) if letter == ".")
+        users.setdefault(weight, set()).add(next(filter(None, map(block_at.get, prefixes)), None))
+    return [block for block in blocks if all(len(users[weight]) == 1 for weight in block.parameters())]
+
+
+class Sharded(Strategy):
+    """Gradients are reduced after every pass of a step, as keeping them whole until the last would undo the saving."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._places = [
+            (module, name) for module in self.bare.modules() for name, _ in module.named_parameters(recurse=False)
+        ]
+        self._whole: dict[tuple[nn.Module, str], Tensor] = {}
+        for unit in self.bare.modules():
+            if isinstance(unit, FSDPModule):
+                unit.register_forward_pre_hook(self._note_whole_weights)
+
+    @contextmanager
+    def for_pass(self, number: int, count: int) -> Iterator[nn.Module]:
+        if number == 0:
+            comm.broadcast_buffers(self.bare)
+        yield self._given
+
+    def backward(self, loss: Tensor) -> None:
+        """FSDP packs whichever gradients a process has. So a weight that only others used gets one of zeros here."""
+        reached = reached_from(loss)
+        weights = [self._whole.get(place) for place in self._places]
+        used_anywhere = comm.start_all_reduce_max(*(weight in reached for weight in weights))
+        # Only a process that has left a trained weight unused has to wait for the others' answer.
+        for place, weight in enumerate(weights):
+            if weight is not None and weight.requires_grad and weight not in reached and used_anywhere()[place]:
+                weight.grad = torch.zeros_like(weight)
+        loss.backward()
+
+    @torch.compiler.disable
+    def _note_whole_weights(self, unit: nn.Module, inputs: object) -> None:
+        """They stand in for the slices while their unit runs, and are the same objects every time."""
+        if unit.__dict__.setdefault("_is_noted", False):
+            return
+        unit.__dict__["_is_noted"] = True
+        for module in unit.modules():
+            for name, weight in module.named_parameters(recurse=False):
+                if not is_shard(weight):
+                    self._whole[module, name] = weight

@@ -1,0 +1,1 @@
+"""Files, HTTP, archives and credentials."""

@@ -1,0 +1,77 @@
+"""Unpacking archives, never outside their folder."""
+
+import lzma
+import tarfile
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from framework.errors import UserError, is_disk_full
+from framework.io.files import write_text
+
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(_SUFFIXES) and not path.name.startswith(".") and path.is_file()
+
+
+def extract(archive: Path, folder: Path) -> None:
+    try:
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                names = [_inside(name) for name in zipped.namelist()]
+                zipped.extractall(folder, tqdm(names, desc=f"unpacking {archive.name}", unit="file", disable=None))
+        elif not hasattr(tarfile, "data_filter"):
+            raise UserError(f"{archive} cannot be unpacked safely before Python 3.11.4.")
+        else:
+            with tarfile.open(archive) as tarred:
+                tarred.extractall(folder, filter=lambda member, path: tarfile.data_filter(_checked(member), path))
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError) as error:
+        reason = "The disk is full." if is_disk_full(error) else str(error).splitlines()[0]
+        raise UserError(f"{archive} cannot be unpacked: {reason}") from None
+
+
+def unpack_in_place(folder: Path) -> None:
+    """Unpacks each archive at the top of `folder` once. Processes that call this meanwhile wait for the first."""
+    try:
+        with FileLock(folder / ".unpacking.lock"):
+            archives = sorted(filter(is_archive, folder.iterdir()))
+            if not any(folder.glob(".*.unpacked")):  # else what is there may be from an earlier start
+                for archive in archives:
+                    _refuse_to_replace(archive, folder)
+            for archive in archives:
+                done, size = folder / f".{archive.name}.unpacked", str(archive.stat().st_size)
+                if not done.exists() or done.read_text(encoding="utf-8") != size:
+                    print(f"Unpacking {archive}", flush=True)
+                    write_text(done, "")
+                    extract(archive, folder)
+                    write_text(done, size)
+    except OSError as error:
+        raise UserError(f"Archives cannot be unpacked in {folder}: {error.strerror}.") from None
+
+
+def _refuse_to_replace(archive: Path, folder: Path) -> None:
+    if all(is_archive(each) or each.name.startswith(".") for each in folder.iterdir()):
+        return  # listing a compressed tar takes as long as unpacking it
+    with suppress(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError):  # `extract` reports it
+        with zipfile.ZipFile(archive) if archive.suffix.lower() == ".zip" else tarfile.open(archive) as opened:
+            names = opened.namelist() if isinstance(opened, zipfile.ZipFile) else opened.getnames()
+        if taken := [name for name in names if (folder / name).is_file()]:
+            raise UserError(f"Unpacking {archive} would replace {folder / taken[0]}. Move one of them away.")
+
+
+def _inside(name: str) -> str:
+    path = PureWindowsPath(name)  # which knows both separators
+    if path.anchor or ".." in path.parts:
+        raise RuntimeError(f"{name!r} would land outside its folder.")
+    return name
+
+
+def _checked(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    _inside(member.name)
+    return member

@@ -1,0 +1,1 @@
+"""Faster CPU versions of some of PyTorch's and torchvision's operators."""

@@ -1,0 +1,1 @@
+"""The built-in detectors, with their necks and heads."""

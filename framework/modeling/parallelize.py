@@ -1,0 +1,42 @@
+"""From a model with its weights on the CPU to the one that a process runs."""
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from framework.config.node import Config
+from framework.data.build import memory_format
+from framework.distributed import comm
+from framework.distributed.build import is_to_shard
+from framework.distributed.device import choose_device
+from framework.distributed.sync_batchnorm import synchronise_norms
+from framework.modeling.activation_checkpoint import recompute
+from framework.modeling.blocks import find_blocks
+from framework.modeling.cpu_kernels.winograd import use_winograd
+from framework.runtime.log import logger
+
+
+def prepare_model(cfg: Config, model: nn.Module) -> nn.Module:
+    """The same model on its device, whole or sharded. Its optimizer is made after this."""
+    if cfg.MODEL.SYNC_BN and comm.world_size() > 1:
+        synchronise_norms(model)
+    if cfg.MODEL.ACTIVATION_CHECKPOINTING:
+        recompute(find_blocks(model, cfg.MODEL.BLOCKS))
+    if is_to_shard(cfg):
+        from framework.distributed.fsdp import shard
+
+        blocks = find_blocks(model, cfg.MODEL.BLOCKS)
+        shard(model, blocks, choose_device(cfg))
+        logger.info(f"The model is sharded over {comm.world_size()} processes, with {len(blocks)} blocks.")
+        if not blocks:
+            logger.warning("With no blocks, all weights are gathered at once. Name their classes in MODEL.BLOCKS.")
+        return model
+    # Not model.to(memory_format=...), which fails on a lazy layer, and on a 3D convolution.
+    layout = memory_format(cfg)
+    for weight in model.parameters():
+        if not is_lazy(weight) and weight.ndim == 4:
+            weight.data = weight.data.to(memory_format=layout)
+    device = choose_device(cfg)
+    if cfg.MODEL.WINOGRAD and device.type == "cpu" and layout == torch.channels_last:
+        use_winograd(model)
+    return model.to(device)

@@ -1,0 +1,150 @@
+"""The registries, one for each kind of component. docs/extending/ describes their options and supplied values."""
+
+from framework.registry.registry import Entry as Entry
+from framework.registry.registry import Registry as Registry
+from framework.registry.registry import Supplied as Supplied
+
+
+def maker_name(part: str) -> str:
+    """Returns the name of the parameter by which a model gets the constructor of its MODEL.<part>."""
+    return f"make_{part.lower()}"
+
+
+TASKS = Registry("task", built_in=())
+NECKS = Registry("neck", built_in=("modeling.detectors.fpn",), supplied=("in_channels", "levels"))
+HEADS = Registry(
+    "head",
+    built_in=("modeling.detectors.dense_heads", "modeling.detectors.roi_heads"),
+    supplied=("in_channels", "num_outputs", "num_anchors", "pooled_size"),
+    options={"_for": ""},
+)
+# The keys under MODEL that choose a part of a detector.
+PARTS = {
+    "NECK": NECKS,
+    **dict.fromkeys(
+        ("RPN_HEAD", "ROI_BOX_HEAD", "ROI_MASK_HEAD", "ROI_KEYPOINT_HEAD", "RETINANET_HEAD", "FCOS_HEAD"), HEADS
+    ),
+}
+MODELS = Registry(
+    "model",
+    built_in=(
+        "modeling.classifiers.classifier",
+        "modeling.detectors.one_stage",
+        "modeling.detectors.rcnn",
+        "modeling.classifiers.small_cnns",
+    ),
+    supplied=("num_classes", "classes", "num_keypoints", "detections_per_image", "backbone", *map(maker_name, PARTS)),
+    options={"task": "classification", "channels_last": False, "masks": False, "keypoints": False},
+)
+BACKBONES = Registry("backbone", built_in=("modeling.backbones.resnet", "modeling.backbones.timm_backbone"))
+DATASETS = Registry(
+    "dataset",
+    built_in=(
+        "tasks.classification.dataset",
+        "tasks.classification.coco_first_label",
+        "tasks.detection.dataset",
+        "tasks.classification.cifar10",
+        "tasks.classification.mnist",
+        "data.datasets.shapes",
+    ),
+    supplied=("root", "training_classes"),
+    options={"folder": "", "_supplied": (), "_replaces_root": ""},
+)
+READERS = Registry(
+    "reader",
+    built_in=tuple(
+        f"annotations.readers.{name}"
+        for name in (
+            *(
+                "coco.reader",
+                "voc",
+                "yolo",
+                "class_folders",
+                "table",
+                "labelme",
+                "cvat",
+                "label_studio",
+                "via",
+                "createml",
+            ),
+            *("box_table", "dota", "metadata_jsonl", "parquet", "webdataset"),
+        )
+    ),
+    supplied=("data",),
+    # `_watches`: it reads every file through its DataFolder. `_is_fallback`: it is tried only if no other fits.
+    options={"task": "classification", "version": 1, "_watches": False, "_is_fallback": False},
+)
+TRANSFORMS = Registry(
+    "transform",
+    built_in=("data.transforms.geometric", "data.transforms.photo"),
+    supplied=("input_size", "short_sides", "longest_side", "mirrored_labels"),
+    # `_size`: the image comes out with the "same" size, or a "fixed" one. `_outlines`: it takes masks as Outlines.
+    options={"_size": "", "_outlines": False},
+    called_with=("sample",),
+)
+BATCH_TRANSFORMS = Registry(
+    "batch transform",
+    built_in=("data.transforms.batched",),
+    supplied=("input_size",),
+    called_with=("images", "draws"),
+)
+OPTIMIZERS = Registry(
+    "optimizer",
+    built_in=("solver.optimizers", "solver.layerwise", "solver.apex"),
+    supplied=("params", "lr", "weight_decay"),
+)
+LR_SCHEDULERS = Registry(
+    "schedule",
+    built_in=("solver.schedules",),
+    supplied=("optimizer", "max_iters"),
+    called_with=("step", "length"),
+)
+STEPS = Registry(
+    "step function",
+    built_in=("engine.train_step", "engine.mixup"),
+    supplied=("num_classes", "classes", "device"),
+    from_keys={"pixel_mean": "MODEL.PIXEL_MEAN", "pixel_std": "MODEL.PIXEL_STD"},
+    called_with=("model", "batch"),
+)
+HOOKS = Registry(
+    "hook",
+    built_in=(
+        "hooks.checkpoint",
+        "hooks.early_stopping",
+        "hooks.evaluation",
+        "hooks.finite_guard",
+        "hooks.freeze",
+        "hooks.logger",
+        "hooks.ema",
+        "hooks.native_call",
+        "hooks.profiler",
+        "hooks.throughput",
+        "hooks.validation_loss",
+    ),
+    supplied=("output_dir", "classes"),
+    # What the default hooks alone are given. A plugin's `period` must keep its own default.
+    options={"_supplied": ()},
+)
+EVALUATORS = Registry(
+    "evaluator",
+    built_in=("tasks.classification.accuracy", "tasks.detection.coco_evaluator"),
+    supplied=("num_classes", "classes"),
+    options={"_supplied": ()},
+)
+
+REGISTRIES = {
+    "TASKS": TASKS,
+    "MODELS": MODELS,
+    "BACKBONES": BACKBONES,
+    "NECKS": NECKS,
+    "HEADS": HEADS,
+    "DATASETS": DATASETS,
+    "READERS": READERS,
+    "TRANSFORMS": TRANSFORMS,
+    "BATCH_TRANSFORMS": BATCH_TRANSFORMS,
+    "OPTIMIZERS": OPTIMIZERS,
+    "LR_SCHEDULERS": LR_SCHEDULERS,
+    "STEPS": STEPS,
+    "HOOKS": HOOKS,
+    "EVALUATORS": EVALUATORS,
+}

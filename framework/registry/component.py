@@ -1,0 +1,156 @@
+"""Turning a config's `NAME` and `ARGS` into a call of a registered constructor."""
+
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
+from inspect import Parameter
+from pathlib import Path
+from typing import Any
+
+from framework.config.keys import flat_keys
+from framework.config.node import Config, make_choice
+from framework.config.values import guess, plain
+from framework.errors import UserError, suggest
+from framework.io.credentials import is_masked
+from framework.registry import Registry
+from framework.registry.signature import Signature
+
+# Supplied parameters that ARGS may not replace, since the rest of the run relies on their keys.
+_SET_BY_KEY = {
+    "num_classes": "MODEL.NUM_CLASSES",
+    "detections_per_image": "TEST.DETECTIONS_PER_IMAGE",
+    "lr": "SOLVER.BASE_LR",
+}
+
+
+def require_unmasked(value: Any, key: str) -> None:
+    """Refuses a value that has lost a secret or a path by being saved."""
+    if is_masked(value):
+        raise UserError(
+            f"{key} is needed, but it was saved masked, as {plain(value)!r}. Add it to the command: {key} VALUE"
+        )
+
+
+class Component:
+    """A config's choice from a registry, with its `ARGS` checked and converted. `built_in` passes over plugins.
+
+    Attributes:
+        args: the converted `ARGS`. A nested component is among them as a plain dict of its NAME and ARGS.
+        nested: for each parameter that takes components, those that it gets.
+        built: what `build` last returned.
+    """
+
+    def __init__(self, registry: Registry, choice: Config, built_in: bool = False) -> None:
+        self.registry, self.choice = registry, choice
+        entries = registry.entries(built_in)
+        if choice.NAME not in entries:
+            raise UserError(
+                f"{choice.where('NAME')}: no {registry.kind} is registered as {choice.NAME!r}. "
+                f"{suggest(choice.NAME, entries)} One of your own needs its file in PLUGINS."
+            )
+        self.entry = entries[choice.NAME]
+        self.signature = Signature(registry, self.entry)
+        if not self.signature.fits_call:
+            raise UserError(f"{self.entry.source}, {self}, has to start with ({', '.join(registry.called_with)}).")
+        self.built: Any = None
+        self.nested: dict[str, list[Component]] = {}
+        self.args = {str(name): self._check(str(name), value) for name, value in choice.ARGS.items()}
+        for name in self.signature.nested.keys() - self.args.keys():
+            if (default := self.signature.parameters[name].default) is not Parameter.empty:
+                self.args[name] = self._check(name, default)
+        self._require(self.signature.supplied)
+
+    def __str__(self) -> str:
+        return f"the {self.registry.kind} {self.entry.name!r}"
+
+    def takes(self, name: str) -> bool:
+        return name in self.signature.parameters
+
+    def walk(self) -> Iterator["Component"]:
+        """Yields this component, and then all that are nested in it."""
+        yield self
+        for components in self.nested.values():
+            for component in components:
+                yield from component.walk()
+
+    def build(self, cfg: Config | None = None, /, **supplied: Any) -> Any:
+        """Calls the constructor with `ARGS`, its nested components, and the supplied values that it asks for.
+
+        A value comes from `supplied`, or else from `cfg`. None leaves a parameter at the constructor's own default.
+        """
+        for name, value in self.choice.ARGS.items():
+            require_unmasked(value, self.choice.ARGS.key_of(name))
+        arguments = {}
+        for name in filter(self.takes, self.signature.supplied):
+            value = self._supplied_value(name, cfg, supplied)
+            if value is not None or (self.signature.supplied[name].key and cfg is not None and self._needs(name)):
+                is_text = isinstance(value, Path) and self.signature.annotation(name) in (str, str | None)
+                arguments[name] = str(value) if is_text else value
+        # What a provider gives replaces ARGS, as --data replaces a dataset's own root.
+        arguments |= {n: v for n, v in self.args.items() if n not in arguments or n not in self.registry.providers}
+        for name, components in self.nested.items():
+            built = [component.build(cfg, **supplied) for component in components]
+            arguments[name] = built if self.signature.nested[name][1] else built[0]
+        self._require(arguments)
+        target = self.entry.target
+        self.built = functools.partial(target, **arguments) if self.signature.is_bare_function else target(**arguments)
+        return self.built
+
+    def _supplied_value(self, name: str, cfg: Config | None, supplied: dict[str, Any]) -> Any:
+        mark = self.signature.supplied[name]
+        if name in supplied and (not mark.key or mark is self.registry.supplied.get(name)):
+            value = supplied[name]
+            return value(self) if isinstance(value, PerComponent) else value
+        if cfg is None:
+            return None
+        if not mark.key:
+            return self.registry.providers[name](cfg, self) if name in self.registry.providers else None
+        if mark.key not in (keys := flat_keys()):
+            raise UserError(f"{self.entry.source} asks for {mark.key}, which is not a key. {suggest(mark.key, keys)}")
+        return plain(cfg.at(mark.key))
+
+    def _check(self, name: str, value: Any) -> Any:
+        where = self.choice.ARGS.where(name)
+        if name in _SET_BY_KEY and name in self.signature.supplied and self.takes(name):
+            raise UserError(f"{where} cannot be given in ARGS. Set {_SET_BY_KEY[name]} instead.")
+        if not self.takes(name) and not self.signature.takes_any:
+            valid = [known for known in self.signature.parameters if known not in self.signature.supplied]
+            raise UserError(f"{where} is not an argument of {self}. {suggest(name, valid)}")
+        if name in self.signature.nested:
+            return self._nest(name, guess(value))
+        try:
+            return self.signature.convert(name, value)
+        except ValueError as error:
+            raise UserError(f"{where}: {error}") from None
+
+    def _nest(self, name: str, value: Any) -> Any:
+        """Adds a parameter's components to `nested`, and returns them as a config records them."""
+        (registry, is_list), key = self.signature.nested[name], self.choice.ARGS.key_of(name)
+        if value is None:
+            return None
+        items = value if is_list and isinstance(value, list | tuple) else [value]
+        origin = self.choice.ARGS.where(name).removesuffix(key).removesuffix(": ")
+        self.nested[name] = [
+            Component(registry, make_choice(item, f"{key}.{number}" if is_list else key, origin))
+            for number, item in enumerate(items)
+        ]
+        recorded = [{"NAME": each.entry.name, "ARGS": plain(each.args)} for each in self.nested[name]]
+        return recorded if is_list else recorded[0]
+
+    def _needs(self, name: str) -> bool:
+        return self.signature.parameters[name].default is Parameter.empty
+
+    def _require(self, supplied: Iterable[str]) -> None:
+        given = {*supplied, *self.args}
+        for name in filter(self._needs, self.signature.parameters):
+            if name not in given:
+                call = self.registry.called_with
+                is_plain = call and inspect.isfunction(self.entry.target) and not self.signature.is_bare_function
+                hint = f" A function that is itself the {self.registry.kind} starts with ({', '.join(call)})."
+                raise UserError(
+                    f"{self.choice.where('ARGS')} lacks `{name}`, which {self} needs.{hint if is_plain else ''}"
+                )
+
+
+class PerComponent(functools.partial[Any]):
+    """Wraps a supplied value that is worked out for each component: a function whose last argument is that."""

@@ -1,0 +1,93 @@
+"""A config as a run records it: with the defaults of its components' ARGS filled in, and its secrets masked."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from framework.config.node import Config, make_choice
+from framework.config.values import plain
+from framework.io.credentials import is_secret_name, mask_secrets
+from framework.registry import (
+    BACKBONES,
+    BATCH_TRANSFORMS,
+    DATASETS,
+    EVALUATORS,
+    HOOKS,
+    LR_SCHEDULERS,
+    MODELS,
+    OPTIMIZERS,
+    PARTS,
+    STEPS,
+    TRANSFORMS,
+    Registry,
+    maker_name,
+)
+from framework.registry.signature import Signature
+
+
+def choices_of(cfg: Config) -> Iterator[tuple[Registry, Config]]:
+    """Yields each component that a config names, with its registry."""
+    uses = [
+        (MODELS, [cfg.MODEL]),
+        (BACKBONES, [cfg.MODEL.BACKBONE]),
+        *((registry, [cfg.MODEL[key]]) for key, registry in PARTS.items()),
+        (DATASETS, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]),
+        (TRANSFORMS, [*cfg.INPUT.TRAIN_TRANSFORMS, *cfg.INPUT.TEST_TRANSFORMS]),
+        (BATCH_TRANSFORMS, cfg.INPUT.BATCH_TRANSFORMS),
+        (OPTIMIZERS, [cfg.SOLVER.OPTIMIZER]),
+        (LR_SCHEDULERS, [cfg.SOLVER.LR_SCHEDULER]),
+        (STEPS, [cfg.SOLVER.STEP]),
+        (EVALUATORS, cfg.TEST.EVALUATORS),
+        (HOOKS, cfg.HOOKS),
+    ]
+    return ((registry, choice) for registry, choices in uses for choice in choices)
+
+
+def recorded_config(cfg: Config) -> dict[str, Any]:
+    """Returns the config as plain values. Those of its components that are not registered are left as they are."""
+    cfg = cfg.thawed()
+    model = _signature(MODELS, cfg.MODEL)
+    parts = {"backbone": cfg.MODEL.BACKBONE} | {maker_name(key): cfg.MODEL[key] for key in PARTS}
+    unused = [id(part) for name, part in parts.items() if not (model and name in model.parameters)]
+    for registry, choice in choices_of(cfg):
+        if id(choice) not in unused:
+            _fill_defaults(registry, choice)
+    return mask_secrets(cfg.to_dict())
+
+
+def _fill_defaults(registry: Registry, choice: Config) -> Config:
+    """Adds the default ARGS to `choice`, and to the components nested in it, and returns it."""
+    if (signature := _signature(registry, choice)) is None:
+        return choice
+    for name, value in signature.defaults().items():
+        # A default in the source is no secret, and once masked it would have to be given.
+        if name not in choice.ARGS and not (is_secret_name(name) and isinstance(value, str)):
+            choice.ARGS[name] = value
+    for name, (inner, is_list) in signature.nested.items():
+        if (value := plain(choice.ARGS.get(name))) is not None:
+            items = value if isinstance(value, list) else [value]
+            filled = [plain(_fill_defaults(inner, make_choice(item, name))) for item in items]
+            choice.ARGS[name] = filled if is_list else filled[0]
+    return choice
+
+
+def dropped_arguments(cfg: Config) -> Iterator[str]:
+    """Yields a line for each component whose new NAME has dropped ARGS that it would have taken."""
+    for registry, choice in choices_of(cfg):
+        if choice.dropped_args and (signature := _signature(registry, choice)):
+            defaults = signature.defaults()
+            lost = {
+                name: value
+                for name, value in choice.dropped_args.items()
+                if name in signature.parameters and name not in choice.ARGS and defaults.get(name) != value
+            }
+            if lost:
+                listed = ", ".join(f"{name}: {value}" for name, value in mask_secrets(lost).items())
+                yield (
+                    f"{choice.where('NAME')} is now {choice.NAME!r}, which drops the ARGS {{{listed}}}. "
+                    "It takes those too: to keep them, give them again."
+                )
+
+
+def _signature(registry: Registry, choice: Config) -> Signature | None:
+    entry = registry.entries().get(choice.NAME)
+    return Signature(registry, entry) if entry else None

@@ -1,0 +1,116 @@
+"""Reading a registered component's parameters."""
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Any
+
+from framework.config.values import convert, guess, plain
+from framework.registry import Entry, Registry, Supplied
+
+
+class Signature:
+    """Describes a registered component's parameters, as a config sees them.
+
+    Attributes:
+        supplied: the parameters that the framework fills in, by name.
+        nested: the parameters that take other components, each with their registry and whether it takes a list.
+        takes_any: the component accepts arguments that it does not list.
+        is_bare_function: the function is itself the component, and does not construct one.
+    """
+
+    def __init__(self, registry: Registry, entry: Entry) -> None:
+        self._target = entry.target
+        parameters = list(inspect.signature(entry.target).parameters.values())
+        call = registry.called_with
+        self.is_bare_function = inspect.isfunction(entry.target) and any(
+            first.name == name for first, name in zip(parameters[:1], call, strict=False)
+        )
+        # In `def decay(step, gamma=0.9)`, the call would pass the run's length as gamma.
+        self.fits_call = not self.is_bare_function or len(call) == sum(
+            p.name == name or p.default is Parameter.empty for p, name in zip(parameters, call, strict=False)
+        )
+        if self.is_bare_function:
+            parameters = parameters[len(call) :]
+        # nn.Module's own (*args, **kwargs), which a class without a constructor inherits, accepts nothing.
+        # It is told by the class that defines it, since torch.compile replaces the function itself.
+        owner = next((kind for kind in getattr(entry.target, "__mro__", ()) if "__init__" in vars(kind)), object)
+        inherits = (owner.__module__, owner.__name__) == ("torch.nn.modules.module", "Module")
+        self.takes_any = not inherits and any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
+        self.parameters = {
+            p.name: p for p in parameters if p.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+        }
+        if self.takes_any and (base := _built_in_base(registry, entry.target)):
+            # Its **kwargs are for the base class, which would otherwise go without its hold-out, say.
+            inherited = Signature(registry, base)
+            self.parameters = {
+                n: p for n, p in inherited.parameters.items() if n in inherited.supplied
+            } | self.parameters
+
+        self.supplied: dict[str, Supplied] = registry.supplied | {
+            name: Supplied() for name in entry.options.get("_supplied", ())
+        }
+        self.nested: dict[str, tuple[Registry, bool]] = {}
+        for name in self.parameters:
+            for mark, is_list in _marks(self.annotation(name, with_marks=True)):
+                if isinstance(mark, Registry):
+                    self.nested[name] = mark, is_list
+                elif mark is Supplied or isinstance(mark, Supplied):
+                    self.supplied[name] = Supplied(mark.key)
+
+    def annotation(self, name: str, with_marks: bool = False) -> Any:
+        """Returns a parameter's type: `Any` if it has none, or one that is imported only for type checkers."""
+        written = self.parameters[name].annotation if name in self.parameters else Parameter.empty
+        if written is Parameter.empty:
+            return Any
+        scope = getattr(sys.modules.get(self._target.__module__), "__dict__", {})
+        try:
+            holder = SimpleNamespace(__annotations__={name: written})
+            return typing.get_type_hints(holder, scope, include_extras=with_marks)[name]
+        except (NameError, AttributeError, SyntaxError, TypeError):
+            return Any
+
+    def defaults(self) -> dict[str, Any]:
+        """Returns the defaults that ARGS could replace, of those that a config gives back unchanged."""
+        defaults = {}
+        for name, parameter in self.parameters.items():
+            with suppress(ValueError, RuntimeError):
+                if name not in self.supplied and parameter.default is not Parameter.empty:
+                    value = plain(parameter.default)
+                    if name in self.nested or self.convert(name, value) == parameter.default:
+                        defaults[name] = value
+        return defaults
+
+    def convert(self, name: str, value: Any) -> Any:
+        """Returns a config's value as the parameter's type. It raises a ValueError if the value does not fit."""
+        annotation = self.annotation(name)
+        default = self.parameters[name].default if name in self.parameters else Parameter.empty
+        if default is None and guess(value) is None:
+            return None
+        # A default is only a hint: `weight_decay=0` takes floats too.
+        if annotation is Any and type(default) in (bool, int, float, str, tuple):
+            with suppress(ValueError):
+                return convert(value, type(default))
+        return convert(value, annotation)
+
+
+def _built_in_base(registry: Registry, target: Callable[..., Any]) -> Entry | None:
+    by_class = {entry.target: entry for entry in registry.entries(only_built_in=True).values()}
+    return next((by_class[base] for base in getattr(target, "__mro__", ())[1:] if base in by_class), None)
+
+
+def _marks(annotation: Any, is_list: bool = False) -> Iterator[tuple[Any, bool]]:
+    """Yields the metadata of each `Annotated` in a type, and whether it is on a list or inside one."""
+    is_list = is_list or _is_list(annotation)
+    yield from ((mark, is_list) for mark in getattr(annotation, "__metadata__", ()))
+    for inner in typing.get_args(annotation):
+        yield from _marks(inner, is_list)
+
+
+def _is_list(annotation: Any) -> bool:
+    bare = annotation.__origin__ if hasattr(annotation, "__metadata__") else annotation
+    return (typing.get_origin(bare) or bare) in (list, tuple, typing.get_origin(typing.Sequence))

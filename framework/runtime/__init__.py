@@ -1,0 +1,1 @@
+"""The process itself: its log, signals, random seeds and memory."""

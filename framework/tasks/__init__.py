@@ -1,0 +1,1 @@
+"""The `Task` base class, and the built-in tasks."""

@@ -1,0 +1,46 @@
+"""The built-in dataset for classifiers."""
+
+from pathlib import Path
+
+from framework.annotations.builder import Wanted
+from framework.annotations.ground_truth import Labels
+from framework.annotations.holdout import Split
+from framework.annotations.label_counts import require_one_label
+from framework.annotations.layouts import recognise
+from framework.data.datasets.indexed import SUPPLIED, IndexedDataset
+from framework.errors import UserError
+from framework.registry import DATASETS
+from framework.runtime.log import logger
+
+
+@DATASETS.register("classification", _supplied=SUPPLIED)
+class ClassificationDataset(IndexedDataset):
+    """An image and its class: a split of a folder in any layout of classes."""
+
+    def __init__(
+        self,
+        root: Path,
+        split: str = "train",
+        images: Path | None = None,
+        holdout: float = 0.0,
+        seed: int = 0,
+        earlier: Split | None = None,
+        layout: str = "",
+    ) -> None:
+        found = recognise(root, "classification", layout)
+        if found.detects:
+            raise UserError(
+                f"{root} has boxes, in the layout {found.entry.name}, and no class for each image. "
+                "Choose a detector's recipe, such as fcos_r18_small."
+            )
+        super().__init__(found, split, Wanted(shapes=False, images=images), holdout, seed, earlier)
+        require_one_label(self.index)
+        labels = Labels(self.index)
+        self.classes, self.labels = labels.classes, labels.labels
+        logger.info(f"{self.index.source}: {len(self):,} images.")
+
+    def target(self, position: int) -> int:
+        return int(self.labels[position])
+
+    def labels_of(self, position: int) -> list[int]:
+        return [int(self.labels[position])]

@@ -1,0 +1,1 @@
+"""Detection: boxes, with masks or keypoints."""

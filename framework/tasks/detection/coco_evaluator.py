@@ -1,0 +1,131 @@
+"""The detection evaluator."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from framework.annotations.boxes import from_corners
+from framework.annotations.ground_truth import Truth
+from framework.annotations.keypoints import oks_sigmas
+from framework.annotations.readers.coco.fields import Record
+from framework.data.datasets.joined import Dataset
+from framework.errors import UserError, some_of
+from framework.evaluation.coco.metrics import Scorer
+from framework.io.files import write_text
+from framework.registry import EVALUATORS
+from framework.runtime.log import logger
+from framework.tasks.build import Task
+from framework.tasks.detection.dataset import DetectionDataset
+from framework.tasks.detection.postprocess import Detections
+
+_KEY_OF_KIND = {"segm": "masks", "keypoints": "keypoints"}
+
+
+@EVALUATORS.register("coco", _supplied=("test_set", "task", "results_folder", "cap", "sigmas"))
+class CocoEvaluator:
+    """COCO's AP and AR for boxes, masks and keypoints. It also writes the detections in COCO's results format."""
+
+    def __init__(
+        self, test_set: Dataset, task: Task, results_folder: Path, sigmas: Sequence[float], cap: int | None = None
+    ) -> None:
+        self._folder, self._keypoint_names = results_folder, test_set.vocabulary.keypoints
+        self._source = source if isinstance(source := test_set.parts[0].samples, DetectionDataset) else None
+        self._ids = _category_ids(test_set, self._source)
+        self._scorer = Scorer(
+            test_set.classes,
+            {category_id: label for label, category_id in enumerate(self._ids) if category_id is not None},
+            cap,
+            oks_sigmas(self._keypoint_names, sigmas, "TEST.KEYPOINT_OKS_SIGMAS") if task.keypoints else (),
+        )
+        # The first is the task's headline.
+        kinds = ["keypoints"] * task.keypoints + ["segm"] * task.masks + ["bbox"]
+        self._records: dict[str, list[Record]] = {kind: [] for kind in kinds}
+        self._truths: list[Truth] = []
+        self._unscored: set[str] = set()
+        self._is_annotated = self._source is None or self._source.is_annotated
+        self.metrics = [name for kind in kinds for name in self._scorer.names(kind)] if self._is_annotated else []
+        self.higher_is_better = self.metrics
+
+    def announce(self) -> None:
+        """Says, before the run, how it will be scored."""
+        if self._scorer.sigmas:
+            pairs = zip(self._keypoint_names, self._scorer.sigmas, strict=True)
+            shown = ", ".join(f"{name} {sigma:g}" for name, sigma in pairs)
+            logger.info(f"Keypoints are scored with these sigmas, which TEST.KEYPOINT_OKS_SIGMAS sets: {shown}.")
+        lacking = [repr(name) for name, key in zip(self._scorer.classes, self._ids, strict=True) if key is None]
+        if lacking and self._source and not self._is_annotated:
+            problem = (
+                f"{self._source.index.source} has no category for {len(lacking)} of the model's classes, so their "
+                f"detections cannot be written: {some_of(lacking)}. It has {some_of(map(repr, self._source.classes))}."
+            )
+            if len(lacking) == len(self._ids):
+                raise UserError(problem)
+            logger.warning(problem)
+        if self._source:
+            self._warn_of_crowding([len(self._source.labels_of(position)) for position in range(len(self._source))])
+
+    def process(self, predictions: list[Detections], targets: list[dict[str, Any]]) -> None:
+        for found, target in zip(predictions, targets, strict=True):
+            self._truths.append(
+                {key: value.numpy().copy() if hasattr(value, "numpy") else value for key, value in target.items()}
+            )
+            self._unscored |= {key for kind, key in _KEY_OF_KIND.items() if key in found and kind not in self._records}
+            heads = [
+                {"image_id": target["image_id"], "category_id": self._ids[label], "score": score}
+                for label, score in zip(found["labels"].tolist(), found["scores"].tolist(), strict=True)
+            ]
+            for kind, records in self._records.items():
+                bodies = self._bodies(found, kind) if heads else []
+                records += [
+                    head | body for head, body in zip(heads, bodies, strict=True) if head["category_id"] is not None
+                ]
+
+    def compute(self) -> dict[str, float | None]:
+        for image_id, count in Counter(str(truth["image_id"]) for truth in self._truths).most_common(1):
+            if count > 1:
+                raise UserError(f"DATASETS.TEST: {count} images have the image_id {image_id}. Give each its own.")
+        for key in sorted(self._unscored):
+            logger.warning(f"The model predicts {key}, which are scored only with MODEL.{key[:-1].upper()}_ON true.")
+        if self._source is None:
+            self._warn_of_crowding([int((~truth["iscrowd"]).sum()) for truth in self._truths])
+        results: dict[str, float | None] = {}
+        for kind, records in self._records.items():
+            file = self._folder / f"detections_{kind}.json"
+            write_text(file, json.dumps(records) + "\n")
+            if self._is_annotated:
+                results |= self._scorer.score(self._truths, records, kind)
+            else:
+                logger.info(f"The test set has no annotations to score against. Its detections are in {file}")
+        return results
+
+    def _warn_of_crowding(self, counts: list[int]) -> None:
+        if warning := self._scorer.crowding(counts, next(iter(self._records)), "TEST.DETECTIONS_PER_IMAGE"):
+            logger.warning(f"DATASETS.TEST: {warning}")
+
+    def _bodies(self, found: Detections, kind: str) -> list[Record]:
+        if kind == "bbox":
+            corners = found["boxes"].double().numpy()
+            return [{"bbox": box} for box in from_corners(corners).round(3).tolist()]
+        key = _KEY_OF_KIND[kind]
+        if key not in found:
+            raise UserError(f"MODEL.{key[:-1].upper()}_ON is true, but the model predicts no `{key}`.")
+        if kind == "segm":
+            return [{"segmentation": mask} for mask in found["masks"]]
+        if found["keypoints"].shape[1:] != (len(self._keypoint_names), 3):
+            raise UserError(
+                f"The data has {len(self._keypoint_names)} keypoints, but the model's have the shape "
+                f"{tuple(found['keypoints'].shape)}."
+            )
+        return [{"keypoints": points} for points in found["keypoints"].double().flatten(1).numpy().round(3).tolist()]
+
+
+def _category_ids(test_set: Dataset, source: DetectionDataset | None) -> list[int | None]:
+    """For each of the model's labels. A class that the file does not declare has no id, and no objects to find."""
+    if source is None:
+        return list(range(len(test_set.classes)))
+    by_name = dict(zip(source.classes, source.truth.category_ids, strict=True))
+    if not by_name:  # a Pascal VOC split with no objects, numbered as one with all of them would be
+        by_name = {name: number for number, name in enumerate(sorted(test_set.classes), 1)}
+    return [by_name.get(name) for name in test_set.classes]

@@ -1,0 +1,94 @@
+"""The built-in dataset for detectors."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from framework.annotations.builder import Wanted
+from framework.annotations.ground_truth import GroundTruth
+from framework.annotations.holdout import Split
+from framework.annotations.layouts import recognise
+from framework.annotations.repairs import clipped_corners
+from framework.data.datasets.indexed import SUPPLIED, IndexedDataset
+from framework.data.transforms.outlines import Outlines
+from framework.errors import UserError
+from framework.registry import DATASETS
+from framework.runtime.log import logger
+
+
+@DATASETS.register(
+    "detection", folder="coco", _supplied=("with_masks", "with_keypoints", *SUPPLIED), _replaces_root="annotations"
+)
+class DetectionDataset(IndexedDataset):
+    """Boxes, masks and keypoints: a split of a folder in any layout of boxes, or one file as `annotations`."""
+
+    def __init__(
+        self,
+        root: Path,
+        split: str = "train",
+        annotations: Path | None = None,
+        images: Path | None = None,
+        crowd_as_instances: bool = False,
+        with_masks: bool = False,
+        with_keypoints: bool = False,
+        holdout: float = 0.0,
+        seed: int = 0,
+        earlier: Split | None = None,
+        layout: str = "",
+    ) -> None:
+        if images and not images.is_dir():
+            raise UserError(f"There is no image folder {images}.")
+        if annotations and not annotations.is_file():
+            raise UserError(f"There is no annotation file {annotations}.")
+        found = recognise(annotations or root, "detection", "" if annotations else layout)
+        if not found.detects:
+            raise UserError(
+                f"{annotations or root} has a class for each image, in the layout {found.entry.name}, and no boxes. "
+                "Choose a classifier's recipe, such as classify_r18."
+            )
+        if annotations and found.is_unsplit:
+            if split not in ("train", "val"):  # those two may be left over from a recipe
+                raise UserError(
+                    f"The split {split!r} is asked for, but `annotations` names the file {annotations}. Keep one."
+                )
+            split = "all"
+        super().__init__(
+            found, split, Wanted(True, with_masks, with_keypoints, crowd_as_instances, images), holdout, seed, earlier
+        )
+        index = self.index
+        self.truth = GroundTruth(self.index)
+        self.classes, self.labels = self.truth.classes, self.truth.labels
+        self.keypoint_names = self.truth.shapes.keypoint_names
+        self._has_keypoints = with_keypoints
+        self.is_annotated = bool(len(self.truth.labels))
+        if self.is_annotated and with_masks and not self.truth.has_masks:
+            raise UserError(f"{index.source} has no masks, which the model needs. Choose a model for boxes.")
+        if self.is_annotated and with_keypoints and not self.truth.has_keypoints:
+            raise UserError(f"{index.source} has no keypoints, which the model needs. Choose a model for boxes.")
+        logger.info(f"{index.source}: {len(index):,} images, with {len(self.truth.labels):,} objects.")
+
+    def target(self, position: int) -> dict[str, Any]:
+        """Returns an image's objects, without crowd regions. Its masks are Outlines, yet to be rasterised."""
+        shapes, rows, size = self.truth.shapes, self.index.rows(position), self.size_of(position)
+        kept = ~shapes.crowd[rows]
+        target: dict[str, Any] = {
+            "boxes": torch.from_numpy(clipped_corners(shapes.boxes[rows][kept], np.array(size))).float(),
+            "labels": torch.from_numpy(self.truth.labels[rows][kept]),
+        }
+        if shapes.masks is not None:
+            masks = [mask for mask, keep in zip(self.truth.packed_masks(position), kept, strict=True) if keep]
+            target["masks"] = Outlines.of_image(masks, size)
+        if shapes.keypoints is not None:
+            target["keypoints"] = torch.from_numpy(shapes.keypoints[rows][kept]).float()
+        elif self._has_keypoints:
+            target["keypoints"] = torch.zeros(0, len(self.keypoint_names), 3)
+        return target
+
+    def size_of(self, position: int) -> tuple[int, int]:
+        return self.truth.size(position)
+
+    def labels_of(self, position: int) -> list[int]:
+        rows = self.index.rows(position)
+        return self.truth.labels[rows][~self.truth.shapes.crowd[rows]].tolist()
