@@ -1,0 +1,128 @@
+"""The `Task` base class: what the loader, the engine, evaluation and the commands ask about a kind of problem."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from framework.errors import UserError
+from framework.structures import map_tensors, to_cpu
+from framework.tasks.collate import Sample, collate_targets, select_rows, stack_images
+from framework.tasks.commands import TaskCommands
+from framework.tasks.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    """Describes the sample that a task is preparing.
+
+    Attributes:
+        mode: `train` if the model will get the target, `test` if evaluators will, and `predict` if there is none.
+        size: the image's (height, width) before the transforms.
+        dataset, index: the registered dataset that gave the sample, and its index there. None and 0 in `predict`.
+        target: the target as that dataset gave it.
+        label_map: the model's label for each of that dataset's own, or None if they are the same.
+    """
+
+    mode: Literal["train", "test", "predict"]
+    size: tuple[int, int]
+    dataset: Any = None
+    index: int = 0
+    target: Any = None
+    label_map: Tensor | None = None
+
+
+class Task(TaskCommands):
+    """Defines how a kind of problem's samples become batches, and how a model's outputs become predictions.
+
+    As it is, this class serves any problem whose target is a number, a tensor or a dict of those. A subclass overrides
+    what differs. The methods are called in this order:
+
+        sample = before_transforms(dataset[index], info)       # in a worker process
+        for transform in transforms:
+            sample = apply_transform(transform, sample)
+        sample = after_transforms(sample, info)
+        images, targets = collate(samples, training)
+        losses = model(*split(images, targets, rows))          # in training, for each micro-batch
+        outputs = forward(model, images)                       # in evaluation
+        predictions, targets = postprocess(outputs, images, targets)
+
+    Attributes:
+        evaluators: the default of TEST.EVALUATORS.
+        dataset: the registered dataset that reads `--data` where the config's own cannot, if there is one.
+        needs_classes: a dataset without `classes` is refused.
+        fields: the parts of a target that the built-in datasets are to give, of `boxes`, `labels`, `masks` and
+            `keypoints`.
+        has_spatial_targets: whether targets follow the image through geometric transforms. Such an image is always
+            decoded at its full size, and cannot go through INPUT.BATCH_TRANSFORMS. With None, they do if they hold a
+            `tv_tensors` value.
+        has_variable_shapes: the tensors in a training step may have other shapes each time, so cuDNN's choice of
+            kernels is not worth tuning unless the transforms end at a fixed size.
+        name: the name that it is registered under. The framework sets it.
+        vocabulary: the model's `classes` and `keypoints`. The framework sets it once it has read the data.
+    """
+
+    evaluators: Sequence[str] = ()
+    dataset: str = ""
+    needs_classes: bool = False
+    fields: Collection[str] = ()
+    has_spatial_targets: bool | None = None
+    has_variable_shapes: bool = False
+    name: str = ""
+    vocabulary: Vocabulary = Vocabulary()
+
+    @property
+    def classes(self) -> list[str]:
+        """The model's class names, by label."""
+        return self.vocabulary.classes
+
+    def prepare_training(self) -> None:
+        """Checks or logs the task's settings, once a process, before the first training sample is loaded."""
+
+    def relabel(self, target: Any, label_map: Tensor) -> Any:
+        """Returns `target` with each label `k` replaced by `label_map[k]`.
+
+        It joins datasets whose classes differ, and swaps left and right classes in a flip.
+        """
+        raise UserError(
+            f"the task {self.name!r} has no method `relabel`, which datasets with different `classes` need, as do "
+            "classes that change places in a flip. INPUT.CLASS_FLIP_PAIRS [] turns the latter off."
+        )
+
+    def batch_groups(self, sizes: Callable[[], list[Any]], training: bool) -> Sequence[Hashable] | None:
+        """Returns a key for each sample, where only those with equal keys are to share a batch, or None if all may.
+
+        `sizes()` gives each image's (height, width), or None where its dataset has no `size_of`. Training keys are
+        integers, and what is left over of each shares a batch. In evaluation, a sample whose key is None is alone.
+        """
+        return None
+
+    def before_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
+        """Returns the (image, target) that the first transform gets. The image is a (C, H, W) `tv_tensors.Image`."""
+        return sample
+
+    def apply_transform(self, transform: Callable[[Sample], Sample], sample: Sample) -> Sample:
+        """Calls one transform. Its registration's options are in `transform.options`."""
+        return transform(sample)
+
+    def after_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
+        """Returns the (image, target) to collate. A UserError that is raised here gets the sample's name."""
+        return sample
+
+    def collate(self, samples: Sequence[Sample], training: bool) -> tuple[Any, Any]:
+        """Joins samples into (N, C, H, W) images, or a tuple of those for views, and their stacked targets."""
+        images, targets = zip(*samples, strict=True)
+        return stack_images(images), collate_targets(targets)
+
+    def split(self, images: Any, targets: Any, rows: slice) -> tuple[Any, Any]:
+        """Returns the micro-batch that holds some `rows` of a batch, for gradient accumulation."""
+        return select_rows(images, targets, rows)
+
+    def forward(self, model: nn.Module, images: Any) -> Any:
+        """Calls the model in evaluation, inside autocast and without gradients."""
+        return model(images)
+
+    def postprocess(self, outputs: Any, images: Any, targets: Any) -> tuple[Any, Any]:
+        """Returns the (predictions, targets) that evaluators get, on the CPU. The arguments are on the device."""
+        return map_tensors(to_cpu, (outputs, targets))
