@@ -27,7 +27,7 @@ class Layout:
     stamps: Stamps
 
     @property
-    def detects(self) -> bool:
+    def has_objects(self) -> bool:
         return self.entry.options["task"] == "detection"
 
     @property
@@ -106,14 +106,12 @@ def recognise(path: Path, task: str | None = None, name: str = "") -> Layout:
         of_task = [each for each in entries.values() if each.options["task"] == wanted]
         # A tool's own files often stay beside the COCO, VOC or YOLO that was made from them, and that is what counts.
         for is_fallback in (False, True):
-            layouts = layouts or _fitting(
-                data, [each for each in of_task if each.options["_is_fallback"] == is_fallback]
-            )
+            layouts = layouts or _fitting(data, [each for each in of_task if each.options["fallback"] == is_fallback])
         if not name:
             objections += filter(None, (getattr(each.reader, "objection", None) for each in layouts))
             layouts = [each for each in layouts if not getattr(each.reader, "objection", None)]
     # Splits of boxes beside class folders are two readings, and only a detector's recipe has chosen one.
-    if objections and (not layouts or (layouts[0].detects and task != "detection")):
+    if objections and (not layouts or (layouts[0].has_objects and task != "detection")):
         raise UserError(_describe_objection(objections[0], layouts))
     if len(layouts) > 1:
         found = [f"  {each.entry.name}: {some_of(dict.fromkeys(each.splits.values()), 3)}" for each in layouts]

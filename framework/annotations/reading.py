@@ -38,7 +38,7 @@ def read_split(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None
     """From the cache if that is current. There is no index only where there are errors."""
     data, entry = layout.data, layout.entry
     data.stamps = dict(layout.stamps)
-    if not entry.options["_watches"]:
+    if not entry.options["tracks_files"]:
         # A plugin may read files as it likes, and its author may forget its version.
         for folder, listing in data.walk(data.root):
             for name in listing.others:
@@ -59,7 +59,7 @@ def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Fin
     with findings.collecting(), collector_paused():
         index = layout.reader.read(split, builder)
         has_ids = index is not None  # only COCO's reader makes its own index, and there each object has an id
-        index = index or builder.finish(layout.detects)
+        index = index or builder.finish(layout.has_objects)
         missing: set[int] = set()
         if not index.packs:
             index, missing = with_images_located(index, layout.data, split, wanted.images, findings)
@@ -70,7 +70,7 @@ def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Fin
                 index = as_corners_if_they_are(index, _training_had_corners(layout, split, wanted), findings)
             index = repaired(index, wanted.crowd_as_instances, CROWD_OPTION, findings)
             index = with_repeats_counted(index, not has_ids, findings)
-        elif not layout.detects and (separator := tag_separator(list(index.categories.values()), "label")):
+        elif not layout.has_objects and (separator := tag_separator(list(index.categories.values()), "label")):
             findings.repair(
                 f"{index.source}: its class names look like tags joined by {separator!r}, and each is one class."
             )

@@ -101,7 +101,7 @@ def _as_text(report: "DataReport", path: Path) -> list[str]:
     if report.layout and report.splits:
         lines += [f"{path}: layout {report.layout.entry.name}, {len(report.classes):,} classes", ""]
         rows = [["", *report.splits], ["images", *(f"{len(index):,}" for index in report.splits.values())]]
-        if report.layout.detects:
+        if report.layout.has_objects:
             rows.append(["objects", *(f"{len(index.category_ids):,}" for index in report.splits.values())])
         for name in report.classes[:_MOST_CLASSES]:
             shown = name if name.isprintable() else repr(name)

@@ -71,8 +71,13 @@ READERS = Registry(
         )
     ),
     supplied=("data",),
-    # `_watches`: it reads every file through its DataFolder. `_is_fallback`: it is tried only if no other fits.
-    options={"task": "classification", "version": 1, "_watches": False, "_is_fallback": False},
+    options={
+        "task": "classification",
+        "version": 1,
+        "tracks_files": False,
+        "fallback": False,
+        "keeps_duplicates": False,
+    },
 )
 TRANSFORMS = Registry(
     "transform",

@@ -46,12 +46,12 @@ def check_data(path: Path, cfg: Config, has_model: bool, decode: bool) -> DataRe
     with findings.collecting():
         wanted_task = "classification" if task and not task.detects else "detection"
         report.layout = layout = recognise(path, wanted_task, cfg.DATASETS.FORMAT)
-        if layout.detects and not (task or cfg.DATASETS.FORMAT):
+        if layout.has_objects and not (task or cfg.DATASETS.FORMAT):
             refuse_two_readings(layout)
         arguments = cfg.DATASETS.TRAIN[0].ARGS if cfg.DATASETS.TRAIN else {}
         wanted = Wanted(
-            shapes=layout.detects,
-            masks=task.masks if task else layout.detects,
+            shapes=layout.has_objects,
+            masks=task.masks if task else layout.has_objects,
             keypoints=bool(task and task.keypoints),
             crowd_as_instances=bool(arguments.get("crowd_as_instances")),
             images=Path(arguments["images"]) if arguments.get("images") else None,
@@ -62,7 +62,7 @@ def check_data(path: Path, cfg: Config, has_model: bool, decode: bool) -> DataRe
                 report.splits[name] = index
                 report.counts[name] = Counter(labels.classes[label] for label in labels.labels.tolist())
                 report.classes = list(dict.fromkeys([*report.classes, *labels.classes]))
-                if not layout.detects and (tags := describe_tags(index)):
+                if not layout.has_objects and (tags := describe_tags(index)):
                     with findings.collecting():
                         require_one_label(index) if task else findings.note(tags)
         cfg = cfg.clone()

@@ -30,7 +30,7 @@ _OPTIONAL = {
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-@READERS.register("box_table", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("box_table", task="detection", tracks_files=True, fallback=True)
 class BoxTable(PageReader):
     """a CSV or TSV file with the columns `filename`, `class`, `xmin`, `ymin`, `xmax` and `ymax`, or Open Images'"""
 

@@ -16,7 +16,7 @@ from framework.registry import READERS
 _PARTS = {"images", "jpegimages", "imgs", "labels", "masks", "annotations", "segmentationclass", "segmentationobject"}
 
 
-@READERS.register("folders", task="classification", _watches=True)
+@READERS.register("folders", task="classification", tracks_files=True)
 class ClassFolders:
     """a folder of images for each class, at the top or in train/ and val/"""
 

@@ -32,7 +32,7 @@ class _Record(msgspec.Struct):
     annotation: list[_Object] = []
 
 
-@READERS.register("createml", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("createml", task="detection", tracks_files=True, fallback=True)
 class CreateMl(PageReader):
     """Create ML's JSON, with `coordinates`"""
 

@@ -15,7 +15,7 @@ from framework.registry import READERS
 _WITHOUT_BOX = ("polyline", "points", "skeleton", "cuboid", "tag")
 
 
-@READERS.register("cvat", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("cvat", task="detection", tracks_files=True, fallback=True)
 class Cvat(PageReader):
     """CVAT's annotations.xml, for images"""
 

@@ -11,7 +11,7 @@ from framework.registry import READERS
 _HEADER_KEYS = ("imagesource:", "gsd:", "acquisition")
 
 
-@READERS.register("dota", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("dota", task="detection", tracks_files=True, fallback=True)
 class Dota(PageReader):
     """DOTA's text file for each image, in labelTxt/"""
 

@@ -52,7 +52,7 @@ class _Task(msgspec.Struct):
     annotations: list[_Annotation] = []
 
 
-@READERS.register("label_studio", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("label_studio", task="detection", tracks_files=True, fallback=True)
 class LabelStudio(PageReader):
     """Label Studio's JSON export, with rectangles, polygons or ellipses"""
 

@@ -24,7 +24,7 @@ class _File(msgspec.Struct, rename="camel"):
     image_width: int | None = None
 
 
-@READERS.register("labelme", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("labelme", task="detection", tracks_files=True, fallback=True)
 class LabelMe(PageReader):
     """LabelMe's JSON file for each image"""
 

@@ -11,7 +11,7 @@ from framework.annotations.readers.records import LABEL_KEYS, label_of, shapes_o
 from framework.registry import READERS
 
 
-@READERS.register("metadata_jsonl", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("metadata_jsonl", task="detection", tracks_files=True, fallback=True)
 class MetadataJsonl(PageReader):
     """Hugging Face's metadata.jsonl, with `objects`"""
 
@@ -36,7 +36,7 @@ class MetadataJsonl(PageReader):
         return Page(record["file_name"], shapes_of(record, ()))
 
 
-@READERS.register("metadata_labels", task="classification", _watches=True)
+@READERS.register("metadata_labels", task="classification", tracks_files=True)
 class MetadataLabels(MetadataJsonl):
     """Hugging Face's metadata.jsonl, with `label`"""
 

@@ -17,7 +17,7 @@ _IMAGE_KEYS = ("image", "img", "jpg", "png", "webp")
 _ROWS_AT_ONCE, _BUFFER_BYTES = 16, 1 << 20
 
 
-@READERS.register("parquet", task="classification", _watches=True, _is_fallback=True)
+@READERS.register("parquet", task="classification", tracks_files=True, fallback=True)
 class Parquet(ShardReader):
     """Hugging Face's parquet files, with `image` and `label`"""
 
@@ -68,7 +68,7 @@ class Parquet(ShardReader):
         return list(map(str, _inner(feature, "names") or ()))
 
 
-@READERS.register("parquet_boxes", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("parquet_boxes", task="detection", tracks_files=True, fallback=True)
 class ParquetBoxes(Parquet):
     """Hugging Face's parquet files, with `image` and `objects`"""
 

@@ -47,7 +47,7 @@ class _Columns:
     label_heading: str
 
 
-@READERS.register("table", task="classification", _watches=True)
+@READERS.register("table", task="classification", tracks_files=True)
 class Table:
     """a CSV or TSV file with the columns `file` and `label`"""
 

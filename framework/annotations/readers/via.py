@@ -44,7 +44,7 @@ class _Entry(msgspec.Struct):
         return list(self.regions.values() if isinstance(self.regions, dict) else self.regions)
 
 
-@READERS.register("via", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("via", task="detection", tracks_files=True, fallback=True)
 class Via(PageReader):
     """the VGG Image Annotator's JSON"""
 

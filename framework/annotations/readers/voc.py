@@ -34,7 +34,7 @@ class _Page:
     turned: int
 
 
-@READERS.register("voc", task="detection", _watches=True)
+@READERS.register("voc", task="detection", tracks_files=True)
 class Voc:
     """an XML file for each image, in Annotations/ with ImageSets/Main/train.txt, or beside the images"""
 

@@ -27,7 +27,7 @@ _FURTHER_IMAGE = re.compile(r"\.(mask|seg|segmentation|depth)\.\w+$", re.IGNOREC
 _SAMPLES_LOOKED_AT = 3
 
 
-@READERS.register("webdataset", task="classification", _watches=True, _is_fallback=True)
+@READERS.register("webdataset", task="classification", tracks_files=True, fallback=True)
 class WebDataset(ShardReader):
     """WebDataset's tar files, with a .cls file, or JSON with `label`, for each image"""
 
@@ -63,7 +63,7 @@ class WebDataset(ShardReader):
                     yield self.member(file, os.path.normpath(entry.name), content, place), record
 
 
-@READERS.register("webdataset_boxes", task="detection", _watches=True, _is_fallback=True)
+@READERS.register("webdataset_boxes", task="detection", tracks_files=True, fallback=True)
 class WebDatasetBoxes(WebDataset):
     """WebDataset's tar files, with JSON that has `objects` for each image"""
 

@@ -19,7 +19,7 @@ _NOT_LABELS = ("classes", "labels", "readme", "license")
 _POLYGONS_LOOKED_AT = 200
 
 
-@READERS.register("yolo", task="detection", _watches=True)
+@READERS.register("yolo", task="detection", tracks_files=True)
 class Yolo:
     """a YAML file with `names`, or obj.names, classes.txt or labels.txt, with a .txt file of labels for each image"""
 

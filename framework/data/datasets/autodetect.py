@@ -51,7 +51,9 @@ def _fitting(cfg: Config, root: Path, own: str) -> str:
         return marked
     try:
         return (
-            own if own == "classification" or recognise(root, None, cfg.DATASETS.FORMAT).detects else "classification"
+            own
+            if own == "classification" or recognise(root, None, cfg.DATASETS.FORMAT).has_objects
+            else "classification"
         )
     except NoLayout:
         return own

@@ -28,7 +28,7 @@ class ClassificationDataset(IndexedDataset):
         layout: str = "",
     ) -> None:
         found = recognise(root, "classification", layout)
-        if found.detects:
+        if found.has_objects:
             raise UserError(
                 f"{root} has boxes, in the layout {found.entry.name}, and no class for each image. "
                 "Choose a detector's recipe, such as fcos_r18_small."

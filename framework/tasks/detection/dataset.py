@@ -43,7 +43,7 @@ class DetectionDataset(IndexedDataset):
         if annotations and not annotations.is_file():
             raise UserError(f"There is no annotation file {annotations}.")
         found = recognise(annotations or root, "detection", "" if annotations else layout)
-        if not found.detects:
+        if not found.has_objects:
             raise UserError(
                 f"{annotations or root} has a class for each image, in the layout {found.entry.name}, and no boxes. "
                 "Choose a classifier's recipe, such as classify_r18."

@@ -18,7 +18,7 @@ _OTHER_TASKS = ("captions_", "panoptic_", "stuff_")
 _KEYS = re.compile(rb'"(images|annotations|categories|file_name|category_id)"\s*:')
 
 
-@READERS.register("coco", task="detection", _watches=True)
+@READERS.register("coco", task="detection", tracks_files=True)
 class Coco:
     """JSON files with images, annotations and categories"""
 
