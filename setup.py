@@ -7,7 +7,7 @@ setup(
     package_dir={"framework": "framework", "framework.recipes": "configs"},
     package_data={
         "framework": ["py.typed"],
-        "framework.workbench": ["templates/**/*"],
+        "": ["templates/*"],
         "framework.recipes": ["*.yaml", "bases/*.yaml"],
     },
 )

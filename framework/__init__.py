@@ -23,7 +23,7 @@ _EXPORTS = {
     "Supplied": "registry",
     "Hook": "engine.hook",
     "ImageBatch": "structures",
-    "Predictor": "workbench.predictor",
+    "Predictor": "workbench.predict.predictor",
     "Prefetcher": "data.loader.prefetcher",
     "Runner": "engine.runner",
     "UserError": "errors",
@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from framework.structures import ImageBatch as ImageBatch
     from framework.training import make_data_loader as make_data_loader
     from framework.training import train as train
-    from framework.workbench.predictor import Predictor as Predictor
+    from framework.workbench.predict.predictor import Predictor as Predictor
 
 
 def __getattr__(name: str) -> Any:

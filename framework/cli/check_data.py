@@ -16,7 +16,7 @@ from framework.registry.plugins import import_plugins
 from framework.runtime import log
 
 if TYPE_CHECKING:
-    from framework.workbench.data_check import DataReport
+    from framework.workbench.check_data.checks import DataReport
 
 _MOST_CLASSES = 200
 _PICTURES = ("classes.png", "samples.png")
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from framework.workbench.data_check import check_data
+    from framework.workbench.check_data.checks import check_data
 
     if not args.data:
         raise UserError("--data is empty. Is a shell variable unset?")
@@ -58,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
 def _draw(report: "DataReport", cfg: Config | None, path: Path, folder: Path) -> list[Path]:
     from PIL.PngImagePlugin import PngInfo
 
-    from framework.workbench.data_chart import write_chart
-    from framework.workbench.data_samples import augmented_samples, stored_samples
+    from framework.workbench.check_data.chart import write_chart
+    from framework.workbench.check_data.samples import augmented_samples, stored_samples
     from framework.workbench.drawing import sheet
 
     files = [folder / name for name in _PICTURES]

@@ -16,7 +16,7 @@ def run(args: argparse.Namespace) -> int:
     cfg.merge_from_file(args.config)
     cfg.merge_from_list(config_overrides(args, {}))
     from framework.resolve import resolve_config
-    from framework.workbench.model_check.checks import check_model
+    from framework.workbench.check_model.checks import check_model
 
     with log.to_console():
         failed = check_model(resolve_config(cfg))

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     require_ours(output, lambda file: has_mark(file, _OWN_METADATA), "Move it away, or give another --output.")
     if missing := [name for name in ("onnx", "onnxruntime") if find_spec(name) is None]:
         raise UserError(f"Exporting needs more packages: pip install {' '.join(missing)}")
-    from framework.workbench.onnx_export import export
+    from framework.workbench.export.onnx_export import export
     from framework.workbench.trained import load_trained
 
     with log.to_console():

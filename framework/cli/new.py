@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from framework.workbench.new_project import write_project
+    from framework.workbench.new.project import write_project
 
     folder = write_project(args.name, args.task, path_of(args, "folder"))
     config = shlex.quote(str(folder / "config.yaml"))

@@ -25,14 +25,14 @@ def run(args: argparse.Namespace) -> int:
     source, output = path_of(args, "input"), path_of(args, "output")
     if not 0 <= args.threshold <= 1:
         raise UserError(f"--threshold is a score from 0 to 1, not {args.threshold:g}.")
-    from framework.workbench.predict_files import (
+    from framework.workbench.predict.files import (
         PICTURES,
         PREDICTIONS,
         find_images,
         predict_files,
         refuse_foreign_files,
     )
-    from framework.workbench.predictor import Predictor
+    from framework.workbench.predict.predictor import Predictor
 
     with log.to_console():
         images = find_images(source, output)

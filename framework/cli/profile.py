@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
     cfg.merge_from_list(config_overrides(args, {}))
     ask_for_huge_pages()
     from framework.training import start_process
-    from framework.workbench.advice import BOTTLENECKS, bottleneck, changes
-    from framework.workbench.profiling import measure
+    from framework.workbench.profile.advice import BOTTLENECKS, bottleneck, changes
+    from framework.workbench.profile.timing import measure
 
     with redirect_stdout(sys.stderr) if args.json else nullcontext(), start_process(cfg) as (cfg, device):
         rates, loader = measure(cfg, device, args.seconds)

@@ -13,7 +13,7 @@ from framework.annotations.readers.tags import tag_separator
 from framework.evaluation.coco.results_file import score_file
 from framework.tasks.classification.dataset import ClassificationDataset
 from framework.tasks.detection.dataset import DetectionDataset
-from framework.workbench.data_check import check_data
+from framework.workbench.check_data.checks import check_data
 from tests import input_cases as cases
 from tests.dataset_files import boxes_in, labels_in, write, write_image
 from tests.digits import command

@@ -8,7 +8,7 @@ from torch.backends import cudnn
 from framework import MODELS, Predictor, train
 from framework.cli import main
 from framework.resolve import resolve_config
-from framework.workbench.model_check.checks import check_model
+from framework.workbench.check_model.checks import check_model
 from tests.gpus import ON_GPU
 from tests.modeling.test_detectors import options
 from tests.runs import TOY

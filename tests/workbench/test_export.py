@@ -20,7 +20,7 @@ from framework.modeling.detectors.detector import Anchors
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import write_weights
 from framework.workbench import onnx_check
-from framework.workbench.onnx_cases import scene
+from framework.workbench.export.cases import scene
 from tests.runs import BLOCKS, REPOSITORY, TOY, config
 
 FAMILIES = ("fcos", "retinanet", "faster_rcnn", "mask_rcnn", "keypoint_rcnn")

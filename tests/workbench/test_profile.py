@@ -14,8 +14,8 @@ from framework.engine import runner
 from framework.hooks import throughput
 from framework.resolve import resolve_config
 from framework.workbench import profiling
-from framework.workbench.advice import bottleneck, changes
-from framework.workbench.profiling import Rates
+from framework.workbench.profile.advice import bottleneck, changes
+from framework.workbench.profile.timing import Rates
 from tests.photos import on_photos, write_photos
 from tests.runs import BLOCKS, REPOSITORY, TOY
 

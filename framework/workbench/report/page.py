@@ -25,7 +25,7 @@ _PHASES = {
 
 def render(runs: Sequence[Run], with_images: bool = True) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("framework.workbench"),
+        loader=jinja2.PackageLoader("framework.workbench.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

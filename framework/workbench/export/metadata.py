@@ -12,7 +12,7 @@ from framework.io.credentials import mask_paths, mask_secrets
 from framework.registry import TRANSFORMS
 from framework.registry.component import Component
 from framework.version import __version__
-from framework.workbench.onnx_network import Network
+from framework.workbench.export.network import Network
 from framework.workbench.trained import Trained
 
 FORMAT = 1

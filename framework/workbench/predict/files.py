@@ -14,7 +14,7 @@ from framework.errors import UserError, some_of
 from framework.io.files import PICTURE_MARK, atomic_write, has_mark, is_own_picture, require_ours
 from framework.runtime.log import logger, progress_bar
 from framework.workbench.drawing import Mark, Picture, captioned, drawn
-from framework.workbench.predictor import Prediction, Predictor
+from framework.workbench.predict.predictor import Prediction, Predictor
 
 PREDICTIONS, PICTURES = "predictions.json", "pictures"
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn import functional
 
-from framework.workbench.onnx_network import Network, Outputs
+from framework.workbench.export.network import Network, Outputs
 
 Size = tuple[int, int]
 

@@ -13,7 +13,7 @@ from framework.registry import BATCH_TRANSFORMS
 from framework.solver.build import make_precision
 from framework.solver.precision import choose_precision
 from framework.tasks.build import task_of
-from framework.workbench.profiling import Rates
+from framework.workbench.profile.timing import Rates
 
 _CONTENDED = 0.8  # of the slower part's own rate
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from framework.annotations.index import Index
 from framework.io.files import PICTURE_MARK
-from framework.workbench.data_check import DataReport
+from framework.workbench.check_data.checks import DataReport
 from framework.workbench.drawing import printable
 
 _MOST_CLASSES, _MOST_BOXES = 40, 5000

@@ -13,7 +13,7 @@ from framework.errors import UserError, some_of
 from framework.modeling.build import build_trained_model
 from framework.structures import Batch, map_tensors
 from framework.weights.weight_file import read_weights, write_weights
-from framework.workbench.model_check.subject import Subject
+from framework.workbench.check_model.subject import Subject
 
 _TOLERANCE = 1e-3  # of the largest value, since kernels depend on the batch's size
 

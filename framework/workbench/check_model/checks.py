@@ -15,9 +15,9 @@ from framework.errors import UserError
 from framework.runtime.log import logger
 from framework.runtime.seeding import reseed
 from framework.solver.kernels import chosen_kernels
-from framework.workbench.model_check import contract
-from framework.workbench.model_check.overfit import check_overfitting
-from framework.workbench.model_check.subject import Subject
+from framework.workbench.check_model import contract
+from framework.workbench.check_model.overfit import check_overfitting
+from framework.workbench.check_model.subject import Subject
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 

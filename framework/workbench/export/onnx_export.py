@@ -14,11 +14,11 @@ from framework.errors import UserError, is_out_of_memory
 from framework.runtime.log import logger
 from framework.runtime.seeding import keeping_random_state
 from framework.tasks.build import task_of
-from framework.workbench.onnx_cases import Case, checks, example, scene
-from framework.workbench.onnx_check import Mismatch, Session, compare_detections, compare_logits
-from framework.workbench.onnx_metadata import metadata
-from framework.workbench.onnx_network import Network
-from framework.workbench.onnx_tracing import fix_threshold, traced
+from framework.workbench.export.cases import Case, checks, example, scene
+from framework.workbench.export.compare import Mismatch, Session, compare_detections, compare_logits
+from framework.workbench.export.metadata import metadata
+from framework.workbench.export.network import Network
+from framework.workbench.export.tracing import fix_threshold, traced
 from framework.workbench.trained import Trained
 
 _PHOTO = (480, 640)

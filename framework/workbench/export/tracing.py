@@ -16,8 +16,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from framework.workbench.onnx_cases import Case
-from framework.workbench.onnx_network import Network
+from framework.workbench.export.cases import Case
+from framework.workbench.export.network import Network
 
 INPUT, THRESHOLD = "images", "score_threshold"
 

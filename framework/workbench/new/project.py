@@ -42,7 +42,7 @@ def write_project(name: str, task: str, parent: Path) -> Path:
     try:
         (folder / "samples").mkdir(parents=True)
         for file, template in templates.items():
-            text = (files(__package__) / "templates" / "project" / f"{template}.jinja").read_text("utf-8")
+            text = (files(__package__) / "templates" / f"{template}.jinja").read_text("utf-8")
             (folder / file).write_text(engine.from_string(text).render(values), "utf-8")
         for number in range(_SAMPLES):
             draw_scene("test", number, (96, 128), task == "detection")[0].save(folder / "samples" / f"{number}.png")

@@ -15,7 +15,7 @@ from framework.runtime.log import progress_bar
 from framework.solver.optimizers import adam
 from framework.solver.param_groups import Decay, parameter_groups
 from framework.structures import map_tensors
-from framework.workbench.model_check.subject import Subject
+from framework.workbench.check_model.subject import Subject
 
 _RATES = (1e-3, 1e-4)
 _STEPS, _WARMUP, _LOOK_EVERY = 200, 10, 10

@@ -8,9 +8,9 @@ import onnxruntime  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 
-from framework.workbench.onnx_cases import Case
-from framework.workbench.onnx_network import Network, Outputs
-from framework.workbench.onnx_tracing import INPUT, THRESHOLD
+from framework.workbench.export.cases import Case
+from framework.workbench.export.network import Network, Outputs
+from framework.workbench.export.tracing import INPUT, THRESHOLD
 
 _LOGITS = 1e-4  # of the largest logit, where that is above 1
 _TOLERANCES = {"labels": 0.0, "scores": 1e-3, "boxes": 0.1, "keypoints": 0.1}

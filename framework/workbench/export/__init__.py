@@ -1,0 +1,1 @@
+"""`visionrig export`: writes a trained model as a checked ONNX file."""

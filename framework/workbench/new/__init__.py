@@ -1,0 +1,1 @@
+"""`visionrig new`: writes a project from a task's template."""

@@ -1,0 +1,1 @@
+"""`visionrig predict` and the `Predictor`."""

@@ -1,0 +1,1 @@
+"""`visionrig profile`: times the loader and the model, and names the bottleneck."""
