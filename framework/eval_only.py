@@ -27,7 +27,7 @@ from framework.runtime import log
 from framework.runtime.log import logger
 from framework.tasks.vocabulary import Vocabulary
 from framework.training import log_setting, start_process
-from framework.weights.statistics import adopt_pixel_statistics
+from framework.weights.pixel_statistics import adopt_pixel_statistics
 from framework.weights.weight_file import Weights, read_weights
 
 _COMPONENTS = ("MODEL", "MODEL.BACKBONE", *(f"MODEL.{part}" for part in PARTS))

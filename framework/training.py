@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from framework.checkpoint.config_diff import continued_config, is_over
-from framework.checkpoint.lock import only_run
+from framework.checkpoint.lock import lock_run_folders
 from framework.checkpoint.record import RunRecord
 from framework.checkpoint.resume import first_world_size, record_in, saved_record
 from framework.checkpoint.splits import earlier_split
@@ -37,13 +37,13 @@ from framework.registry.plugins import import_plugins
 from framework.registry.recorded_config import dropped_arguments
 from framework.resolve import resolve_config
 from framework.runtime import log
-from framework.runtime.environment import describe_setting
+from framework.runtime.environment import describe_environment
 from framework.runtime.log import logger
 from framework.runtime.memory import tune_malloc
 from framework.runtime.seeding import reseed
 from framework.solver.build import make_lr_scheduler, make_optimizer
-from framework.solver.kernels import chosen_kernels
-from framework.weights.statistics import adopt_pixel_statistics
+from framework.solver.cudnn import configure_kernels
+from framework.weights.pixel_statistics import adopt_pixel_statistics
 
 
 def train(cfg: Config) -> Results:
@@ -51,7 +51,7 @@ def train(cfg: Config) -> Results:
 
     Under torchrun, every process calls this. `cfg` itself is left unchanged.
     """
-    with start_process(cfg) as (given, device), only_run(given):
+    with start_process(cfg) as (given, device), lock_run_folders(given):
         saved = saved_record(given)
         first_size = first_world_size(given, saved)
         cfg = continued_config(given, saved, first_size)
@@ -127,7 +127,7 @@ def start_process(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
         reseed(cfg.SEED, "start")
         if device.type == "cpu":
             tune_malloc()
-        with naming_a_full_disk(output_dir(cfg)), chosen_kernels(cfg, device), process_group(cfg, device):
+        with naming_a_full_disk(output_dir(cfg)), configure_kernels(cfg, device), process_group(cfg, device):
             yield cfg, device
     # A model's cycles, such as FSDP's and those of a plugin's hooks, would hold its memory into the caller's next run.
     gc.collect()
@@ -135,7 +135,7 @@ def start_process(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
 
 def log_setting(cfg: Config, device: torch.device) -> None:
     if comm.rank() == 0:
-        logger.info(describe_setting(device, comm.world_size()))
+        logger.info(describe_environment(device, comm.world_size()))
     for line in dropped_arguments(cfg):
         logger.warning(line)
     if cfg.OPT_LEVEL:

@@ -27,7 +27,7 @@ from framework.annotations.repairs import (
     with_repeats_counted,
 )
 from framework.annotations.splits import candidates
-from framework.runtime.memory import collector_paused
+from framework.runtime.garbage_collector import pause_gc
 
 CROWD_OPTION = "the dataset the argument `crowd_as_instances: true`"
 
@@ -56,7 +56,7 @@ def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Fin
     builder = IndexBuilder(layout.splits[split], layout.data.root, wanted, findings)
     if others := layout.describe_others(split):
         findings.repair(others)
-    with findings.collecting(), collector_paused():
+    with findings.collecting(), pause_gc():
         index = layout.reader.read(split, builder)
         has_ids = index is not None  # only COCO's reader makes its own index, and there each object has an id
         index = index or builder.finish(layout.has_objects)

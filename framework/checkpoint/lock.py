@@ -37,7 +37,7 @@ if sys.platform != "win32":
 
 
 @contextmanager
-def only_run(cfg: Config) -> Iterator[None]:
+def lock_run_folders(cfg: Config) -> Iterator[None]:
     """Rank 0 holds the run's folders for the block, which may be inside another such. Every process calls this."""
     folders = {"OUTPUT_DIR": output_dir(cfg)} | ({"CHECKPOINT.DIR": checkpoint_dir(cfg)} if cfg.CHECKPOINT.DIR else {})
     with ExitStack() as locks:

@@ -7,7 +7,7 @@ from typing import Any
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS
 from framework.checkpoint.store import CheckpointStore
 from framework.errors import UserError
-from framework.weights.checksum import is_whole
+from framework.weights.checksum import is_intact
 from framework.weights.torch_file import load_plain
 from framework.weights.weight_file import Weights, read_weights, weights_in
 
@@ -36,7 +36,7 @@ def newest_weights(run: Path, checkpoints: Path) -> Weights:
 def has_final_weights(run: Path, checkpoint: dict[str, Any]) -> bool:
     """Tells whether the run has final weights that are whole, and as new as this checkpoint."""
     file, training = run / FINAL_WEIGHTS, checkpoint["training"]
-    if not (file.exists() and is_whole(file)):
+    if not (file.exists() and is_intact(file)):
         return False
     final = load_plain(file, mmap=True)
     if "iter" in final:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from framework.checkpoint.store import CheckpointStore, remove_shards
 from framework.distributed import comm
-from framework.distributed.dtensor import is_shard, outline
+from framework.distributed.dtensor import is_dtensor, meta_like
 from framework.distributed.environment import placement
 from framework.errors import UserError
 from framework.structures import Place, map_placed_tensors
@@ -38,7 +38,7 @@ def save_sharded(
     store: CheckpointStore, checkpoint: dict[str, Any], keep: int, process_group: Any, is_busy: Callable[[], bool]
 ) -> Written:
     """Every process calls this."""
-    from framework.weights.shard_files import write_shards
+    from framework.weights.dcp import write_shards
 
     def together(function: Callable[[], T]) -> list[T]:
         """Every rank's result. If one fails, all do, and none is left waiting."""
@@ -86,10 +86,10 @@ def _taken_apart(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
     tensors: dict[str, Tensor] = {}
 
     def take(place: Place, tensor: Tensor) -> Tensor:
-        if not (is_shard(tensor) or (place[0] == "model" and comm.rank() == 0)):
+        if not (is_dtensor(tensor) or (place[0] == "model" and comm.rank() == 0)):
             return tensor
         if tensors.setdefault(shard_key(place), tensor) is not tensor:
             raise UserError(f"Two tensors of the run's state are both called {shard_key(place)}. Rename one.")
-        return outline(tensor)
+        return meta_like(tensor)
 
     return map_placed_tensors(take, checkpoint), tensors

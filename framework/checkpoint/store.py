@@ -12,7 +12,7 @@ from framework.checkpoint.migration import migrate
 from framework.errors import UserError, some_of
 from framework.io.files import has_mark, partial_path, require_ours
 from framework.runtime.log import logger
-from framework.weights.checksum import add_checksum, has_checksum, is_whole
+from framework.weights.checksum import add_checksum, has_checksum, is_intact
 from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.torch_file import check_format, load_plain, save_plain
 from framework.weights.weight_file import FORMAT
@@ -67,7 +67,7 @@ class CheckpointStore:
     def load_newest(self, only_header: bool = False) -> dict[str, Any] | None:
         """The newest good one, or None if there are none at all. With `only_header`, its tensors are not read."""
         paths = list(self.paths().values())[::-1]
-        for path in filter(is_whole, paths):
+        for path in filter(is_intact, paths):
             checkpoint = load_plain(path / STATE if path.is_dir() else path, only_header or path.is_dir())
             if isinstance(checkpoint, dict):
                 check_format(checkpoint, FORMAT, path)
@@ -128,4 +128,4 @@ def _may_be_ours(file: Path) -> bool:
     if not file.is_file():
         return False
     starts_right = file.stat().st_size == 0 or has_mark(file, rb"\A(PK|\0\0)")
-    return _is_ours(file) or (starts_right and not is_whole(file))
+    return _is_ours(file) or (starts_right and not is_intact(file))

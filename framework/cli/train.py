@@ -14,7 +14,7 @@ from framework.distributed.launch import launch
 from framework.distributed.platforms import sagemaker, torchrun
 from framework.errors import UserError
 from framework.runtime.memory import ask_for_huge_pages
-from framework.runtime.signals import exiting_at_second_interrupt, stop_with_parent
+from framework.runtime.signals import exit_on_second_interrupt, stop_with_parent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         work = functools.partial(sagemaker_job.run_as_job, with_config, cfg, overrides[::2])
     if torchrun.launch_id():
         stop_with_parent()
-    with exiting_at_second_interrupt():
+    with exit_on_second_interrupt():
         if num_procs > 1:
             return launch(work, num_procs, sagemaker_job.report_failure)
         work()

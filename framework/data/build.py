@@ -23,13 +23,13 @@ from framework.data.transforms.flip_pairs import class_pairs, keypoint_pairs
 from framework.distributed import comm
 from framework.distributed.device import choose_device
 from framework.distributed.environment import cores_per_process, placement
-from framework.distributed.keep_alive import waiting_for_slow_hosts
+from framework.distributed.keep_alive import wait_for_slow_hosts
 from framework.errors import UserError
 from framework.registry import BATCH_TRANSFORMS, TRANSFORMS
 from framework.registry.component import Component
 from framework.runtime.log import logger
-from framework.runtime.memory import raise_open_file_limit
-from framework.runtime.seeding import keeping_random_state
+from framework.runtime.open_files import raise_open_file_limit
+from framework.runtime.seeding import preserve_random_state
 from framework.structures import Batch
 from framework.tasks.build import model_option, task_of
 from framework.tasks.classification.in_memory import InMemory, slicer_for
@@ -68,7 +68,7 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset, for_losses: bool = Fal
     plans, samples = evaluation_plans(sizes, cfg.TEST.IMS_PER_BATCH, cfg.SEED), evaluation_sample_maker(cfg)
     if task_of(cfg).detects and samples.transforms:
         # Transforms that cannot be undone are refused now, and not at the first evaluation.
-        with keeping_random_state():
+        with preserve_random_state():
             BatchMaker(dataset, samples.for_detector_test, collate_detection)(plans[0])
     samples, rounds = _with_cache(cfg, samples, dataset, "DATASETS.TEST"), -(-len(plans) // comm.world_size())
     workers = _workers(cfg, dataset, samples, rounds, is_training=False, for_losses=for_losses)
@@ -154,7 +154,7 @@ def _with_cache(cfg: Config, samples: SampleMaker, dataset: Dataset, purpose: st
     if not (is_wanted and any(part.is_its_files for part in dataset.parts)):
         return samples
     find = cache_of if choice else cache_if_it_fits
-    with waiting_for_slow_hosts():
+    with wait_for_slow_hosts():
         return replace(samples, cache=find(dataset, samples.decoder, purpose, cfg.DATALOADER.NUM_WORKERS != 0))
 
 

@@ -5,15 +5,15 @@ from torch import nn
 
 from framework.config.node import Config
 from framework.distributed import comm
-from framework.distributed.cuda_graphs import Graphed
-from framework.distributed.ddp import Replicated
+from framework.distributed.cuda_graphs import CudaGraphStrategy
+from framework.distributed.ddp import DDPStrategy
 from framework.distributed.dtensor import is_sharded
 from framework.distributed.environment import placement
 from framework.distributed.strategy import Strategy, layers
 from framework.errors import UserError
 
 
-def is_to_shard(cfg: Config) -> bool:
+def uses_fsdp(cfg: Config) -> bool:
     return cfg.DISTRIBUTED.STRATEGY == "fsdp" and comm.world_size() > 1
 
 
@@ -27,19 +27,19 @@ def make_strategy(cfg: Config, model: nn.Module, device: torch.device) -> Strate
         # A wrapper, so that evaluation, with its other shapes and mode, compiles nothing.
         model = torch.compile(model, mode=None if mode is True else mode)  # type: ignore[assignment]
     strategy = _sharing(cfg, model, device)
-    return Graphed(strategy) if isinstance(mode, str) else strategy
+    return CudaGraphStrategy(strategy) if isinstance(mode, str) else strategy
 
 
 def _sharing(cfg: Config, model: nn.Module, device: torch.device) -> Strategy:
     if is_sharded(model):
-        from framework.distributed.fsdp import Sharded
+        from framework.distributed.fsdp import FSDPStrategy
 
-        return Sharded(model)
-    if is_to_shard(cfg):
+        return FSDPStrategy(model)
+    if uses_fsdp(cfg):
         raise UserError(
             "DISTRIBUTED.STRATEGY is fsdp, but the model is not sharded. Make it with build_model, or apply "
             "torch.distributed.fsdp.fully_shard to it before making its optimizer."
         )
     if comm.world_size() == 1:
         return Strategy(model)
-    return Replicated(model, device, cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
+    return DDPStrategy(model, device, cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)

@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from framework.distributed.strategy import Strategy
 
 
-class Graphed(Strategy):
+class CudaGraphStrategy(Strategy):
     """`inner`, with what outlives a pass copied out of the graphs' memory, which the next replay overwrites."""
 
     def __init__(self, inner: Strategy) -> None:
         self.bare, self._inner = inner.bare, inner
 
     @contextmanager
-    def for_pass(self, number: int, count: int) -> Iterator[nn.Module]:
+    def micro_batch(self, number: int, count: int) -> Iterator[nn.Module]:
         torch.compiler.cudagraph_mark_step_begin()
         fresh = [weight for weight in self.bare.parameters() if weight.grad is None] if number < count - 1 else []
-        with self._inner.for_pass(number, count) as model:
+        with self._inner.micro_batch(number, count) as model:
             yield model
         # A first gradient is the graph's own output, and the later passes would add to it.
         for weight in fresh:
@@ -29,5 +29,5 @@ class Graphed(Strategy):
     def backward(self, loss: Tensor) -> None:
         self._inner.backward(loss)
 
-    def kept(self, loss: Tensor) -> Tensor:
+    def detach_loss(self, loss: Tensor) -> Tensor:
         return loss.detach().clone()

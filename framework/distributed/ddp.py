@@ -10,11 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from framework.distributed import comm
-from framework.distributed.strategy import Strategy, layers, reached_from
+from framework.distributed.strategy import Strategy, find_used_parameters, layers
 from framework.errors import UserError, some_of
 
 
-class Replicated(Strategy):
+class DDPStrategy(Strategy):
     """Keeps the processes' copies of a model equal, and refuses the steps that would silently part them."""
 
     def __init__(self, model: nn.Module, device: torch.device, find_unused_parameters: bool) -> None:
@@ -27,7 +27,7 @@ class Replicated(Strategy):
         self._reached: set[Tensor] | None = None
 
     @contextmanager
-    def for_pass(self, number: int, count: int) -> Iterator[nn.Module]:
+    def micro_batch(self, number: int, count: int) -> Iterator[nn.Module]:
         """Only the last pass shares the gradients."""
         ddp, calls, is_last = self._current_wrapper(), [], number == count - 1
         self._ends_accumulation = is_last and count > 1 and not ddp.find_unused_parameters
@@ -49,7 +49,7 @@ class Replicated(Strategy):
 
     def backward(self, loss: Tensor) -> None:
         # After several passes, a gradient may be an earlier one's.
-        self._reached = reached_from(loss) if self._ends_accumulation else None
+        self._reached = find_used_parameters(loss) if self._ends_accumulation else None
         loss.backward()
 
     def _was_used(self, weight: Tensor) -> bool:

@@ -13,7 +13,7 @@ import torch
 from framework.config.node import Config
 from framework.distributed.environment import placement
 from framework.errors import UserError
-from framework.runtime.memory import protect_forked_children
+from framework.runtime.garbage_collector import protect_forked_children
 
 _DEVICE_FILES = Path("/dev")
 _TO_THE_CPU = "To run on the CPU instead, set MODEL.DEVICE cpu (for predict: --device cpu)."

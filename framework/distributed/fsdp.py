@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from framework.distributed import comm
-from framework.distributed.dtensor import is_shard
-from framework.distributed.strategy import Strategy, reached_from
+from framework.distributed.dtensor import is_dtensor
+from framework.distributed.strategy import Strategy, find_used_parameters
 from framework.errors import UserError
 
 
@@ -62,7 +62,7 @@ def _untied(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
     return [block for block in blocks if all(len(users[weight]) == 1 for weight in block.parameters())]
 
 
-class Sharded(Strategy):
+class FSDPStrategy(Strategy):
     """Gradients are reduced after every pass of a step, as keeping them whole until the last would undo the saving."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -76,14 +76,14 @@ class Sharded(Strategy):
                 unit.register_forward_pre_hook(self._note_whole_weights)
 
     @contextmanager
-    def for_pass(self, number: int, count: int) -> Iterator[nn.Module]:
+    def micro_batch(self, number: int, count: int) -> Iterator[nn.Module]:
         if number == 0:
             comm.broadcast_buffers(self.bare)
         yield self._given
 
     def backward(self, loss: Tensor) -> None:
         """FSDP packs whichever gradients a process has. So a weight that only others used gets one of zeros here."""
-        reached = reached_from(loss)
+        reached = find_used_parameters(loss)
         weights = [self._whole.get(place) for place in self._places]
         used_anywhere = comm.start_all_reduce_max(*(weight in reached for weight in weights))
         # Only a process that has left a trained weight unused has to wait for the others' answer.
@@ -100,5 +100,5 @@ class Sharded(Strategy):
         unit.__dict__["_is_noted"] = True
         for module in unit.modules():
             for name, weight in module.named_parameters(recurse=False):
-                if not is_shard(weight):
+                if not is_dtensor(weight):
                     self._whole[module, name] = weight

@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.2
 
 
 @contextmanager
-def waiting_for_slow_hosts() -> Iterator[None]:
+def wait_for_slow_hosts() -> Iterator[None]:
     """Ends once every process has finished its block, however long that takes. The block must use no collective.
 
     A thread keeps telling the others whether this process is done, so only a dead one runs into the timeout.

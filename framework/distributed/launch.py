@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from framework.distributed.environment import RENDEZVOUS, cores_per_process, placement
 from framework.errors import print_failure
-from framework.runtime.signals import exiting_at_second_interrupt, noting_stop_signals
+from framework.runtime.signals import exit_on_second_interrupt, record_stop_signals
 
 _GRACE_SECONDS = 10
 _START_METHOD = "spawn"  # each rank has to import torch under its own OMP_NUM_THREADS
@@ -29,7 +29,7 @@ def launch(function: Callable[[], object], num_procs: int, report_death: Callabl
     """Returns the exit status. The first process to fail ends the others. A signal to stop is passed on to all."""
     context: Any = multiprocessing.get_context(_START_METHOD)
     first_status = context.Value("i", 0)
-    with tempfile.TemporaryDirectory(prefix="visionrig-") as folder, noting_stop_signals() as received:
+    with tempfile.TemporaryDirectory(prefix="visionrig-") as folder, record_stop_signals() as received:
         processes = [
             context.Process(target=_run_rank, args=(function, _variables(rank, num_procs, folder), first_status))
             for rank in range(num_procs)
@@ -99,7 +99,7 @@ def _run_rank(function: Callable[[], object], variables: dict[str, str], first_s
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a rank that is ended would leak
     threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     try:
-        with exiting_at_second_interrupt():
+        with exit_on_second_interrupt():
             function()
     except (Exception, KeyboardInterrupt) as error:
         with first_status.get_lock():

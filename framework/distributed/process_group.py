@@ -13,7 +13,7 @@ import torch.distributed as dist
 from framework.config.node import Config
 from framework.distributed import comm
 from framework.distributed.environment import RENDEZVOUS, cores_per_process, placement
-from framework.distributed.interface import choose_gloo_interface
+from framework.distributed.network_interface import choose_gloo_interface
 from framework.distributed.placement import Placement
 from framework.distributed.platforms import sagemaker
 from framework.errors import UserError

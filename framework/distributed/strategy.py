@@ -23,19 +23,19 @@ class Strategy:
     def __init__(self, model: nn.Module) -> None:
         self.bare, self._given = layers(model)[-1], model
 
-    def for_pass(self, number: int, count: int) -> AbstractContextManager[nn.Module]:
+    def micro_batch(self, number: int, count: int) -> AbstractContextManager[nn.Module]:
         """Gives what the step function calls, in one of a step's `count` passes. The block includes `backward`."""
         return nullcontext(self._given)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def kept(self, loss: Tensor) -> Tensor:
+    def detach_loss(self, loss: Tensor) -> Tensor:
         """Its value, for after the pass."""
         return loss.detach()
 
 
-def reached_from(loss: Tensor) -> set[Tensor]:
+def find_used_parameters(loss: Tensor) -> set[Tensor]:
     """The tensors to which its backward pass will give a gradient."""
     waiting: list[Any] = [loss.grad_fn]
     seen: set[Any] = set()

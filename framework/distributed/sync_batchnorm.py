@@ -19,13 +19,13 @@ from framework.distributed import comm
 _own_images_count = True
 
 
-def count_own_images(counts: bool) -> None:
+def include_in_batch_statistics(counts: bool) -> None:
     """False while this process runs a stand-in."""
     global _own_images_count
     _own_images_count = counts
 
 
-def synchronise_norms(model: nn.Module) -> None:
+def enable_sync_batchnorm(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, _BatchNorm) and not is_synchronised(layer):
             layer.__dict__.update(forward=functools.partial(_forward, layer), _is_synchronised=True)

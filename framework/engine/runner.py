@@ -15,16 +15,16 @@ from framework.config.node import Config
 from framework.data.loader.prefetcher import InlinePrefetcher, Prefetcher
 from framework.distributed import comm
 from framework.distributed.build import make_strategy
-from framework.distributed.dtensor import whole
+from framework.distributed.dtensor import unshard
 from framework.engine.hook import Hook, listeners, priority_value, warn_of_unknown_events
 from framework.engine.updater import StepFunction, Updater
 from framework.engine.vote import Requests, Vote
 from framework.errors import Interrupted, UserError, naming_a_full_disk
 from framework.runtime import log
 from framework.runtime.seeding import reseed
-from framework.runtime.signals import noting_stop_signals
+from framework.runtime.signals import record_stop_signals
 from framework.solver.build import make_precision
-from framework.solver.kernels import chosen_kernels
+from framework.solver.cudnn import configure_kernels
 from framework.structures import Batch
 
 
@@ -100,7 +100,7 @@ class Runner:
 
     def add_scalar(self, name: str, value: SupportsFloat) -> None:
         """Logs a number at this step. A tensor stays on its device until the next line is written."""
-        self.scalars[name] = whole(value.detach()) if isinstance(value, Tensor) else value
+        self.scalars[name] = unshard(value.detach()) if isinstance(value, Tensor) else value
 
     def request_stop(self) -> None:
         """Ends the run after this step, as if it were the last. If only some processes ask, it may be the next."""
@@ -126,8 +126,8 @@ class Runner:
     def run(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
         self.iters_per_epoch, self.max_iters = iters_per_epoch, run_length(self.cfg, iters_per_epoch)
         batches = iterator if isinstance(iterator, Prefetcher) else InlinePrefetcher(iterator, self.device)
-        with naming_a_full_disk(output_dir(self.cfg)), chosen_kernels(self.cfg, self.device), ExitStack() as cleanup:
-            self._received = cleanup.enter_context(noting_stop_signals())
+        with naming_a_full_disk(output_dir(self.cfg)), configure_kernels(self.cfg, self.device), ExitStack() as cleanup:
+            self._received = cleanup.enter_context(record_stop_signals())
             for owner in (batches, *self.hooks):
                 cleanup.callback(getattr(owner, "close", lambda: None))
             self.model.train()

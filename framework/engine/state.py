@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.distributed import comm
-from framework.distributed.dtensor import dealt_out, is_shard, is_sharded
+from framework.distributed.dtensor import is_dtensor, is_sharded, scatter_state
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.errors import UserError
@@ -54,7 +54,7 @@ def from_rank_0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> di
     were_sharded = checkpoint.pop("sharded", None) if checkpoint else None
     weights = runner.model.state_dict()
     trained = dict(enumerate(weight for each in runner.optimizer.param_groups for weight in each["params"]))
-    by_shape = {weight.shape: weight for weight in runner.model.parameters() if is_shard(weight)}
+    by_shape = {weight.shape: weight for weight in runner.model.parameters() if is_dtensor(weight)}
     of_hooks: dict[Place, Tensor] = {}
     for name, hook in _stateful_hooks(runner).items() if checkpoint and were_sharded is None else ():
         map_placed_tensors(of_hooks.setdefault, hook.state_dict(), ("training", "hooks", name, "state"))
@@ -71,9 +71,9 @@ def from_rank_0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> di
             # Saved whole, so nothing says which are copies of weights but the hook's own, their names and their shapes.
             own = of_hooks.get(place, weights.get(place[-1], by_shape.get(tensor.shape)))
             own = own if own is not None and own.shape == tensor.shape else None
-        return own if is_shard(own) else None
+        return own if is_dtensor(own) else None
 
-    return dealt_out(checkpoint, pattern)
+    return scatter_state(checkpoint, pattern)
 
 
 def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
@@ -136,7 +136,7 @@ def _unlike_rank_0(hooks: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _has_shards(state: Any) -> bool:
     found: list[bool] = []
-    map_tensors(lambda tensor: found.append(is_shard(tensor)), state)
+    map_tensors(lambda tensor: found.append(is_dtensor(tensor)), state)
     return any(found)
 
 

@@ -9,12 +9,12 @@ from torch.optim import Optimizer
 
 from framework.config.node import Config
 from framework.distributed.strategy import Strategy
-from framework.distributed.sync_batchnorm import count_own_images
+from framework.distributed.sync_batchnorm import include_in_batch_statistics
 from framework.engine.batchnorm_guard import LoneImageGuard
 from framework.engine.grad_accumulation import micro_batches
 from framework.errors import UserError, is_out_of_memory
 from framework.solver.build import make_clipping
-from framework.solver.loss_scaler import keeping_statistics_finite
+from framework.solver.loss_scaler import keep_batchnorm_finite
 from framework.solver.precision import Precision
 from framework.structures import Batch
 
@@ -36,7 +36,7 @@ class Updater:
         self._optimizer.zero_grad()
         if not self.scaler.is_enabled():
             return self._passes(batch)
-        with keeping_statistics_finite(self._strategy.bare):
+        with keep_batchnorm_finite(self._strategy.bare):
             losses = self._passes(batch)
         self.scaler.unscale_(self._optimizer)
         return losses
@@ -56,10 +56,10 @@ class Updater:
         return means
 
     def _pass(self, part: Batch, number: int, count: int) -> dict[str, Tensor]:
-        count_own_images(part.size > 0)
+        include_in_batch_statistics(part.size > 0)
         guard = self._lone_image.around(self._strategy.bare) if part.size <= 1 else nullcontext()
         try:
-            with self._strategy.for_pass(number, count) as model, guard:
+            with self._strategy.micro_batch(number, count) as model, guard:
                 with self._precision.autocast():
                     losses = checked_losses(self._step(model, part))
                 first, *others = losses.values()
@@ -70,8 +70,8 @@ class Updater:
                 raise UserError(_memory_advice(part.size, error)) from error
             raise
         finally:
-            count_own_images(True)
-        return {name: self._strategy.kept(loss) for name, loss in losses.items()}
+            include_in_batch_statistics(True)
+        return {name: self._strategy.detach_loss(loss) for name, loss in losses.items()}
 
 
 def _memory_advice(images: int, error: Exception) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.data.inverse_transform import Frame, FramedTruth
-from framework.solver.kernels import without_autotuning
+from framework.solver.cudnn import without_autotuning
 from framework.solver.precision import Precision
 from framework.structures import ImageBatch, map_tensors
 from framework.tasks.detection.postprocess import Detections, restored

@@ -15,7 +15,7 @@ from framework.data.datasets.joined import Dataset
 from framework.data.images.convert import as_tensor
 from framework.evaluation.worst_file import WORST_FORMAT, WORST_IMAGES, WorstImages, write_worst
 from framework.runtime.log import logger
-from framework.runtime.seeding import keeping_random_state
+from framework.runtime.seeding import preserve_random_state
 from framework.tasks.detection.mistakes import ClassifierMistakes, DetectorMistakes
 
 _CLASSIFIED_SIDE, _DETECTED_SIDE = 256, 560  # a picture's longer side, at most
@@ -36,7 +36,7 @@ class WorstKeeper:
     def write(self) -> None:
         """Pictures for a report are not worth a run, so no failure to read or write them ends it."""
         images = self._mistakes.worst()
-        with keeping_random_state():
+        with preserve_random_state():
             for position, image in images.items():
                 image.name = self._dataset.describe(position)
                 with suppress(Exception):  # the report says that the picture is missing

@@ -16,7 +16,7 @@ from framework.data.datasets.build import build_training_set
 from framework.data.datasets.joined import Dataset
 from framework.distributed import comm
 from framework.distributed.device import set_current_device
-from framework.distributed.keep_alive import waiting_for_slow_hosts
+from framework.distributed.keep_alive import wait_for_slow_hosts
 from framework.engine.hook import Hook, priority_value
 from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
@@ -104,7 +104,7 @@ def hooks_of_run(
 
 def _checked_fingerprint(cfg: Config, training: Dataset | None, tests: list[Dataset], saved: RunRecord | None) -> str:
     """Returns the datasets' fingerprints, once they are known to be those of the run that is continued."""
-    with waiting_for_slow_hosts():  # the first start on a host reads every image
+    with wait_for_slow_hosts():  # the first start on a host reads every image
         fingerprint = " ".join(each.fingerprint if each else "" for each in (training, *tests))
     if saved:
         of_format_1 = (each.fingerprint_of_format_1 if each else "" for each in (training, *tests))

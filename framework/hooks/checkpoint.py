@@ -11,7 +11,7 @@ from typing import Any
 from framework.checkpoint.checkpointer import Checkpointer
 from framework.checkpoint.config_diff import refuse_changed_plugins
 from framework.checkpoint.folder import write_config
-from framework.checkpoint.lock import only_run
+from framework.checkpoint.lock import lock_run_folders
 from framework.checkpoint.migration import describe_fixes
 from framework.checkpoint.newest import has_final_weights
 from framework.checkpoint.plugin_source import changed_files, keep_copy, read_plugins
@@ -28,7 +28,7 @@ from framework.io.files import atomic_write
 from framework.registry import HOOKS
 from framework.runtime.memory import return_free_memory
 from framework.structures import host_copy
-from framework.weights.checksum import add_checksum, is_whole
+from framework.weights.checksum import add_checksum, is_intact
 from framework.weights.torch_file import load_plain, save_plain
 from framework.weights.weight_file import weight_file_content, write_weights
 
@@ -53,7 +53,7 @@ class Checkpoint(Hook):
         self._lock = ExitStack()
 
     def at_restore(self, runner: Runner) -> None:
-        self._lock.enter_context(only_run(self._cfg))
+        self._lock.enter_context(lock_run_folders(self._cfg))
         # Rank 0 wrote it, and the other hosts may not see its disk.
         checkpoint = from_rank_0(runner, self._keeper.store.load_newest)
         if checkpoint is None:
@@ -161,7 +161,7 @@ class Checkpoint(Hook):
 
     def _keep_final_weights(self, runner: Runner) -> None:
         """Copies them under their step, for a run that goes on after them."""
-        if (file := self._folder / FINAL_WEIGHTS).exists() and is_whole(file):
+        if (file := self._folder / FINAL_WEIGHTS).exists() and is_intact(file):
             content = load_plain(file, mmap=True)
             length = run_length(stored_cfg(content["config"]), runner.iters_per_epoch)
             kept = self._folder / KEPT_WEIGHTS.format(content.get("iter", min(length, runner.steps_done)))

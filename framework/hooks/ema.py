@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.distributed import comm
-from framework.distributed.dtensor import local
+from framework.distributed.dtensor import local_shard
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.errors import UserError
@@ -64,7 +64,9 @@ class MovingAverage(Hook):
                 for name, values in own.items()
                 if name in stored and values.is_floating_point()
             }
-        return [local(each) for each in self._average.values()], [local(own[name]) for name in self._average]
+        return [local_shard(each) for each in self._average.values()], [
+            local_shard(own[name]) for name in self._average
+        ]
 
     @torch.no_grad()
     def _swap(self, model: nn.Module) -> None:

@@ -6,7 +6,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from framework.distributed import comm
-from framework.distributed.dtensor import is_sharded, local
+from framework.distributed.dtensor import is_sharded, local_shard
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.hooks.pending_losses import PendingLosses
@@ -81,7 +81,9 @@ class FiniteGuard(Hook):
 def _not_finite(runner: Runner) -> list[str]:
     named = [*runner.model.named_parameters(), *runner.model.named_buffers()]
     tensors = {
-        name: local(tensor.detach()) for name, tensor in named if not is_lazy(tensor) and tensor.is_floating_point()
+        name: local_shard(tensor.detach())
+        for name, tensor in named
+        if not is_lazy(tensor) and tensor.is_floating_point()
     }
     if not tensors:
         return []

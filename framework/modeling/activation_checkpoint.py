@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from framework.errors import UserError
 
 
-def recompute(blocks: Sequence[nn.Module]) -> None:
+def apply_activation_checkpointing(blocks: Sequence[nn.Module]) -> None:
     """No wrapper goes around a block, so its weights keep their names."""
     if not blocks:
         raise UserError(

@@ -11,14 +11,14 @@ from framework.data.datasets.build import build_training_set
 from framework.distributed.device import set_current_device
 from framework.errors import UserError
 from framework.modeling.backbones.freezing import freeze
-from framework.modeling.class_rows import match_by_name
 from framework.modeling.detectors.one_stage import OneStage
+from framework.modeling.head_transfer import match_by_name
 from framework.modeling.parallelize import prepare_model
 from framework.registry import BACKBONES, MODELS, PARTS, maker_name
 from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
 from framework.runtime.log import logger
-from framework.runtime.seeding import keeping_random_state, reseed
+from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import task_of
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.matching import match_weights
@@ -63,7 +63,7 @@ def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -
     """The model to evaluate: every one of its tensors comes from `weights`."""
     model = construct_model(cfg, vocabulary, pretrained=False)
     match = match_weights(model, weights)
-    match.require_whole("Evaluate it with the config and the data that it was trained with.")
+    match.require_complete("Evaluate it with the config and the data that it was trained with.")
     match.load_into(model, "the model")
     return prepare_model(cfg, model)
 
@@ -93,7 +93,7 @@ def _probe(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
     """Builds the model for other names, only to see its shapes."""
     cfg = cfg.thawed()
     cfg.MODEL.NUM_CLASSES = 0
-    with keeping_random_state():
+    with preserve_random_state():
         return construct_model(cfg, vocabulary, pretrained=False)
 
 
@@ -147,7 +147,7 @@ def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:
             weights = read_weights(choice.WEIGHTS, "MODEL.BACKBONE.WEIGHTS")
             # With the prefix, the file of a whole model, as a run writes it, serves for its backbone.
             match = match_weights(backbone, weights, prefix="backbone.")
-            match.require_whole(f'Give weights for the backbone {choice.NAME!r}, or "" for random ones.')
+            match.require_complete(f'Give weights for the backbone {choice.NAME!r}, or "" for random ones.')
         except UserError as error:
             is_left_over = weights and _is_changed_after_weights(choice)
             cause = " The backbone was changed, but WEIGHTS is still the old backbone's." if is_left_over else ""

@@ -7,10 +7,10 @@ from torch.nn.parameter import is_lazy
 from framework.config.node import Config
 from framework.data.build import memory_format
 from framework.distributed import comm
-from framework.distributed.build import is_to_shard
+from framework.distributed.build import uses_fsdp
 from framework.distributed.device import choose_device
-from framework.distributed.sync_batchnorm import synchronise_norms
-from framework.modeling.activation_checkpoint import recompute
+from framework.distributed.sync_batchnorm import enable_sync_batchnorm
+from framework.modeling.activation_checkpoint import apply_activation_checkpointing
 from framework.modeling.blocks import find_blocks
 from framework.modeling.cpu_kernels.winograd import use_winograd
 from framework.runtime.log import logger
@@ -19,10 +19,10 @@ from framework.runtime.log import logger
 def prepare_model(cfg: Config, model: nn.Module) -> nn.Module:
     """The same model on its device, whole or sharded. Its optimizer is made after this."""
     if cfg.MODEL.SYNC_BN and comm.world_size() > 1:
-        synchronise_norms(model)
+        enable_sync_batchnorm(model)
     if cfg.MODEL.ACTIVATION_CHECKPOINTING:
-        recompute(find_blocks(model, cfg.MODEL.BLOCKS))
-    if is_to_shard(cfg):
+        apply_activation_checkpointing(find_blocks(model, cfg.MODEL.BLOCKS))
+    if uses_fsdp(cfg):
         from framework.distributed.fsdp import shard
 
         blocks = find_blocks(model, cfg.MODEL.BLOCKS)

@@ -100,7 +100,7 @@ OPTIMIZERS = Registry(
 )
 LR_SCHEDULERS = Registry(
     "schedule",
-    built_in=("solver.schedules",),
+    built_in=("solver.lr_schedules",),
     supplied=("optimizer", "max_iters"),
     called_with=("step", "length"),
 )

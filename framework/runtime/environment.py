@@ -12,7 +12,7 @@ from framework.version import __version__
 _GIT_SECONDS = 5
 
 
-def describe_setting(device: torch.device, world_size: int) -> str:
+def describe_environment(device: torch.device, world_size: int) -> str:
     versions = {
         "Visionrig": __version__,
         "PyTorch": torch.__version__,

@@ -1,29 +1,12 @@
-"""Settings of the process itself."""
+"""Tunes how this process allocates memory: huge pages, and glibc's malloc."""
 
 import ctypes
-import functools
-import gc
 import os
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-_WANTED_OPEN_FILES = 8192
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _IS_GLIBC = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
-
-
-def raise_open_file_limit() -> None:
-    """Each tensor on its way from a worker holds a file descriptor, and many systems allow only 256 or 1,024."""
-    if sys.platform == "win32":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _WANTED_OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def ask_for_huge_pages() -> None:
@@ -52,40 +35,3 @@ def return_free_memory() -> None:
     """By itself glibc returns only the top of its heap, so the holes that a large copy leaves stay resident."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
-
-
-@functools.cache
-def protect_forked_children() -> None:
-    """Keeps the garbage collector of every forked child off the objects that it inherits.
-
-    A child that frees a CUDA tensor aborts, and its parent's garbage may hold one. The collector is paused across the
-    fork, since Python's own handlers run in the child before this one does.
-    """
-    was_enabled: list[bool] = []
-
-    def pause() -> None:
-        was_enabled.append(gc.isenabled())
-        gc.disable()
-
-    def resume() -> None:
-        if was_enabled.pop():
-            gc.enable()
-
-    def freeze_and_resume() -> None:
-        gc.freeze()
-        resume()
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=freeze_and_resume)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """While millions of records are made, the garbage collector would go through them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -27,7 +27,7 @@ def reseed(*position: int | str, device: torch.device | None = None) -> None:
 
 
 @contextmanager
-def keeping_random_state() -> Iterator[None]:
+def preserve_random_state() -> Iterator[None]:
     """Undoes what the block does to the global CPU generators."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:

@@ -39,7 +39,7 @@ def _undone_after(undo: Callable[[], object]) -> Iterator[None]:
 
 
 @contextmanager
-def noting_stop_signals() -> Iterator[list[int]]:
+def record_stop_signals() -> Iterator[list[int]]:
     """Yields the list of those received, to which each is added. A second Ctrl-C raises as usual."""
     received: list[int] = []
 
@@ -60,7 +60,7 @@ def noting_stop_signals() -> Iterator[list[int]]:
 
 
 @contextmanager
-def exiting_at_second_interrupt() -> Iterator[None]:
+def exit_on_second_interrupt() -> Iterator[None]:
     """On a thread, since Python's handlers do not run while the main one waits inside a collective or a kernel."""
 
     def watch() -> None:
@@ -94,7 +94,7 @@ def stop_with_parent() -> None:
 
 
 @contextmanager
-def forking_workers() -> Iterator[Callable[[int], None]]:
+def shield_workers() -> Iterator[Callable[[int], None]]:
     """Yields what each worker that is started in the block has to call first.
 
     A signal to the whole group must not kill the workers under a run that has its step to finish. So they are born

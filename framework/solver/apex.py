@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from framework.distributed.dtensor import is_shard
+from framework.distributed.dtensor import is_dtensor
 from framework.errors import UserError
 from framework.registry import OPTIMIZERS
 from framework.solver.optimizers import Groups
@@ -106,4 +106,4 @@ def _from_apex(name: str, native: str, arguments: dict[str, Any]) -> Optimizer:
 
 
 def _suits_kernels(weight: Any) -> bool:
-    return weight.is_cuda and not is_shard(weight)
+    return weight.is_cuda and not is_dtensor(weight)

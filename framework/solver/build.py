@@ -16,9 +16,9 @@ from framework.registry import LR_SCHEDULERS, OPTIMIZERS
 from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
 from framework.solver.clipping import Clipping
+from framework.solver.lr_scheduler import Scheduler
 from framework.solver.param_groups import Decay, parameter_groups
 from framework.solver.precision import Precision, choose_precision
-from framework.solver.scheduler import Scheduler
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:

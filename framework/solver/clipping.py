@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from framework.distributed.dtensor import is_sharded, local, norms
+from framework.distributed.dtensor import global_norms, is_sharded, local_shard
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Clipping:
     def _apply_to_shards(self, model: nn.Module) -> None:
         """PyTorch's own takes a collective for each tensor's norm, and fails on an empty slice's largest value."""
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        sizes = norms(gradients, self.norm_type)
+        sizes = global_norms(gradients, self.norm_type)
         if self.kind == "full_model":
             sizes = sizes.norm(self.norm_type).expand_as(sizes)
         for gradient, factor in zip(gradients, (self.limit / (sizes + 1e-6)).clamp(max=1), strict=True):
-            local(gradient).mul_(factor)
+            local_shard(gradient).mul_(factor)

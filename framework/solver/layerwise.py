@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from framework.distributed.dtensor import local, norms
+from framework.distributed.dtensor import global_norms, local_shard
 from framework.registry import OPTIMIZERS
 from framework.solver.optimizers import Groups
 
@@ -26,7 +26,7 @@ class _Layerwise(Optimizer):
         members = [(weight, group) for weight, group in members if weight.grad is not None]
         if members:
             with torch.no_grad():
-                self._update(members, norms([weight.grad for weight, _ in members]))
+                self._update(members, global_norms([weight.grad for weight, _ in members]))
         return loss
 
     def _update(self, members: list[tuple[Any, dict[str, Any]]], gradient_norms: Tensor) -> None:
@@ -61,17 +61,17 @@ class Lamb(_Layerwise):
         updates = []
         for weight, group in members:
             state, (beta1, beta2) = self._counted(weight, "exp_avg", "exp_avg_sq"), group["betas"]
-            gradient = local(weight.grad) / excess
-            mean = local(state["exp_avg"]).lerp_(gradient, 1 - beta1)
-            square = local(state["exp_avg_sq"]).mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+            gradient = local_shard(weight.grad) / excess
+            mean = local_shard(state["exp_avg"]).lerp_(gradient, 1 - beta1)
+            square = local_shard(state["exp_avg_sq"]).mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
             spread = (square / (1 - beta2 ** state["steps"])).sqrt_().add_(group["eps"])
             updates.append(update := torch.empty_like(weight))
-            torch.div(mean / (1 - beta1 ** state["steps"]), spread, out=local(update))
-            local(update).add_(local(weight), alpha=group["weight_decay"])
-        of_weights, of_updates = norms([*(weight for weight, _ in members), *updates]).chunk(2)
+            torch.div(mean / (1 - beta1 ** state["steps"]), spread, out=local_shard(update))
+            local_shard(update).add_(local_shard(weight), alpha=group["weight_decay"])
+        of_weights, of_updates = global_norms([*(weight for weight, _ in members), *updates]).chunk(2)
         ratios = torch.where((of_weights > 0) & (of_updates > 0), of_weights / of_updates, 1)
         for (weight, group), update, ratio in zip(members, updates, ratios, strict=True):
-            local(weight).sub_(local(update).mul_(ratio if group["weight_decay"] else 1), alpha=group["lr"])
+            local_shard(weight).sub_(local_shard(update).mul_(ratio if group["weight_decay"] else 1), alpha=group["lr"])
 
 
 @OPTIMIZERS.register("novograd")
@@ -96,7 +96,11 @@ class NovoGrad(_Layerwise):
             state, (beta1, beta2) = self._counted(weight, "exp_avg"), group["betas"]
             state["norm"] = (beta2 * state.get("norm", norm).square() + (1 - beta2) * norm.square()).sqrt()
             divisor = state["norm"] / (1 - beta2 ** state["steps"]) ** 0.5 + group["eps"]
-            values, gradient, mean = local(weight), local(weight.grad), local(state["exp_avg"]).mul_(beta1)
+            values, gradient, mean = (
+                local_shard(weight),
+                local_shard(weight.grad),
+                local_shard(state["exp_avg"]).mul_(beta1),
+            )
             share, correction = 1 - beta1 if group["grad_averaging"] else 1, 1 - beta1 ** state["steps"]
             if group["reg_inside_moment"]:
                 mean.add_((gradient / divisor).add_(values, alpha=group["weight_decay"]), alpha=share)

@@ -37,7 +37,7 @@ class LossScaler(torch.amp.GradScaler):
 
 
 @contextmanager
-def keeping_statistics_finite(model: nn.Module) -> Iterator[None]:
+def keep_batchnorm_finite(model: nn.Module) -> Iterator[None]:
     """Skipping a step protects the weights from a forward pass that overflowed, but not BatchNorm's statistics."""
     statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
     if not statistics:

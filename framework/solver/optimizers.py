@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from framework.distributed.dtensor import is_shard
+from framework.distributed.dtensor import is_dtensor
 from framework.registry import OPTIMIZERS
 
 Groups = list[dict[str, Any]]
@@ -20,7 +20,7 @@ def sgd(
     fused: bool | None = None,
 ) -> torch.optim.Optimizer:
     """Stochastic gradient descent, with optional momentum."""
-    is_sharded = any(is_shard(weight) for group in params for weight in group["params"])
+    is_sharded = any(is_dtensor(weight) for group in params for weight in group["params"])
     fused = None if is_sharded else _fuse(params, fused)  # PyTorch has no fused SGD for sharded tensors
     optimizer = torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, fused=fused)
     if fused and momentum:

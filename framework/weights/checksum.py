@@ -42,10 +42,10 @@ def size_and_crc(path: Path) -> tuple[int, int]:
     return status.st_size, _crc(path.absolute(), status.st_size, status.st_ctime_ns)
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """Of a checkpoint's file, or of a sharded one's folder."""
     if path.is_dir():
-        return is_whole(path / STATE) and all(
+        return is_intact(path / STATE) and all(
             (path / name).is_file() and size_and_crc(path / name) == tuple(entry)
             for name, entry in listed_files(path / STATE).items()
         )

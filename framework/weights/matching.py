@@ -34,7 +34,7 @@ class Match:
     unused: list[str]
     surplus: list[str]
 
-    def require_whole(self, advice: str) -> None:
+    def require_complete(self, advice: str) -> None:
         if self.resized:
             raise UserError(f"{self.source} is for another number of classes: {self._shapes(2)}. {advice}")
         if self.missing:

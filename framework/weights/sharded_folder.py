@@ -35,7 +35,7 @@ def listed_files(state_file: Path) -> Listing:
 
 def read_folder(folder: Path, parts: tuple[str, ...] = ("model", "training")) -> dict[str, Any]:
     """The checkpoint, with the tensors of `parts` whole. `sharded` has the places of those that were in the shards."""
-    from framework.weights.shard_files import read_shards
+    from framework.weights.dcp import read_shards
 
     shards = folder / PurePosixPath(next(iter(listed_files(folder / STATE)))).parent
     tensors: dict[Place, Tensor] = {}

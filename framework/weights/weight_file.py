@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from framework.annotations.holdout import Split
 from framework.config.node import stored_cfg
 from framework.distributed import comm
-from framework.distributed.dtensor import is_sharded, whole
+from framework.distributed.dtensor import is_sharded, unshard
 from framework.errors import UserError, some_of
 from framework.io.credentials import mask_paths
 from framework.registry.component import require_unmasked
 from framework.structures import Place, host_copy, map_placed_tensors
 from framework.tasks.build import needed_to_predict
 from framework.tasks.vocabulary import Vocabulary
-from framework.weights.checksum import add_checksum, has_checksum, is_whole
+from framework.weights.checksum import add_checksum, has_checksum, is_intact
 from framework.weights.hub import INDEX_SUFFIX, shard_names
 from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
@@ -99,13 +99,13 @@ def weight_file_content(
     return content | {key: value for key, value in optional.items() if value}
 
 
-def whole_weights(model: nn.Module) -> dict[str, Any]:
+def gather_state_dict(model: nn.Module) -> dict[str, Any]:
     """A copy on the CPU, so that its file opens on a machine with no GPU. Every process calls this; rank 0 gets it."""
     if not is_sharded(model):
         return host_copy(model.state_dict()) if comm.rank() == 0 else {}
 
     def gathered(place: Place, tensor: Tensor) -> Any:
-        tensor = whole(tensor)
+        tensor = unshard(tensor)
         return tensor.to("cpu", copy=True) if comm.rank() == 0 else None
 
     return map_placed_tensors(gathered, model.state_dict())
@@ -115,14 +115,14 @@ def write_weights(
     path: Path, model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary, step: int, split: Split
 ) -> None:
     """Writes a file that is fit to be shared. Every process calls this."""
-    state = whole_weights(model)
+    state = gather_state_dict(model)
     if comm.rank() == 0:
         shared = mask_paths(config, keeps_relative=True)
         save_plain(weight_file_content(state, shared, vocabulary, step, split), path, add_checksum)
 
 
 def _require_whole(path: Path) -> None:
-    if not is_whole(path):
+    if not is_intact(path):
         raise UserError(f"{path} is damaged: it does not match its checksum. Copy it again, or use another.")
 
 

@@ -17,7 +17,7 @@ from framework.modeling.build import build_trained_model
 from framework.registry import DATASETS
 from framework.registry.plugins import import_plugins
 from framework.runtime.log import logger
-from framework.runtime.seeding import keeping_random_state
+from framework.runtime.seeding import preserve_random_state
 from framework.tasks.build import needed_to_predict
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import Weights, read_weights
@@ -50,7 +50,7 @@ def load_trained(
     named = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     if device.startswith("cuda") and placement().local_world_size > 1:
         device = "cuda"  # this process's own
-    with keeping_random_state():
+    with preserve_random_state():
         import_plugins(locate_plugin(os.fspath(plugin)) for plugin in named)
         _require_plugins(cfg, weights)
         _warn_of_own_dataset(cfg)

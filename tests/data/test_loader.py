@@ -224,7 +224,7 @@ def test_a_detector_trains_on_padded_images_and_dicts(toy):
 @pytest.mark.slow
 def test_a_low_limit_on_open_files_is_raised():
     script = (
-        "import resource as r; from framework.runtime.memory import raise_open_file_limit;"
+        "import resource as r; from framework.runtime.open_files import raise_open_file_limit;"
         "r.setrlimit(r.RLIMIT_NOFILE, (64, 1000)); raise_open_file_limit(); print(r.getrlimit(r.RLIMIT_NOFILE))"
     )
     assert python("-c", script, env={"PYTHONPATH": str(REPOSITORY)}).stdout.strip() == "(1000, 1000)"

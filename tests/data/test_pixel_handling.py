@@ -19,7 +19,7 @@ from framework.annotations.mirroring import mirrored_labels
 from framework.annotations.tones import Tones, measure_range
 from framework.data.build import evaluation_sample_maker, training_sample_maker
 from framework.data.datasets.build import build_training_set
-from framework.weights.statistics import adopt_pixel_statistics
+from framework.weights.pixel_statistics import adopt_pixel_statistics
 from tests import input_cases as cases
 from tests.dataset_files import write
 from tests.runs import config

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from framework.modeling.cpu_kernels.roi_align import pooled_by_rows
+from framework.modeling.cpu_kernels.roi_align import roi_align_by_embedding_bag
 from framework.modeling.detectors.roi_stage import Branch
 
 SIZE = (192, 320)
@@ -27,7 +27,7 @@ def test_values_and_gradients_are_torchvisions(strides, side):
     pool = Branch(nn.Identity(), side, strides).pool
     assert len(pool.map_levels(regions).unique()) == len(strides)
 
-    ours = pooled_by_rows(pool, maps, regions)
+    ours = roi_align_by_embedding_bag(pool, maps, regions)
     theirs = pool({str(level): each for level, each in enumerate(maps)}, regions, [SIZE] * 3)
 
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
@@ -38,7 +38,7 @@ def test_values_and_gradients_are_torchvisions(strides, side):
 
 def test_with_no_regions_every_map_still_gets_a_gradient():
     maps, regions = maps_and_regions((4, 8), (0, 0))
-    pooled = pooled_by_rows(Branch(nn.Identity(), 7, (4, 8)).pool, maps, regions)
+    pooled = roi_align_by_embedding_bag(Branch(nn.Identity(), 7, (4, 8)).pool, maps, regions)
     assert pooled.shape == (0, 5, 7, 7)
     assert not any(gradient.any() for gradient in torch.autograd.grad(pooled.sum(), maps))
 
@@ -46,5 +46,5 @@ def test_with_no_regions_every_map_still_gets_a_gradient():
 def test_a_region_that_is_not_finite_shows_in_its_own_row_alone():
     maps, regions = maps_and_regions((4, 8), (3,))
     regions[0][1] = torch.nan
-    pooled = pooled_by_rows(Branch(nn.Identity(), 7, (4, 8)).pool, maps, regions)
+    pooled = roi_align_by_embedding_bag(Branch(nn.Identity(), 7, (4, 8)).pool, maps, regions)
     assert pooled.isfinite().flatten(1).all(1).tolist() == [True, False, True]

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from framework.checkpoint.config_diff import refuse_other_run
 from framework.checkpoint.record import RunRecord
-from framework.checkpoint.remote.store import CHECKPOINTS, EVENTS, Remote, is_run_file, whole_checkpoints
+from framework.checkpoint.remote.store import CHECKPOINTS, EVENTS, Remote, complete_checkpoints, is_run_file
 from framework.checkpoint.store import CheckpointStore, remove
 from framework.config.derived import output_dir
 from framework.config.node import Config
 from framework.errors import UserError, is_disk_full
 from framework.io.files import atomic_write
 from framework.runtime.log import logger
-from framework.weights.checksum import is_whole
+from framework.weights.checksum import is_intact
 from framework.weights.sharded_folder import STATE, listed_files
 
 _LONGEST_WAIT_SECONDS, _RETRY_SECONDS = 60, 2
@@ -46,7 +46,7 @@ def fetch_run(cfg: Config, store: CheckpointStore, local: RunRecord | None, loca
 def _fetch(cfg: Config, remote: Remote, store: CheckpointStore, local: RunRecord | None, local_step: int) -> None:
     remote.probe()
     refuse_other_run(cfg, remote.record(), local)
-    checkpoints = whole_checkpoints(remote.checkpoint_files())
+    checkpoints = complete_checkpoints(remote.checkpoint_files())
     if not checkpoints:
         return
     staging = store.folder / ".fetching"
@@ -76,12 +76,12 @@ def _download(remote: Remote, name: str, folder: Path) -> bool:
     first = name if name.endswith(".pth") else f"{name}/{STATE}"
     try:
         remote.get(f"{CHECKPOINTS}/{first}", folder / first)
-        if first != name and is_whole(folder / first):
+        if first != name and is_intact(folder / first):
             for shard in listed_files(folder / first):
                 remote.get(f"{CHECKPOINTS}/{name}/{shard}", folder / name / shard)
     except FileNotFoundError:
         return False
-    return is_whole(folder / name)
+    return is_intact(folder / name)
 
 
 def _fetch_run_files(remote: Remote, folder: Path, overwrite: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from framework.checkpoint.record import RunRecord
 from framework.checkpoint.remote.store import Remote
-from framework.checkpoint.remote.upload import Parcel, discard_parcels
+from framework.checkpoint.remote.upload import PendingUpload, discard_stale_uploads
 from framework.checkpoint.remote.uploader import AwaitingShards, Uploader
 from framework.checkpoint.sharded import Written, visible_files
 from framework.checkpoint.store import CheckpointStore
@@ -24,7 +24,7 @@ class Mirror:
         self._remote, self._store, self._rank = Remote(url), store, comm.rank()
         self._uploader = Uploader(self._remote, record)
         self._newest: Written | None = None
-        self._parcels: list[Parcel] = []  # the one under way, and the one that is next
+        self._parcels: list[PendingUpload] = []  # the one under way, and the one that is next
         self._requests = self._served = 0
         self._failing_since: float | None = None
         self._warned_at: float | None = None
@@ -46,8 +46,8 @@ class Mirror:
         if self._rank != 0 and not (written and written.own_files):
             return
         if not self._requests:
-            discard_parcels(self._store.folder, self._rank)
-        parcel = written and Parcel(written.folder, written.own_files, self._rank)
+            discard_stale_uploads(self._store.folder, self._rank)
+        parcel = written and PendingUpload(written.folder, written.own_files, self._rank)
         with self._change:
             self._replace_parcels([*self._parcels[:1], parcel] if parcel else [])
             self._requests += 1
@@ -114,7 +114,7 @@ class Mirror:
                 self._replace_parcels([each for each in self._parcels if each is not parcel])
                 self._served, self._failing_since, self._warned_at = requests, None, None
 
-    def _replace_parcels(self, kept: list[Parcel]) -> None:
+    def _replace_parcels(self, kept: list[PendingUpload]) -> None:
         for parcel in set(self._parcels) - set(kept):
             parcel.discard()
         self._parcels = kept

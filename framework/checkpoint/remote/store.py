@@ -73,7 +73,7 @@ class Remote:
 
     def record(self) -> RunRecord | None:
         """None if there is no run, or only the start of one that saved nothing."""
-        files, checkpoints = self.files(), whole_checkpoints(self.checkpoint_files())
+        files, checkpoints = self.files(), complete_checkpoints(self.checkpoint_files())
         if _RECORD not in files:
             taken = {
                 *filter(is_run_file, files | self.files(EVENTS)),
@@ -165,7 +165,7 @@ def is_checkpoint_file(name: str) -> bool:
     return fits and step_of(first) is not None
 
 
-def whole_checkpoints(files: Collection[str]) -> dict[int, str]:
+def complete_checkpoints(files: Collection[str]) -> dict[int, str]:
     """By step, oldest first, the names of those whose upload came to its end."""
     names = (name.removeprefix(f"{CHECKPOINTS}/") for name in files)
     entries = (name.removesuffix(f"/{STATE}") for name in names if name.endswith(".pth"))

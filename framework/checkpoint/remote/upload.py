@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-class Parcel:
+class PendingUpload:
     """Hard links, which outlast the checkpoint's own deletion. Else a slow store would never get all of one.
 
     Attributes:
@@ -29,7 +29,7 @@ class Parcel:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def discard_parcels(folder: Path, rank: int) -> None:
+def discard_stale_uploads(folder: Path, rank: int) -> None:
     """Those that a killed run has left."""
     for parcel in folder.glob(f"{_prefix(rank)}*"):
         shutil.rmtree(parcel, ignore_errors=True)

@@ -8,11 +8,11 @@ from framework.checkpoint.remote.store import (
     CHECKPOINTS,
     EVENTS,
     Remote,
+    complete_checkpoints,
     is_checkpoint_file,
     is_run_file,
-    whole_checkpoints,
 )
-from framework.checkpoint.remote.upload import Parcel
+from framework.checkpoint.remote.upload import PendingUpload
 from framework.checkpoint.store import CheckpointStore, step_of
 from framework.config.derived import checkpoint_dir, output_dir
 from framework.config.node import stored_cfg
@@ -33,12 +33,12 @@ class Uploader:
         self._shards: set[str] = set()
         self._is_ours = False
 
-    def send_shards(self, parcel: Parcel) -> None:
+    def send_shards(self, parcel: PendingUpload) -> None:
         for name, file in parcel.files.items():
             if name != STATE:
                 self._send(file, f"{CHECKPOINTS}/{parcel.name}/{name}")
 
-    def send_run(self, parcel: Parcel | None) -> None:
+    def send_run(self, parcel: PendingUpload | None) -> None:
         """For rank 0. A checkpoint goes after the lines and weights that came before it."""
         files = [path for path in self._store.paths().values() if path.suffix]
         if not self._is_ours:
@@ -56,7 +56,7 @@ class Uploader:
             self._send(files[-1], name := f"{CHECKPOINTS}/{files[-1].name}")
             self._prune(files[-1].name, {name})
 
-    def _send_folder(self, parcel: Parcel) -> set[str]:
+    def _send_folder(self, parcel: PendingUpload) -> set[str]:
         """state.pth goes last."""
         folder = f"{CHECKPOINTS}/{parcel.name}"
         self.send_shards(parcel)
@@ -69,7 +69,7 @@ class Uploader:
     def _prune(self, checkpoint: str, newest: set[str]) -> None:
         """Those of later steps stay, and so do unknown shards of this one: another host may be ahead of this one."""
         step, files = step_of(checkpoint) or 0, self._remote.checkpoint_files()
-        kept = [each for each in whole_checkpoints(files) if each <= step][-self._cfg.CHECKPOINT.KEEP :]
+        kept = [each for each in complete_checkpoints(files) if each <= step][-self._cfg.CHECKPOINT.KEEP :]
 
         def is_outdated(name: str) -> bool:
             if not is_checkpoint_file(name.partition("/")[2]):

@@ -16,7 +16,7 @@ from framework.data.datasets.location import dataset_root
 from framework.errors import UserError, some_of
 from framework.registry import DATASETS
 from framework.registry.component import Component
-from framework.runtime.seeding import keeping_random_state, reseed
+from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import task_of
 from framework.tasks.classification.dataset import ClassificationDataset
 from framework.tasks.detection.dataset import DetectionDataset
@@ -93,7 +93,7 @@ def _construct(
     root = dataset_root(cfg, component)
     if root:
         component.args.pop("root", None)  # --data replaces it
-    with keeping_random_state():
+    with preserve_random_state():
         # The same seed for all, so that datasets that each make one random split agree on it.
         reseed(cfg.SEED, "dataset")
         samples = component.build(

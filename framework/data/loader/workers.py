@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 from framework.data.loader.packing import pack
 from framework.data.sampler import BatchPlan
 from framework.errors import UserError
-from framework.runtime.seeding import keeping_random_state
-from framework.runtime.signals import forking_workers
+from framework.runtime.seeding import preserve_random_state
+from framework.runtime.signals import shield_workers
 from framework.structures import Batch
 from framework.tasks.collate import new_tensor
 
@@ -78,7 +78,7 @@ class Workers:
                 generator=torch.Generator(),  # keeps the loader from drawing on the global one
             )
         self._sampler.plans = plans
-        with forking_workers() as self._loader.worker_init_fn:
+        with shield_workers() as self._loader.worker_init_fn:
             results: Any = iter(self._loader)
         # Also if this is dropped in a reference cycle. Collected along with it, each worker would take five seconds.
         self._shut_down = self._shut_down or weakref.finalize(self, results._shutdown_workers)
@@ -98,7 +98,7 @@ class Workers:
 
     def _make_as_a_worker(self, plan: BatchPlan) -> Batch:
         """A worker has one thread, and a sum of floats depends on how many share it."""
-        with keeping_random_state(), ExitStack() as undo:
+        with preserve_random_state(), ExitStack() as undo:
             if (threads := torch.get_num_threads()) > 1:
                 undo.callback(torch.set_num_threads, threads)
                 torch.set_num_threads(1)

@@ -16,8 +16,8 @@ from framework.annotations.repairs import repaired
 from framework.errors import UserError, some_of
 from framework.evaluation.coco.metrics import FIELD_OF_KIND, Scorer
 from framework.evaluation.coco.plain_boxes import PlainBoxes
+from framework.runtime.garbage_collector import pause_gc
 from framework.runtime.log import logger
-from framework.runtime.memory import collector_paused
 
 
 def score_file(
@@ -28,7 +28,7 @@ def score_file(
     crowd_as_instances: bool = False,
 ) -> dict[str, float | None]:
     """The metrics of each kind that both files have: boxes, masks, keypoints."""
-    with collector_paused():
+    with pause_gc():
         return _scored(annotations, results, cap, sigmas, crowd_as_instances)
 
 

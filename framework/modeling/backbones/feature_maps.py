@@ -14,7 +14,7 @@ _PROBE_SIZE = (128, 192)
 
 
 @dataclass(frozen=True)
-class Taps:
+class FeatureSelection:
     """For each stride, which of the backbone's maps serves, and its channels."""
 
     strides: list[int]
@@ -31,7 +31,7 @@ class Taps:
         ]
 
 
-def find_taps(backbone: nn.Module, strides: Sequence[int]) -> Taps:
+def select_feature_maps(backbone: nn.Module, strides: Sequence[int]) -> FeatureSelection:
     """Runs the backbone once, to find the last map that is nearest to each stride.
 
     Parameters that none of those maps depends on are frozen, or several processes would wait for their gradients.
@@ -51,7 +51,7 @@ def find_taps(backbone: nn.Module, strides: Sequence[int]) -> Taps:
         picks = [min(places, key=lambda place: abs(found[place] - math.log2(stride))) for stride in strides]
         _freeze_unused(backbone, torch.stack([maps[pick].sum() for pick in picks]).sum())
     backbone.train()
-    return Taps(list(strides), picks, [maps[pick].shape[1] for pick in picks])
+    return FeatureSelection(list(strides), picks, [maps[pick].shape[1] for pick in picks])
 
 
 def _feature_maps(backbone: nn.Module, images: Tensor) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torchvision.ops import MultiScaleRoIAlign
 
 
-def pooled_by_rows(pool: MultiScaleRoIAlign, maps: Sequence[Tensor], regions: list[Tensor]) -> Tensor:
+def roi_align_by_embedding_bag(pool: MultiScaleRoIAlign, maps: Sequence[Tensor], regions: list[Tensor]) -> Tensor:
     """What `pool` gives, with its `scales` and `map_levels` set: (R, C, S, S)."""
     side, samples, channels = pool.output_size[0], pool.sampling_ratio, maps[0].shape[1]
     table = torch.cat([each.permute(0, 2, 3, 1).reshape(-1, channels) for each in maps])

@@ -10,7 +10,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.image_list import ImageList
 
 from framework.errors import UserError
-from framework.modeling.backbones.feature_maps import Taps, find_taps
+from framework.modeling.backbones.feature_maps import FeatureSelection, select_feature_maps
 from framework.modeling.detectors.torchvision_names import our_name
 from framework.structures import ImageBatch, map_tensors
 
@@ -31,7 +31,7 @@ class Pyramid:
         ):
             raise UserError(f"MODEL.ARGS.strides start at 2, 4, 8, 16 or 32 and double, unlike {list(strides)}.")
         self.backbone, self.strides = backbone, list(strides)
-        self.taps = find_taps(backbone, [stride for stride in strides if stride <= BACKBONE_STRIDE])
+        self.taps = select_feature_maps(backbone, [stride for stride in strides if stride <= BACKBONE_STRIDE])
         self.neck = make_neck(in_channels=self.taps.channels, levels=len(strides))
         if not isinstance(getattr(self.neck, "out_channels", None), int):
             raise UserError(f"The neck {type(self.neck).__name__} needs `out_channels`: the width of all its maps.")
@@ -43,7 +43,7 @@ class Detector(nn.Module):
 
     backbone: nn.Module
     neck: nn.Module
-    _taps: Taps
+    _taps: FeatureSelection
     _levels: int
 
     def attach(self, pyramid: Pyramid) -> None:

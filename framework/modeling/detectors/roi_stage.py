@@ -9,7 +9,7 @@ from torch.nn import functional
 from torchvision.models.detection import roi_heads
 from torchvision.ops import MultiScaleRoIAlign, poolers
 
-from framework.modeling.cpu_kernels.roi_align import pooled_by_rows
+from framework.modeling.cpu_kernels.roi_align import roi_align_by_embedding_bag
 from framework.modeling.detectors.detector import Objects, in_fp32
 from framework.structures import map_tensors
 
@@ -30,7 +30,7 @@ class Branch(nn.Module):
     def forward(self, maps: dict[str, Tensor], regions: list[Tensor], sizes: Sizes) -> Tensor:
         # On a GPU, torchvision's deterministic RoIAlign is Python that it compiles anew for new shapes.
         if self.training if regions[0].is_cpu else torch.are_deterministic_algorithms_enabled():
-            return self.head(pooled_by_rows(self.pool, list(maps.values()), regions))
+            return self.head(roi_align_by_embedding_bag(self.pool, list(maps.values()), regions))
         pooled = self.pool(maps, regions, sizes)
         if not torch.jit.is_tracing():
             return self.head(pooled)

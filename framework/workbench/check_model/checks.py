@@ -14,7 +14,7 @@ from framework.distributed.device import set_current_device
 from framework.errors import UserError
 from framework.runtime.log import logger
 from framework.runtime.seeding import reseed
-from framework.solver.kernels import chosen_kernels
+from framework.solver.cudnn import configure_kernels
 from framework.workbench.check_model import contract
 from framework.workbench.check_model.overfit import check_overfitting
 from framework.workbench.check_model.subject import Subject
@@ -65,7 +65,7 @@ def check_model(cfg: Config) -> list[str]:
     # TF32's rounding depends on the kernel, and so on the batch's size, by more than the checks allow a model.
     exact = cfg.thawed()
     exact.TF32 = False
-    with chosen_kernels(exact, set_current_device(cfg)):
+    with configure_kernels(exact, set_current_device(cfg)):
         subject = Subject(cfg)
         for check in _CHECKS:
             if check.name == "No objects" and not subject.task.detects:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from framework.annotations.holdout import Split
-from framework.distributed.strategy import reached_from
+from framework.distributed.strategy import find_used_parameters
 from framework.errors import UserError, some_of
 from framework.modeling.build import build_trained_model
 from framework.structures import Batch, map_tensors
@@ -84,7 +84,9 @@ def _without_gradient(subject: Subject, losses: dict[str, Tensor]) -> list[str]:
     model, total = subject.model, torch.stack([loss.sum() for loss in losses.values()]).sum()
     if not total.requires_grad:
         return [name for name, weight in model.named_parameters() if weight.requires_grad]
-    if strays := [tuple(each.shape) for each in reached_from(total) - {*model.parameters()} if _is_weight(each)]:
+    if strays := [
+        tuple(each.shape) for each in find_used_parameters(total) - {*model.parameters()} if _is_weight(each)
+    ]:
         raise UserError(
             f"The loss depends on {len(strays)} weights that are not the model's parameters, so they would be neither "
             f"trained nor saved: of the shapes {some_of(sorted(strays))}. Make layers in __init__, and keep them in an "

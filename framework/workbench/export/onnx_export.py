@@ -12,7 +12,7 @@ from framework.data.build import evaluation_sample_maker
 from framework.data.transforms.geometric import height_and_width
 from framework.errors import UserError, is_out_of_memory
 from framework.runtime.log import logger
-from framework.runtime.seeding import keeping_random_state
+from framework.runtime.seeding import preserve_random_state
 from framework.tasks.build import task_of
 from framework.workbench.export.cases import Case, checks, example, scene
 from framework.workbench.export.compare import Mismatch, Session, compare_detections, compare_logits
@@ -28,7 +28,7 @@ _GIVE_AN_IMAGE = "Give an image like those that it was trained on, with --input.
 
 def export(trained: Trained, image_file: Path | None = None) -> bytes:
     """The content of the ONNX file, which has passed the check. The model is on the CPU."""
-    with keeping_random_state():
+    with preserve_random_state():
         image, has_one_size = _first_image(trained, image_file)
         network = Network(trained, normalises=not image.is_floating_point())
         first, cases = _pytorch_results(network, image.as_subclass(Tensor).float(), image_file)

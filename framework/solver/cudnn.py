@@ -13,7 +13,7 @@ from framework.tasks.build import has_steady_shapes
 
 
 @contextmanager
-def chosen_kernels(cfg: Config, device: torch.device) -> Iterator[None]:
+def configure_kernels(cfg: Config, device: torch.device) -> Iterator[None]:
     """Applies DETERMINISTIC, CUDNN_ENABLED and, on CUDA, CUDNN_BENCHMARK and TF32."""
     with ExitStack() as undo:
         if not cfg.CUDNN_ENABLED:

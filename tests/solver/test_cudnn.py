@@ -8,7 +8,7 @@ import torch
 from torch.backends import cuda, cudnn
 
 from framework import train
-from framework.solver.kernels import chosen_kernels
+from framework.solver.cudnn import configure_kernels
 from tests.runs import config, final_weights, losses
 
 GPU = torch.device("cuda")
@@ -32,7 +32,7 @@ def precisions():
     ],
 )
 def test_cudnn_autotunes_only_where_shapes_repeat(recipe, overrides, autotunes):
-    with chosen_kernels(config(recipe, *overrides), GPU):
+    with configure_kernels(config(recipe, *overrides), GPU):
         assert cudnn.benchmark == autotunes
     assert not cudnn.benchmark
 
@@ -40,10 +40,10 @@ def test_cudnn_autotunes_only_where_shapes_repeat(recipe, overrides, autotunes):
 @pytest.mark.parametrize("tf32", [True, False])
 def test_tf32_holds_for_a_gpus_run_alone_and_can_be_read_either_way(tf32):
     before, cfg = precisions(), config("coco_r18", "TF32", tf32)
-    with chosen_kernels(cfg, GPU):
+    with configure_kernels(cfg, GPU):
         assert precisions() == ("tf32" if tf32 else "ieee",) * 2
         assert (cudnn.allow_tf32, cuda.matmul.allow_tf32) == (tf32, tf32)
-    with chosen_kernels(cfg, torch.device("cpu")):
+    with configure_kernels(cfg, torch.device("cpu")):
         assert precisions() == before
     assert (cudnn.allow_tf32, cuda.matmul.allow_tf32) == (True, False)
 
@@ -53,7 +53,7 @@ def test_a_plugins_fp32_precision_stays_unless_tf32_is_forbidden(chosen, tf32, e
     before = precisions()
     cudnn.conv.fp32_precision = cuda.matmul.fp32_precision = chosen
     try:
-        with chosen_kernels(config("coco_r18", "TF32", tf32), GPU):
+        with configure_kernels(config("coco_r18", "TF32", tf32), GPU):
             assert precisions() == (expected, expected)
         assert precisions() == (chosen, chosen)
     finally:

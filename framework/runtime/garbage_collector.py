@@ -1,0 +1,44 @@
+"""Keeps Python's garbage collector from doing harm after a fork, or wasting time."""
+
+import functools
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@functools.cache
+def protect_forked_children() -> None:
+    """Keeps the garbage collector of every forked child off the objects that it inherits.
+
+    A child that frees a CUDA tensor aborts, and its parent's garbage may hold one. The collector is paused across the
+    fork, since Python's own handlers run in the child before this one does.
+    """
+    was_enabled: list[bool] = []
+
+    def pause() -> None:
+        was_enabled.append(gc.isenabled())
+        gc.disable()
+
+    def resume() -> None:
+        if was_enabled.pop():
+            gc.enable()
+
+    def freeze_and_resume() -> None:
+        gc.freeze()
+        resume()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=freeze_and_resume)
+
+
+@contextmanager
+def pause_gc() -> Iterator[None]:
+    """While millions of records are made, the garbage collector would go through them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
