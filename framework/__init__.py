@@ -36,7 +36,7 @@ _EXPORTS = {
     "train": "training",
     "train_step": "engine.train_step",
 }
-__all__ = list(_EXPORTS)
+__all__ = [*_EXPORTS, "comm"]
 
 if TYPE_CHECKING:
     from framework.config.node import get_cfg as get_cfg
@@ -71,6 +71,8 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "comm":
+        return import_module(f"{__name__}.comm")
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)

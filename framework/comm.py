@@ -1,1 +1,23 @@
-"""Collectives for plugins."""
+"""The collectives that plugins may use. With one process, each is a plain call. Every process has to make each call."""
+
+from framework.distributed.comm import (
+    all_gather,
+    all_gather_object,
+    all_reduce,
+    barrier,
+    broadcast,
+    rank,
+    run_on_rank0,
+    world_size,
+)
+
+__all__ = [
+    "all_gather",
+    "all_gather_object",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "rank",
+    "run_on_rank0",
+    "world_size",
+]
