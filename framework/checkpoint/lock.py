@@ -1,17 +1,17 @@
-"""Keeping a second run out of a folder.
+"""A file lock that keeps a second run out of a run's folders.
 
-The lock is the kernel's, so it ends with its process, however that ends. The file alone means nothing.
+The operating system releases the lock when its process ends, even by a kill, so a leftover .lock file blocks nothing.
+filelock closes it in forked children, which therefore cannot keep it after their parent's death.
 """
 
 import os
 import re
 import socket
-import sys
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from framework.config.derived import checkpoint_dir, output_dir
 from framework.config.node import Config
@@ -19,79 +19,54 @@ from framework.distributed import comm
 from framework.errors import UserError
 from framework.runtime.log import logger
 
-_WAIT_SECONDS = 3.0  # for a run that is on its way out
-
-# By file and thread. A forked worker has to close these, or it would keep the lock after its parent's death.
-_held: dict[tuple[Path, int], int] = {}
-
-
-def _close_inherited() -> None:
-    while _held:
-        os.close(_held.popitem()[1])
-
-
-if sys.platform != "win32":
-    import fcntl
-
-    os.register_at_fork(after_in_child=_close_inherited)
+_WAIT_SECONDS = 3.0  # for a run that is just exiting
 
 
 @contextmanager
 def lock_run_folders(cfg: Config) -> Iterator[None]:
-    """Rank 0 holds the run's folders for the block, which may be inside another such. Every process calls this."""
+    """Locks OUTPUT_DIR and CHECKPOINT.DIR on rank 0 for the block. It is collective, and may be nested."""
     folders = {"OUTPUT_DIR": output_dir(cfg)} | ({"CHECKPOINT.DIR": checkpoint_dir(cfg)} if cfg.CHECKPOINT.DIR else {})
     with ExitStack() as locks:
         for key, folder in folders.items():
-            comm.run_on_rank0(lambda: locks.enter_context(_locked(folder, key)))  # noqa: B023
+            comm.run_on_rank0(lambda: locks.enter_context(_lock(folder.resolve(), key)))  # noqa: B023
         yield
 
 
 @contextmanager
-def _locked(folder: Path, key: str) -> Iterator[None]:
-    path = folder.resolve() / ".lock"
-    owner = (path, threading.get_ident())
-    if owner in _held or sys.platform == "win32":
-        yield
-        return
-    _held[owner] = _acquire(path, key)
+def _lock(folder: Path, key: str) -> Iterator[None]:
+    path = folder / ".lock"
+    if not re.fullmatch(r"(process \d+ on .*)?", _read_holder(path)):
+        raise UserError(f"{path} is another program's, and would be replaced. Give another {key}.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        path.open("ab").close()
+    except OSError as error:
+        raise UserError(f"{key}: {folder} cannot be written to: {error.strerror}.") from None
+    # A soft lock would outlive a killed run. A singleton lets the thread that holds the lock take it again.
+    lock = FileLock(path, _WAIT_SECONDS, is_singleton=True, fallback_to_soft=False, on_acquired=_write_holder)
+    try:
+        lock.acquire()
+    except Timeout:
+        holder = _read_holder(path) or "another process"
+        raise UserError(f"{folder} is in use by another run: {holder}. Stop that one, or give another {key}.") from None
+    except OSError as error:
+        logger.warning(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)
-        os.close(_held.pop(owner))
+        if lock.lock_counter <= 1:
+            with suppress(OSError):  # Windows cannot delete an open file
+                path.unlink()
+        lock.release()
 
 
-def _acquire(path: Path, key: str) -> int:
-    deadline = time.monotonic() + _WAIT_SECONDS
-    with suppress(FileNotFoundError):  # its holder may be on its way out
-        content = path.read_bytes() if path.is_file() else b""
-        if content and not re.fullmatch(rb"process \d+ on .*", content):
-            raise UserError(f"{path} is another program's, and would be replaced. Give another {key}.")
-    while True:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise UserError(f"{key}: {path.parent} cannot be written to: {error.strerror}.") from None
-        if _try_lock(descriptor, path):
-            with suppress(OSError):
-                os.ftruncate(descriptor, 0)
-                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-            return descriptor
-        holder = os.read(descriptor, 300).decode(errors="replace") or "another process"
-        os.close(descriptor)
-        if time.monotonic() > deadline:
-            raise UserError(f"{path.parent} is in use by another run: {holder}. Stop that one, or give another {key}.")
-        time.sleep(0.1)
+def _read_holder(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text(encoding="utf-8", errors="replace")
+    return ""
 
 
-def _try_lock(descriptor: int, path: Path) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # Its last holder may have deleted the file since it was opened here.
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except (BlockingIOError, FileNotFoundError):
-        return False
-    except OSError as error:
-        logger.warning(f"{path.parent} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
-        return True
+def _write_holder(descriptor: int) -> None:
+    with suppress(OSError):
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())

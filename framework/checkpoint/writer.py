@@ -54,7 +54,7 @@ class BackgroundWriter:
     @functools.cached_property
     def _own_group(self) -> Any:
         """The thread's collectives must not mingle with those of training."""
-        return dist.new_group(backend="gloo", timeout=timeout(self._cfg, choose_device(self._cfg)))
+        return dist.new_group(backend="gloo", timeout=timeout(self._cfg.DISTRIBUTED.TIMEOUT, choose_device(self._cfg)))
 
     def _start(self, function: Callable[..., None], *arguments: Any) -> None:
         thread = ThreadPoolExecutor(1, "checkpoint")

@@ -6,6 +6,8 @@ from typing import Any, Literal
 # The format of config files. A file without VERSION is read as version 1.
 CONFIG_VERSION = 1
 
+CpuKernel = Literal["winograd", "roi_align"]
+
 
 @dataclass(frozen=True)
 class Key:
@@ -69,7 +71,7 @@ KEYS: dict[str, Any] = {
         "NUM_CLASSES": Key(int, 0, minimum=0),
         "DEVICE": Key(str, "auto", free=True),
         "CHANNELS_LAST": Key(bool | None, None),
-        "WINOGRAD": Key(bool, True, free=True),
+        "CPU_KERNELS": Key(bool | list[CpuKernel], True, free=True),
         "SYNC_BN": Key(bool, False),
         "ACTIVATION_CHECKPOINTING": Key(bool, False, free=True),
         "BLOCKS": Key(list[str], [], free=True),

@@ -12,6 +12,7 @@ from yacs.config import CfgNode
 
 from framework.config.dump import dump_yaml
 from framework.config.keys import KEYS, Args, Choices, Key, choice_keys, flat_keys
+from framework.config.migration import migrate_key
 from framework.config.sources import find_config, locate_plugin, read_with_bases
 from framework.config.values import convert, guess, plain
 from framework.config.yaml_text import MAX_DEPTH, Text, as_key
@@ -202,6 +203,10 @@ class Config(CfgNode):
     def _assign(self, name: str, value: Any, origin: str, rest: str = "") -> None:
         self._check_writable(name)
         full = f"{self._prefix}{name}"
+        try:
+            name, value = migrate_key(self, self._prefix, name, value)
+        except ValueError as error:
+            raise _error(origin, f"{full}: {error}") from None
         if self._keys is not None and name not in self._keys:
             raise _error(origin, f"{full}{rest} is not a key. {self._suggestion(name, rest)}")
         if full.count(".") > MAX_DEPTH:

@@ -26,20 +26,20 @@ def make_strategy(cfg: Config, model: nn.Module, device: torch.device) -> Strate
     if (mode := cfg.MODEL.COMPILE) and not any(hasattr(layer, "_orig_mod") for layer in layers(model)):
         # A wrapper, so that evaluation, with its other shapes and mode, compiles nothing.
         model = torch.compile(model, mode=None if mode is True else mode)  # type: ignore[assignment]
-    strategy = _sharing(cfg, model, device)
+    strategy = _choose_strategy(model, device, uses_fsdp(cfg), cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
     return CudaGraphStrategy(strategy) if isinstance(mode, str) else strategy
 
 
-def _sharing(cfg: Config, model: nn.Module, device: torch.device) -> Strategy:
+def _choose_strategy(model: nn.Module, device: torch.device, wants_fsdp: bool, find_unused: bool) -> Strategy:
     if is_sharded(model):
         from framework.distributed.fsdp import FSDPStrategy
 
         return FSDPStrategy(model)
-    if uses_fsdp(cfg):
+    if wants_fsdp:
         raise UserError(
             "DISTRIBUTED.STRATEGY is fsdp, but the model is not sharded. Make it with build_model, or apply "
             "torch.distributed.fsdp.fully_shard to it before making its optimizer."
         )
     if comm.world_size() == 1:
         return Strategy(model)
-    return DDPStrategy(model, device, cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
+    return DDPStrategy(model, device, find_unused)

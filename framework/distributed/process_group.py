@@ -36,7 +36,8 @@ def process_group(cfg: Config, device: torch.device) -> Iterator[None]:
     if interface := sagemaker.network_interface():
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
-    backend, limit = _backend(cfg, device), timeout(cfg, device)
+    section = cfg.DISTRIBUTED
+    backend, limit = _backend(section.BACKEND, section.where("BACKEND"), device), timeout(section.TIMEOUT, device)
     master = os.environ.get("MASTER_ADDR") or here.address
     store = _store(here, master, limit)
     if here.local_world_size < here.world_size:
@@ -51,14 +52,13 @@ def process_group(cfg: Config, device: torch.device) -> Iterator[None]:
         time.sleep(_SETTLING_SECONDS)
 
 
-def timeout(cfg: Config, device: torch.device) -> timedelta:
+def timeout(seconds: float, device: torch.device) -> timedelta:
     """Returns how long a process waits for the others. PyTorch's own default would depend on the backend's name."""
     default = _GPU_TIMEOUT_SECONDS if device.type == "cuda" else _CPU_TIMEOUT_SECONDS
-    return timedelta(seconds=cfg.DISTRIBUTED.TIMEOUT or default)
+    return timedelta(seconds=seconds or default)
 
 
-def _backend(cfg: Config, device: torch.device) -> str:
-    name, where = cfg.DISTRIBUTED.BACKEND, cfg.DISTRIBUTED.where("BACKEND")
+def _backend(name: str, where: str, device: torch.device) -> str:
     if name == "smddp" or (name == "auto" and sagemaker.asks_for_smddp()):
         try:
             importlib.import_module(_SMDDP)

@@ -5,7 +5,7 @@ import tarfile
 import zipfile
 import zlib
 from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from filelock import FileLock
 from tqdm import tqdm
@@ -14,6 +14,7 @@ from framework.errors import UserError, is_disk_full
 from framework.io.files import write_text
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_DAMAGE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError)
 
 
 def is_archive(path: Path) -> bool:
@@ -24,14 +25,12 @@ def extract(archive: Path, folder: Path) -> None:
     try:
         if archive.suffix.lower() == ".zip":
             with zipfile.ZipFile(archive) as zipped:
-                names = [_inside(name) for name in zipped.namelist()]
-                zipped.extractall(folder, tqdm(names, desc=f"unpacking {archive.name}", unit="file", disable=None))
-        elif not hasattr(tarfile, "data_filter"):
-            raise UserError(f"{archive} cannot be unpacked safely before Python 3.11.4.")
+                names = tqdm(zipped.namelist(), desc=f"unpacking {archive.name}", unit="file", disable=None)
+                zipped.extractall(folder, names)
         else:
             with tarfile.open(archive) as tarred:
-                tarred.extractall(folder, filter=lambda member, path: tarfile.data_filter(_checked(member), path))
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError) as error:
+                tarred.extractall(folder, filter="data")
+    except (*_DAMAGE_ERRORS, OSError, RuntimeError) as error:
         reason = "The disk is full." if is_disk_full(error) else str(error).splitlines()[0]
         raise UserError(f"{archive} cannot be unpacked: {reason}") from None
 
@@ -58,20 +57,10 @@ def unpack_in_place(folder: Path) -> None:
 def _refuse_to_replace(archive: Path, folder: Path) -> None:
     if all(is_archive(each) or each.name.startswith(".") for each in folder.iterdir()):
         return  # listing a compressed tar takes as long as unpacking it
-    with suppress(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError):  # `extract` reports it
+    with suppress(*_DAMAGE_ERRORS):  # `extract` reports it
         with zipfile.ZipFile(archive) if archive.suffix.lower() == ".zip" else tarfile.open(archive) as opened:
             names = opened.namelist() if isinstance(opened, zipfile.ZipFile) else opened.getnames()
-        if taken := [name for name in names if (folder / name).is_file()]:
-            raise UserError(f"Unpacking {archive} would replace {folder / taken[0]}. Move one of them away.")
-
-
-def _inside(name: str) -> str:
-    path = PureWindowsPath(name)  # which knows both separators
-    if path.anchor or ".." in path.parts:
-        raise RuntimeError(f"{name!r} would land outside its folder.")
-    return name
-
-
-def _checked(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    _inside(member.name)
-    return member
+        for name in names:
+            parts = [part for part in name.split("/") if part != ".." or isinstance(opened, tarfile.TarFile)]
+            if (file := folder.joinpath(*parts)).is_file():  # where `extract` would put it
+                raise UserError(f"Unpacking {archive} would replace {file}. Move one of them away.")

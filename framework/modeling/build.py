@@ -6,12 +6,10 @@ from typing import Any
 from torch import nn
 
 from framework.config.node import Config, get_cfg
-from framework.config.values import plain
 from framework.data.datasets.build import build_training_set
 from framework.distributed.device import set_current_device
 from framework.errors import UserError
 from framework.modeling.backbones.freezing import freeze
-from framework.modeling.detectors.one_stage import OneStage
 from framework.modeling.head_transfer import match_by_name
 from framework.modeling.parallelize import prepare_model
 from framework.registry import BACKBONES, MODELS, PARTS, maker_name
@@ -102,16 +100,15 @@ def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
     task, defaults = task_of(cfg), get_cfg().MODEL
     switched_on = {"ROI_MASK_HEAD": task.masks, "ROI_KEYPOINT_HEAD": task.keypoints}
     makers, unused = {}, []
-    if task.detects:
-        _check_sizes(model)
+    _check_args(model)
     for key, registry in PARTS.items():
         if switched_on.get(key, True) and model.takes(maker_name(key)):
             part = Component(registry, cfg.MODEL[key])
-            if (slot := part.entry.options.get("_for") or key) != key:
+            if (slot := part.entry.options.get("part") or key) != key:
                 raise UserError(f"{cfg.MODEL[key].where('NAME')}: {part} is for MODEL.{slot}.")
-            _check_sizes(part)
+            _check_args(part)
             makers[maker_name(key)] = part.build
-        elif switched_on.get(key) and isinstance(model.entry.target, type) and issubclass(model.entry.target, OneStage):
+        elif switched_on.get(key) and getattr(model.entry.target, "boxes_only", False):
             raise UserError(f"{model} predicts boxes alone. MODEL.MASK_ON and MODEL.KEYPOINT_ON are for the R-CNNs.")
         elif cfg.MODEL[key] != defaults[key]:
             unused.append(f"MODEL.{key}")
@@ -120,16 +117,14 @@ def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
     return makers
 
 
-def _check_sizes(component: Component) -> None:
-    """Of a built-in detector or part. torchvision takes these values, and fails in the first step."""
-    if not component.entry.source.startswith("framework."):
-        return
-    for name, value in component.args.items():
-        may_be_zero = name in ("convs", "first_distance") or name.endswith(("_threshold", "_iou"))
-        numbers = [each for each in (value if isinstance(value, tuple) else [value]) if isinstance(each, int | float)]
-        if value == () or any(number < 0 or (number == 0 and not may_be_zero) for number in numbers):
-            least = "at least 0" if may_be_zero else "above 0"
-            raise UserError(f"{component.choice.ARGS.where(name)} has to be {least}, not {plain(value)}.")
+def _check_args(component: Component) -> None:
+    """Passes each of the component's ARGS to the `check_arg` function that it was registered with, if any."""
+    if check := component.entry.options["check_arg"]:
+        for name, value in component.args.items():
+            try:
+                check(name, value)
+            except ValueError as error:
+                raise UserError(f"{component.choice.ARGS.where(name)} {error}") from None
 
 
 def _is_changed_after_weights(backbone: Config) -> bool:
@@ -140,7 +135,8 @@ def _is_changed_after_weights(backbone: Config) -> bool:
 
 def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:
     choice = cfg.MODEL.BACKBONE
-    backbone = Component(BACKBONES, choice).build()
+    component = Component(BACKBONES, choice)
+    backbone = component.build()
     if pretrained and choice.WEIGHTS:
         weights = None
         try:
@@ -153,8 +149,8 @@ def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:
             cause = " The backbone was changed, but WEIGHTS is still the old backbone's." if is_left_over else ""
             raise UserError(f"{choice.where('WEIGHTS')}: {error}{cause}") from None
         match.load_into(backbone, "the backbone")
-    # A plugin's backbone may load weights by itself, and timm's does if its ARGS say so.
-    loads_own = BACKBONES.is_from_plugin(choice.NAME) or any(map(choice.ARGS.get, ("pretrained", "checkpoint_path")))
+    declared = component.entry.options["loads_weights"]  # None if it does not say, so it may
+    loads_own = declared(component.args) if callable(declared) else declared is not False
     is_random = not (choice.WEIGHTS or cfg.MODEL.WEIGHTS or loads_own)
     if (choice.FREEZE_AT or choice.FROZEN_BN) and pretrained and is_random:
         logger.warning(

@@ -12,7 +12,7 @@ from framework.distributed.device import choose_device
 from framework.distributed.sync_batchnorm import enable_sync_batchnorm
 from framework.modeling.activation_checkpoint import apply_activation_checkpointing
 from framework.modeling.blocks import find_blocks
-from framework.modeling.cpu_kernels.winograd import use_winograd
+from framework.modeling.cpu_kernels import use_cpu_kernels
 from framework.runtime.log import logger
 
 
@@ -22,21 +22,28 @@ def prepare_model(cfg: Config, model: nn.Module) -> nn.Module:
         enable_sync_batchnorm(model)
     if cfg.MODEL.ACTIVATION_CHECKPOINTING:
         apply_activation_checkpointing(find_blocks(model, cfg.MODEL.BLOCKS))
+    device = choose_device(cfg)
     if uses_fsdp(cfg):
-        from framework.distributed.fsdp import shard
+        _shard(model, find_blocks(model, cfg.MODEL.BLOCKS), device)
+    else:
+        _move(model, device, memory_format(cfg))
+    if device.type == "cpu":
+        use_cpu_kernels(model, cfg.MODEL.CPU_KERNELS)
+    return model
 
-        blocks = find_blocks(model, cfg.MODEL.BLOCKS)
-        shard(model, blocks, choose_device(cfg))
-        logger.info(f"The model is sharded over {comm.world_size()} processes, with {len(blocks)} blocks.")
-        if not blocks:
-            logger.warning("With no blocks, all weights are gathered at once. Name their classes in MODEL.BLOCKS.")
-        return model
+
+def _shard(model: nn.Module, blocks: list[nn.Module], device: torch.device) -> None:
+    from framework.distributed.fsdp import shard
+
+    shard(model, blocks, device)
+    logger.info(f"The model is sharded over {comm.world_size()} processes, with {len(blocks)} blocks.")
+    if not blocks:
+        logger.warning("With no blocks, all weights are gathered at once. Name their classes in MODEL.BLOCKS.")
+
+
+def _move(model: nn.Module, device: torch.device, layout: torch.memory_format) -> None:
     # Not model.to(memory_format=...), which fails on a lazy layer, and on a 3D convolution.
-    layout = memory_format(cfg)
     for weight in model.parameters():
         if not is_lazy(weight) and weight.ndim == 4:
             weight.data = weight.data.to(memory_format=layout)
-    device = choose_device(cfg)
-    if cfg.MODEL.WINOGRAD and device.type == "cpu" and layout == torch.channels_last:
-        use_winograd(model)
-    return model.to(device)
+    model.to(device)

@@ -11,12 +11,14 @@ def maker_name(part: str) -> str:
 
 
 TASKS = Registry("task", built_in=())
-NECKS = Registry("neck", built_in=("modeling.detectors.fpn",), supplied=("in_channels", "levels"))
+NECKS = Registry(
+    "neck", built_in=("modeling.detectors.fpn",), supplied=("in_channels", "levels"), options={"check_arg": None}
+)
 HEADS = Registry(
     "head",
     built_in=("modeling.detectors.dense_heads", "modeling.detectors.roi_heads"),
     supplied=("in_channels", "num_outputs", "num_anchors", "pooled_size"),
-    options={"_for": ""},
+    options={"part": "", "check_arg": None},
 )
 # The keys under MODEL that choose a part of a detector.
 PARTS = {
@@ -29,14 +31,19 @@ MODELS = Registry(
     "model",
     built_in=(
         "modeling.classifiers.classifier",
-        "modeling.detectors.one_stage",
+        "modeling.detectors.retinanet",
+        "modeling.detectors.fcos",
         "modeling.detectors.rcnn",
         "modeling.classifiers.small_cnns",
     ),
     supplied=("num_classes", "classes", "num_keypoints", "detections_per_image", "backbone", *map(maker_name, PARTS)),
-    options={"task": "classification", "channels_last": False, "masks": False, "keypoints": False},
+    options={"task": "classification", "channels_last": False, "masks": False, "keypoints": False, "check_arg": None},
 )
-BACKBONES = Registry("backbone", built_in=("modeling.backbones.resnet", "modeling.backbones.timm_backbone"))
+BACKBONES = Registry(
+    "backbone",
+    built_in=("modeling.backbones.resnet", "modeling.backbones.timm_backbone"),
+    options={"loads_weights": None, "pixel_statistics": None},
+)
 DATASETS = Registry(
     "dataset",
     built_in=(
@@ -95,7 +102,7 @@ BATCH_TRANSFORMS = Registry(
 )
 OPTIMIZERS = Registry(
     "optimizer",
-    built_in=("solver.optimizers", "solver.layerwise", "solver.apex"),
+    built_in=("solver.optimizers", "solver.lamb", "solver.novograd", "solver.apex"),
     supplied=("params", "lr", "weight_decay"),
 )
 LR_SCHEDULERS = Registry(

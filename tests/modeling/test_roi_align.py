@@ -2,8 +2,10 @@ import pytest
 import torch
 from torch import nn
 
+from framework import build_model
 from framework.modeling.cpu_kernels.roi_align import roi_align_by_embedding_bag
 from framework.modeling.detectors.roi_stage import Branch
+from tests.runs import config
 
 SIZE = (192, 320)
 AWKWARD = [[5, 5, 5, 5], [0, 0, 320, 192], [-41, -31, 20, 10], [300, 180, 401, 263], [319, 191, 320, 192]]
@@ -48,3 +50,14 @@ def test_a_region_that_is_not_finite_shows_in_its_own_row_alone():
     regions[0][1] = torch.nan
     pooled = roi_align_by_embedding_bag(Branch(nn.Identity(), 7, (4, 8)).pool, maps, regions)
     assert pooled.isfinite().flatten(1).all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(("kernels", "is_used"), [("true", True), ("[roi_align]", True), ("[winograd]", False)])
+def test_a_built_model_trains_with_it_if_the_key_says_so(kernels, is_used):
+    settings = ("MODEL.BACKBONE.WEIGHTS", "", "MODEL.DEVICE", "cpu", "MODEL.CPU_KERNELS", kernels)
+    branch = build_model(config("faster_rcnn_r18_small", *settings), ["a"]).roi_heads.box
+    branch.head, calls = nn.Identity(), []
+    branch.pool.register_forward_hook(lambda *_: calls.append("torchvision"))
+    maps, regions = maps_and_regions((4, 8, 16, 32), (3,))
+    branch({str(level): each for level, each in enumerate(maps)}, regions, [SIZE])
+    assert calls == ([] if is_used else ["torchvision"])

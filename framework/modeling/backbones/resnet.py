@@ -37,7 +37,8 @@ class ResNet(nn.Sequential):
         maps = []
         for name, layer in self.named_children():
             images = layer(images)
-            maps += [images] * name.startswith("layer")
+            if name.startswith("layer"):
+                maps.append(images)
         return maps
 
     def stage_parameters(self) -> list[list[nn.Parameter]]:
@@ -52,9 +53,9 @@ class ResNet(nn.Sequential):
 
 def _constructor(variant: str) -> Callable[..., ResNet]:
     def construct(zero_init_residual: bool = False) -> ResNet:
-        whole = models.get_model(variant, zero_init_residual=zero_init_residual)
-        backbone = ResNet(OrderedDict((name, getattr(whole, name)) for name in _STAGES))
-        backbone.out_channels = whole.fc.in_features
+        resnet = models.get_model(variant, zero_init_residual=zero_init_residual)
+        backbone = ResNet(OrderedDict((name, getattr(resnet, name)) for name in _STAGES))
+        backbone.out_channels = resnet.fc.in_features
         return backbone
 
     construct.__doc__ = f"torchvision's {variant}, without its pooling and its head."
@@ -62,4 +63,4 @@ def _constructor(variant: str) -> Callable[..., ResNet]:
 
 
 for _variant in _VARIANTS:
-    BACKBONES.register(_variant)(_constructor(_variant))
+    BACKBONES.register(_variant, loads_weights=False)(_constructor(_variant))

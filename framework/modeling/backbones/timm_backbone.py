@@ -1,16 +1,35 @@
 """timm's models as backbones."""
 
 import functools
-from contextlib import ExitStack
+import importlib.util
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import Tensor, nn
 
 from framework.errors import UserError, suggest
 from framework.registry import BACKBONES
+from framework.weights.pixel_statistics import Statistics, parse_statistics
 
 
-@BACKBONES.register("timm")
+def _loads_weights(args: dict[str, Any]) -> bool:
+    return bool(args.get("pretrained") or args.get("checkpoint_path"))
+
+
+def _pixel_statistics(args: dict[str, Any], weights: str) -> Statistics | None:
+    """Looks up the mean and standard deviation of timm's own pretrained weights, which needs no download."""
+    is_timms = weights.startswith("hf://timm/") if weights else args.get("pretrained")
+    if not (is_timms and importlib.util.find_spec("timm")):
+        return None
+    import timm
+
+    with suppress(RuntimeError):  # a name that timm does not know
+        if known := timm.get_pretrained_cfg(weights.split("/")[3].partition("@")[0] if weights else args["name"]):
+            return parse_statistics(known.to_dict())
+    return None
+
+
+@BACKBONES.register("timm", loads_weights=_loads_weights, pixel_statistics=_pixel_statistics)
 def timm_backbone(name: str, **options: Any) -> nn.Module:
     """Any timm model, up to its pooled features or its feature maps. Other ARGS go to timm.create_model."""
     try:

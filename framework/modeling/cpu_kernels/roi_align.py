@@ -7,9 +7,16 @@ adds in no fixed order.
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import MultiScaleRoIAlign
+
+
+def use_roi_align(model: nn.Module) -> None:
+    """Makes the R-CNNs' heads pool by `roi_align_by_embedding_bag` while they train on a CPU."""
+    for module in model.modules():
+        if "uses_cpu_roi_align" in vars(module):
+            vars(module)["uses_cpu_roi_align"] = True
 
 
 def roi_align_by_embedding_bag(pool: MultiScaleRoIAlign, maps: Sequence[Tensor], regions: list[Tensor]) -> Tensor:

@@ -29,7 +29,7 @@ def use_winograd(model: nn.Module) -> None:
     least = _LEAST_CHANNELS_AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else _LEAST_CHANNELS
     for layer in model.modules():
         is_wide = type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= least
-        if is_wide and layer.kernel_size == (3, 3):
+        if is_wide and layer.kernel_size == (3, 3) and _is_channels_last(layer.weight):
             layer.__dict__.setdefault("_conv_forward", types.MethodType(_conv_forward, layer))
 
 
@@ -48,8 +48,12 @@ def _is_plain_training(maps: Tensor, weight: Tensor) -> bool:
         and not torch.is_autocast_enabled("cpu")
         and all(each.is_cpu and each.dtype == torch.float32 and each.ndim == 4 for each in (maps, weight))
         and maps.shape[1] == weight.shape[1]
-        and weight.is_contiguous(memory_format=torch.channels_last)
+        and _is_channels_last(weight)
     )
+
+
+def _is_channels_last(weight: Tensor) -> bool:
+    return weight.is_contiguous(memory_format=torch.channels_last)
 
 
 def _best_side(maps: Tensor) -> int | None:

@@ -3,17 +3,18 @@
 from torch import nn
 from torchvision.models.detection import fcos, retinanet, rpn
 
+from framework.modeling.detectors.sizes import check_size
 from framework.modeling.norms import NORM_LAYERS, Norm
 from framework.registry import HEADS
 
 
-@HEADS.register("rpn", _for="RPN_HEAD")
+@HEADS.register("rpn", part="RPN_HEAD", check_arg=check_size)
 def rpn_head(in_channels: int, num_anchors: int, convs: int = 1) -> nn.Module:
     """For MODEL.RPN_HEAD: convolutions, and then each anchor's objectness and box."""
     return rpn.RPNHead(in_channels, num_anchors, conv_depth=convs)
 
 
-@HEADS.register("retinanet_towers", _for="RETINANET_HEAD")
+@HEADS.register("retinanet_towers", part="RETINANET_HEAD", check_arg=check_size)
 def retinanet_head(
     in_channels: int, num_anchors: int, num_outputs: int, convs: int = 4, norm: Norm = "none"
 ) -> nn.Module:
@@ -26,7 +27,7 @@ def retinanet_head(
     return head
 
 
-@HEADS.register("fcos_towers", _for="FCOS_HEAD")
+@HEADS.register("fcos_towers", part="FCOS_HEAD", check_arg=check_size)
 def fcos_head(
     in_channels: int, num_outputs: int, convs: int = 4, norm: Norm = "group", first_distance: float = 0.0
 ) -> nn.Module:

@@ -6,13 +6,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops.feature_pyramid_network import ExtraFPNBlock, FeaturePyramidNetwork
 
+from framework.modeling.detectors.sizes import check_size
 from framework.modeling.norms import NORM_LAYERS, Norm
 from framework.registry import NECKS
 
 Extra = Literal["pool", "pyramid", "backbone"]
 
 
-@NECKS.register("fpn")
+@NECKS.register("fpn", check_arg=check_size)
 class Fpn(FeaturePyramidNetwork):
     """A feature pyramid network.
 

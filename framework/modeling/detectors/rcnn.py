@@ -6,13 +6,14 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from framework.modeling.detectors.detector import Anchors, Detector, Maker, Objects, Pyramid, in_fp32
 from framework.modeling.detectors.roi_stage import Branch, RoiStage
+from framework.modeling.detectors.sizes import check_size
 from framework.registry import MODELS
 from framework.structures import ImageBatch
 
 
-@MODELS.register("faster_rcnn", task="detection", channels_last=True)
-@MODELS.register("mask_rcnn", task="detection", channels_last=True, masks=True)
-@MODELS.register("keypoint_rcnn", task="detection", channels_last=True, keypoints=True)
+@MODELS.register("faster_rcnn", task="detection", channels_last=True, check_arg=check_size)
+@MODELS.register("mask_rcnn", task="detection", channels_last=True, masks=True, check_arg=check_size)
+@MODELS.register("keypoint_rcnn", task="detection", channels_last=True, keypoints=True, check_arg=check_size)
 class Rcnn(Detector):
     """Region proposals, and then heads for boxes and, by MODEL.MASK_ON and MODEL.KEYPOINT_ON, masks and keypoints.
 

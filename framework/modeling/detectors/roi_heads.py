@@ -5,18 +5,19 @@ from collections import OrderedDict
 from torch import nn
 from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
 
+from framework.modeling.detectors.sizes import check_size
 from framework.modeling.norms import NORM_LAYERS, Norm
 from framework.registry import HEADS
 
 
-@HEADS.register("two_fc", _for="ROI_BOX_HEAD")
+@HEADS.register("two_fc", part="ROI_BOX_HEAD", check_arg=check_size)
 def two_fc(in_channels: int, pooled_size: int, num_outputs: int, width: int = 1024) -> nn.Module:
     """For MODEL.ROI_BOX_HEAD: two linear layers, and then class logits and a box for each class."""
     features = faster_rcnn.TwoMLPHead(in_channels * pooled_size**2, width)
     return _head(features, faster_rcnn.FastRCNNPredictor(width, num_outputs))
 
 
-@HEADS.register("conv_fc", _for="ROI_BOX_HEAD")
+@HEADS.register("conv_fc", part="ROI_BOX_HEAD", check_arg=check_size)
 def conv_fc(
     in_channels: int,
     pooled_size: int,
@@ -32,7 +33,7 @@ def conv_fc(
     return _head(features, faster_rcnn.FastRCNNPredictor(width, num_outputs))
 
 
-@HEADS.register("conv_mask", _for="ROI_MASK_HEAD")
+@HEADS.register("conv_mask", part="ROI_MASK_HEAD", check_arg=check_size)
 def conv_mask(
     in_channels: int, num_outputs: int, convs: int = 4, channels: int = 256, norm: Norm = "none"
 ) -> nn.Module:
@@ -41,7 +42,7 @@ def conv_mask(
     return _head(features, mask_rcnn.MaskRCNNPredictor(channels if convs else in_channels, channels, num_outputs))
 
 
-@HEADS.register("conv_keypoint", _for="ROI_KEYPOINT_HEAD")
+@HEADS.register("conv_keypoint", part="ROI_KEYPOINT_HEAD", check_arg=check_size)
 def conv_keypoint(in_channels: int, num_outputs: int, convs: int = 8, channels: int = 512) -> nn.Module:
     """For MODEL.ROI_KEYPOINT_HEAD: convolutions, and then a heat map of four times the pooled size for each point."""
     features = keypoint_rcnn.KeypointRCNNHeads(in_channels, [channels] * convs)

@@ -22,6 +22,7 @@ class Branch(nn.Module):
     def __init__(self, head: nn.Module, pooled_size: int, strides: Sequence[int]) -> None:
         super().__init__()
         self.head = in_fp32(head)
+        self.uses_cpu_roi_align = False  # MODEL.CPU_KERNELS sets it
         self.pool = MultiScaleRoIAlign([str(level) for level in range(len(strides))], pooled_size, sampling_ratio=2)
         # Left to itself, it would guess these from the first batch that it sees, which a resumed run does not.
         self.pool.scales = [1 / stride for stride in strides]
@@ -29,7 +30,8 @@ class Branch(nn.Module):
 
     def forward(self, maps: dict[str, Tensor], regions: list[Tensor], sizes: Sizes) -> Tensor:
         # On a GPU, torchvision's deterministic RoIAlign is Python that it compiles anew for new shapes.
-        if self.training if regions[0].is_cpu else torch.are_deterministic_algorithms_enabled():
+        is_fast_on_cpu = self.training and self.uses_cpu_roi_align
+        if is_fast_on_cpu if regions[0].is_cpu else torch.are_deterministic_algorithms_enabled():
             return self.head(roi_align_by_embedding_bag(self.pool, list(maps.values()), regions))
         pooled = self.pool(maps, regions, sizes)
         if not torch.jit.is_tracing():

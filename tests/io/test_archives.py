@@ -40,7 +40,6 @@ def test_each_archive_is_unpacked_once_and_again_if_it_is_replaced():
     "members",
     [
         ["../escaped"],
-        ["{outer}/escaped"],
         [("up", tarfile.SYMTYPE, ".."), "up/escaped"],
         [("up", tarfile.SYMTYPE, "{outer}"), "up/escaped"],
         [("hard", tarfile.LNKTYPE, "../escaped")],
@@ -56,14 +55,27 @@ def test_a_tar_cannot_write_outside_its_folder(members):
     assert os.listdir("outer") == ["channel"]
 
 
-@pytest.mark.parametrize("name", ["../escaped", "..\\escaped", "C:/escaped"])
-def test_nor_can_a_zip(name):
+def write_zip(name):
     FOLDER.mkdir(parents=True)
     with zipfile.ZipFile(FOLDER / "a.zip", "w") as archive:
         archive.writestr(name, "")
-    with pytest.raises(UserError, match="outside its folder"):
+
+
+@pytest.mark.parametrize("name", ["../escaped", "..\\escaped", "C:/escaped", "{outer}/escaped", "tar"])
+def test_a_zips_escaping_path_and_a_tars_absolute_one_land_inside(name):
+    outer = FOLDER.parent.absolute()
+    write_tar("a.tar", f"{outer}/escaped") if name == "tar" else write_zip(name.format(outer=outer))
+    unpack_in_place(FOLDER)
+    (file,) = Path().rglob("*escaped")
+    assert FOLDER in file.parents
+
+
+def test_a_path_that_is_moved_inside_replaces_no_file():
+    write_zip("../notes.txt")
+    (FOLDER / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="would replace"):
         unpack_in_place(FOLDER)
-    assert not list(Path().rglob("*escaped"))
+    assert (FOLDER / "notes.txt").read_text() == "mine"
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tgz"])
