@@ -1,4 +1,4 @@
-"""The error that stands for a user's mistake, and phrases that its messages share."""
+"""Defines UserError, prints failures, and has the phrases that error messages share."""
 
 import difflib
 import errno
@@ -20,7 +20,7 @@ class UserError(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A run that a signal has stopped in good order. `status` is the exit status that shells give for that signal."""
+    """Raised when a signal has stopped a run cleanly. `status` is the shell's exit status for that signal."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -33,7 +33,7 @@ def is_disk_full(error: Exception) -> bool:
 
 @contextmanager
 def naming_a_full_disk(folder: object) -> Iterator[None]:
-    """`folder` is named where the error does not know its file."""
+    """Turns a full disk inside the block into a UserError. It names `folder` if the OSError names no file."""
     try:
         yield
     except OSError as error:
@@ -56,7 +56,7 @@ def too_little_shared_memory(purpose: str, error: Exception) -> UserError:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """PyTorch has a class for it only on GPUs."""
+    """Returns whether an allocation failed. PyTorch has a class for this only on GPUs, so the text is checked too."""
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named or any(phrase in str(error) for phrase in phrases)
@@ -64,7 +64,10 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def flushed(stream: TextIO) -> Iterator[None]:
-    """Ctrl-C also ends a `| tee`. The run still has to save, so from then on its output is dropped."""
+    """Flushes `stream` after the block. If its pipe is broken, discards its output from then on.
+
+    Ctrl-C also ends a `| tee`, and the run still has to save its checkpoint.
+    """
     try:
         yield
         stream.flush()
@@ -92,7 +95,7 @@ def print_failure(error: BaseException) -> int:
 
 
 def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
-    """A sentence with the valid names nearest to `name`, or with all of them if none is near."""
+    """Returns a sentence that suggests the valid names closest to `name`, or lists them if none is close."""
     by_lower = {candidate.lower(): candidate for candidate in valid}
     near = difflib.get_close_matches(name.lower(), by_lower, n=3)
     if name.lower() in by_lower:
@@ -103,7 +106,7 @@ def suggest(name: str, valid: Iterable[str], prefix: str = "") -> str:
 
 
 def some_of(items: Iterable[object], limit: int = 5) -> str:
-    """`a, b, c and 7 more`."""
+    """Joins the first `limit` items and counts the rest: `a, b, c and 7 more`."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest

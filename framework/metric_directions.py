@@ -1,4 +1,4 @@
-"""The names of an evaluation's results, and whether lower or higher is better for each. Nothing here imports torch."""
+"""Compares metrics, and stores whether lower or higher is better for each. Nothing here imports torch."""
 
 import json
 import re
@@ -7,19 +7,24 @@ from pathlib import Path
 
 from framework.io.files import write_text
 
+# Matches a per-class metric, such as `bbox/AP-cat`. The groups are the metric and the class name.
 OF_A_CLASS = re.compile(r"((?:.*?/)??(?:(?:bbox|segm|keypoints)/AP|top1))-(.*)", re.DOTALL)
 
-Directions = Mapping[str, str]  # `min` or `max`, by the result's name
+Directions = Mapping[str, str]  # `min` or `max`, by metric name
 
 _FILE, _FORMAT = "directions.json", 1
 
 
 def is_better(value: float, other: float, direction: str, margin: float = 0.0) -> bool:
+    """Returns whether `value` beats `other` by more than `margin`. `direction` is "min" or "max"."""
     return (other - value if direction == "min" else value - other) > margin
 
 
 def guess_direction(name: str) -> str:
-    """Returns what format 1 went by, for its runs and folders. A class may have any word in its name."""
+    """Guesses a metric's direction from its name, as format 1 did, for runs that stored no directions.
+
+    Per-class metrics are always "max", since a class name may contain "loss" or "error".
+    """
     has_word = any(word in name.rpartition("/")[2].lower() for word in ("loss", "error"))
     return "min" if has_word and not OF_A_CLASS.fullmatch(name) else "max"
 
@@ -29,7 +34,7 @@ def write_directions(folder: Path, directions: Directions) -> None:
 
 
 def read_directions(folder: Path) -> Directions | None:
-    """Returns None for a folder that has no such file."""
+    """Returns the directions stored in a run's folder, or None if it has no readable file of them."""
     try:
         return dict(json.loads((folder / _FILE).read_bytes())["directions"])
     except (OSError, ValueError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""The two forms of (N, 4) boxes: COCO's x, y, width and height, and the corners x1, y1, x2 and y2."""
+"""Converts (N, 4) boxes between COCO's x, y, width, height and the corners x1, y1, x2, y2."""
 
 import math
 from collections.abc import Sequence
@@ -15,13 +15,15 @@ def from_corners(corners: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 
 
-def turned_extent(box: Sequence[float], degrees: float) -> list[float]:
-    """Returns the upright x, y, width and height of such a box once it is turned about its centre."""
+def rotated_extent(box: Sequence[float], degrees: float) -> list[float]:
+    """Returns the axis-aligned box around a box rotated about its centre. Both are x, y, width, height."""
     x, y, width, height = box
     cos, sin = (abs(each(math.radians(degrees))) for each in (math.cos, math.sin))
-    across, down = width * cos + height * sin, width * sin + height * cos
-    return [round(each, 9) for each in (x + (width - across) / 2, y + (height - down) / 2, across, down)]
+    new_width, new_height = width * cos + height * sin, width * sin + height * cos
+    return [
+        round(each, 9) for each in (x + (width - new_width) / 2, y + (height - new_height) / 2, new_width, new_height)
+    ]
 
 
-def describe_turned(count: int) -> str:
+def describe_rotated(count: int) -> str:
     return f"{count} boxes are turned, and are read as their upright extents"

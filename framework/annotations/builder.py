@@ -1,4 +1,4 @@
-"""What a reader fills."""
+"""The builder to which a reader adds a split's images and objects."""
 
 import math
 import os
@@ -20,7 +20,14 @@ from framework.errors import UserError
 
 @dataclass(frozen=True)
 class Wanted:
-    """What of a split is to be read, and how. `images` is their folder, where the user has named it."""
+    """Says which parts of a split's annotations to read.
+
+    Attributes:
+        shapes: read the objects' geometry, and not only their classes.
+        masks, keypoints: read those too.
+        crowd_as_instances: treat crowd regions as ordinary objects.
+        images: the folder of images, if the user has named one.
+    """
 
     shapes: bool = True
     masks: bool = False
@@ -30,12 +37,12 @@ class Wanted:
 
 
 class IndexBuilder:
-    """Takes a split's images one after another, each followed by its objects.
+    """Builds an `Index` from a split's images, added one by one, each followed by its objects.
 
     Attributes:
-        folder: what the images' paths are relative to. None has it looked for.
-        in_fractions: coordinates are shares of the image's width and height, and not pixels.
-        may_be_corners: boxes were taken for x, y, width and height, in a format that has corners under the same name.
+        folder: what the images' paths are relative to. If it stays None, the folder is searched for.
+        in_fractions: coordinates are fractions of the image's width and height, not pixels.
+        may_be_corners: the boxes were read as x, y, width, height, but some files of this format store corners.
     """
 
     def __init__(self, source: Path, root: Path, wanted: Wanted, findings: Findings) -> None:
@@ -56,7 +63,7 @@ class IndexBuilder:
         self._has_tags = False
 
     def add_class(self, name: str, category_id: int | None = None) -> int:
-        """Classes are numbered in the order in which they are added or first used."""
+        """Declares a class and returns its id. By default, ids count from 1 in order of first mention."""
         return self._ids.setdefault(class_name(name), len(self._ids) + 1 if category_id is None else category_id)
 
     def add_image(
@@ -66,7 +73,14 @@ class IndexBuilder:
         size: Sequence[int] = (0, 0),
         image_id: str | None = None,
     ) -> None:
-        """`label` is for classification: a class, or a list of tags. `size` is a recorded height and width."""
+        """Adds an image.
+
+        Args:
+            file: a path, a name to search for, or an image inside a shard.
+            label: for classification, a class name or a list of tags.
+            size: the height and width that the annotations record, or zeros.
+            image_id: the id to use in results. The default is the file's stem, or its path if stems repeat.
+        """
         if isinstance(file, Member):
             pack = self._packs.setdefault(file.pack, len(self._packs))
             self._spans.extend((pack, file.offset, file.length, file.content_hash))
@@ -93,9 +107,14 @@ class IndexBuilder:
         difficult: bool = False,
         crowd: bool = False,
     ) -> None:
-        """Adds it to the last image.
+        """Adds an object to the image that was added last.
 
-        `box` is x1, y1, x2, y2. `polygon` is x and y of each point, or a list of such parts. `keypoints` adds a flag.
+        Args:
+            label: its class name.
+            box: x1, y1, x2, y2.
+            polygon: x, y of each point, or a list of such lists for a mask in several parts.
+            keypoints: x, y and COCO's visibility flag for each keypoint.
+            difficult, crowd: as in `Shapes`.
         """
         if not self._files or len(box) != 4 or not math.isfinite(sum(box)):
             raise UserError(f"{self.source}: an object comes after its image, with four finite numbers, not {box}.")
@@ -110,21 +129,22 @@ class IndexBuilder:
             self._keypoints.extend(keypoints or [0] * 3 * len(self.keypoint_names))
 
     def sort_classes(self, first: Sequence[str] = ()) -> None:
-        """Numbers the classes from 1: those of `first` in its order, and then the others in their natural one."""
+        """Renumbers the classes from 1: those in `first` in that order, then the rest in natural order."""
         ordered = dict.fromkeys([*map(class_name, first), *in_natural_order(set(self._ids))])
         ids = {name: number for number, name in enumerate(ordered, 1)}
         renumbered = {old: ids[name] for name, old in self._ids.items()}
         self._ids, self._labels = ids, array("q", map(renumbered.__getitem__, self._labels))
 
     def repair(self, text: str) -> None:
-        """One line for a kind of repair, with how many there were."""
+        """Reports a repair as a warning. Call it once for each kind of repair, with a count in the text."""
         self.findings.repair(text)
 
     def error(self, text: str) -> None:
-        """Reading goes on, and training will not start."""
+        """Reports an error. Reading goes on, but training will not start."""
         self.findings.error(text)
 
     def finish(self, has_shapes: bool) -> Index:
+        """Returns the index. `has_shapes` says whether the reader adds objects, as opposed to image labels."""
         count = len(self._labels)
         if not self._files:
             raise UserError(f"{self.source} lists no images.")
@@ -162,7 +182,7 @@ class IndexBuilder:
 
 
 def in_natural_order(names: set[str]) -> list[str]:
-    """Classes that are all numbers go by their values, so that the class `10` of eleven has the label 10."""
+    """Sorts names alphabetically, or by value if all are numbers, so that `10` comes after `9`."""
     if all(name.isascii() and name.isdecimal() and len(name) < 100 for name in names):
         return sorted(names, key=lambda name: (int(name), name))
     return sorted(names)

@@ -1,6 +1,6 @@
-"""Indexes kept on disk, outside the data's own folder.
+"""Caches indexes on disk, outside the dataset's folder.
 
-A file is a zip, whose CRCs tell if it is damaged: a JSON header, and each array's bytes.
+A cache file is a zip of a JSON header and each array's bytes. The zip's CRCs reveal a damaged file.
 """
 
 import dataclasses
@@ -27,8 +27,8 @@ from framework.version import __version__
 
 CACHE_VARIABLE = "VISIONRIG_CACHE"
 
-_FORMAT = 3  # also goes up when a shared check or repair changes
-_OWN_NAME = re.compile(r"\.?[0-9a-f]{32}\.(zip|pixels|npy|pack)(\.partial)?")
+_FORMAT = 3  # raise it when the file format, or a check or repair that all readers share, changes
+_CACHE_FILE_NAME = re.compile(r"\.?[0-9a-f]{32}\.(zip|pixels|npy|pack)(\.partial)?")
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 Reading = tuple[Index | None, Findings]
@@ -40,11 +40,15 @@ def cache_folder() -> Path:
 
 
 def cache_file(kind: str, key: object, suffix: str) -> Path:
+    """Returns the path of the cache entry for `key`, in the subfolder `kind`."""
     return cache_folder() / kind / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}{suffix}"
 
 
-def cached(key: str, data: DataFolder, read: Callable[[], Reading]) -> Reading:
-    """One process reads, while others that share the cache wait for it. What has errors is not kept."""
+def load_or_read(key: str, data: DataFolder, read: Callable[[], Reading]) -> Reading:
+    """Returns the cached index if it is up to date. Otherwise calls `read` and caches the result.
+
+    One process reads while the others that share the cache wait. A result with errors is not cached.
+    """
     file = cache_file("indexes", (_FORMAT, __version__, key), ".zip")
     if found := _load(file, data):
         return found
@@ -67,41 +71,41 @@ def cached(key: str, data: DataFolder, read: Callable[[], Reading]) -> Reading:
 
 
 def _save(file: Path, index: Index, findings: Findings, data: DataFolder) -> None:
-    def stored(value: Any) -> Any:
+    def serialize(value: Any) -> Any:
         if isinstance(value, np.ndarray):
-            return {"array": stored(value.tobytes()), "type": value.dtype.str, "shape": value.shape}
+            return {"array": serialize(value.tobytes()), "type": value.dtype.str, "shape": value.shape}
         if isinstance(value, bytes):
             archive.writestr(name := str(len(archive.filelist)), value)
             return name
         if isinstance(value, PackedBytes):
-            return {"buffer": stored(value.buffer), "starts": stored(value.starts)}
+            return {"buffer": serialize(value.buffer), "starts": serialize(value.starts)}
         if dataclasses.is_dataclass(value):
-            return {each.name: stored(getattr(value, each.name)) for each in dataclasses.fields(value)}
+            return {each.name: serialize(getattr(value, each.name)) for each in dataclasses.fields(value)}
         if isinstance(value, dict | frozenset):
             return list(value.items() if isinstance(value, dict) else value)
         return str(value) if isinstance(value, Path) else value
 
     with atomic_write(file) as partial, zipfile.ZipFile(partial, "w") as archive:
-        header = {"format": _FORMAT, "stamps": data.stamps, "repairs": findings.repairs, "index": stored(index)}
+        header = {"format": _FORMAT, "stamps": data.stamps, "repairs": findings.repairs, "index": serialize(index)}
         archive.writestr("header.json", json.dumps(header))
 
 
 def _load(file: Path, data: DataFolder) -> Reading | None:
-    def restored(value: Any) -> Any:
+    def deserialize(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         if "array" in value:
             return np.frombuffer(archive.read(value["array"]), value["type"]).reshape(value["shape"])
         if "buffer" in value:
-            return PackedBytes.of(archive.read(value["buffer"]), restored(value["starts"]))
-        return {name: restored(item) for name, item in value.items()}
+            return PackedBytes.of(archive.read(value["buffer"]), deserialize(value["starts"]))
+        return {name: deserialize(item) for name, item in value.items()}
 
     try:
         with zipfile.ZipFile(file) as archive:
             header = json.loads(archive.read("header.json"))
-            if not data.is_as_stamped(header["stamps"]):
+            if not data.is_unchanged(header["stamps"]):
                 return None
-            fields = restored(header["index"])
+            fields = deserialize(header["index"])
         for pack in map(Path, fields["packs"]):
             if pack.suffix == ".pack":
                 os.utime(pack)  # so that it is kept. If it is gone, the data is read again
@@ -119,9 +123,9 @@ def _load(file: Path, data: DataFolder) -> Reading | None:
 
 
 def drop_unused(folder: Path) -> None:
-    """Deletes the cache's own old files, with what killed processes have left half written."""
+    """Deletes cache files unused for 30 days, including those that killed processes left half written."""
     for file in folder.iterdir():
         with suppress(OSError):
-            if _OWN_NAME.fullmatch(file.name) and file.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+            if _CACHE_FILE_NAME.fullmatch(file.name) and file.stat().st_mtime < time.time() - _UNUSED_SECONDS:
                 file.unlink()
                 file.with_suffix(".lock").unlink()

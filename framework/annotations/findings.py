@@ -1,4 +1,4 @@
-"""What reading a dataset has mended, and what it could not."""
+"""Collects the repairs made, and the errors found, while a dataset is read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from framework.errors import UserError
 from framework.runtime.log import logger
 
-_MOST_KEPT, _MOST_RAISED = 1000, 20
+_MAX_KEPT, _MAX_RAISED = 1000, 20
 
 
 @dataclass
 class Findings:
-    """Reading goes on after an error, so that one pass shows them all.
+    """The repairs and errors of a dataset. Errors are collected, not raised, so that one pass shows them all.
 
     Attributes:
-        repairs: a counted line for each kind, with whether it is worth a warning.
-        rereadings: those of them that change labels, and that runs before format 4 went without.
+        repairs: a message for each kind of repair, and whether it is logged as a warning.
+        rereadings: the repairs that change labels, and that runs saved before checkpoint format 4 did not make.
     """
 
     repairs: list[tuple[str, bool]] = field(default_factory=list)
@@ -28,19 +28,21 @@ class Findings:
         self.repairs.append((text, True))
 
     def reread(self, text: str) -> None:
+        """Records a repair that also belongs in `rereadings`."""
         self.repair(text)
         self.rereadings.append(text)
 
     def note(self, text: str) -> None:
+        """Records a message that is logged as information, not as a warning."""
         self.repairs.append((text, False))
 
     def error(self, text: str) -> None:
         self.error_count += text not in self._errors
-        if len(self._errors) < _MOST_KEPT:
+        if len(self._errors) < _MAX_KEPT:
             self._errors[text] = None
 
     def add(self, other: "Findings") -> None:
-        """Without what is here already, as it is where two splits share their files."""
+        """Merges in another split's findings. Splits may share files, so repeated messages are dropped."""
         self.repairs = list(dict.fromkeys([*self.repairs, *other.repairs]))
         for text in other._errors:
             self.error(text)
@@ -48,19 +50,19 @@ class Findings:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """A UserError ends only the block."""
+        """Records a UserError that the block raises, and carries on after the block."""
         try:
             yield
         except UserError as error:
             self.error(str(error))
 
-    def errors(self, most: int = _MOST_KEPT) -> list[str]:
+    def errors(self, most: int = _MAX_KEPT) -> list[str]:
         rest = self.error_count - most
-        return list(self._errors)[:most] + [f"There are {rest:,} more errors."] * (rest > 0)
+        return list(self._errors)[:most] + ([f"There are {rest:,} more errors."] if rest > 0 else [])
 
     def announce(self) -> None:
         """Logs the repairs, and raises the errors."""
         for text, is_warning in self.repairs:
             (logger.warning if is_warning else logger.info)(text)
         if self.error_count:
-            raise UserError("\n".join(self.errors(_MOST_RAISED)))
+            raise UserError("\n".join(self.errors(_MAX_RAISED)))

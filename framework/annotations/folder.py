@@ -1,4 +1,4 @@
-"""A dataset's folder. It remembers all that is read through it, by which a cached index is known to be current."""
+"""Lists and reads a dataset's files, and records what was read so that a stale cached index can be detected."""
 
 import hashlib
 import os
@@ -13,15 +13,16 @@ from framework.errors import UserError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
 
-Stamps = dict[str, str]  # by path; a folder's ends in a slash
+# By path: a file's size and times, or the hash of a folder's listing. A folder's path ends in a slash.
+Stamps = dict[str, str]
 
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin")
+_IGNORED_NAMES = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin")
 _CLOCK_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
 @dataclass(frozen=True)
 class Listing:
-    """Names, sorted, without hidden files and the clutter of file browsers."""
+    """The sorted names in a folder, without hidden files and those that file browsers leave behind."""
 
     folders: list[str] = field(default_factory=list)
     images: list[str] = field(default_factory=list)
@@ -29,11 +30,12 @@ class Listing:
 
 
 class DataFolder:
-    """What `--data` names.
+    """The folder or file that `--data` names.
 
     Attributes:
-        root: that folder or, if it names a file, the file's folder.
+        root: that folder, or the folder of that file.
         file: that file, or None.
+        stamps: the state of each file and folder that has been read through this object.
     """
 
     def __init__(self, path: Path) -> None:
@@ -47,14 +49,17 @@ class DataFolder:
         self._listings: dict[str, tuple[Listing, str]] = {}
 
     def files(self, *suffixes: str) -> list[Path]:
-        """Those at any depth with one of these lower-case suffixes. If `--data` names a file, no other counts."""
+        """Returns the files, other than images, at any depth that end in one of the lower-case `suffixes`.
+
+        If `--data` names a file, only that file is considered.
+        """
         if self.file:
-            return [self.file] * self.file.name.lower().endswith(suffixes)
+            return [self.file] if self.file.name.lower().endswith(suffixes) else []
         found = ((folder, name) for folder, listing in self.walk(self.root) for name in listing.others)
         return [folder / name for folder, name in found if name.lower().endswith(suffixes)]
 
     def listing(self, folder: Path) -> Listing:
-        """Empty for a folder that is not there."""
+        """Lists a folder. A folder that does not exist gives an empty listing."""
         key = os.path.join(os.path.abspath(folder), "")
         if key not in self._listings:
             listing = _list(key)
@@ -64,7 +69,7 @@ class DataFolder:
         return listing
 
     def subfolders(self, folder: Path) -> list[str]:
-        """Without those that hold nothing but what Visionrig has written."""
+        """Returns the names of the subfolders, except those that hold only Visionrig's own output."""
 
         def is_output(place: Path) -> bool:
             if _is_output(place):
@@ -75,32 +80,35 @@ class DataFolder:
         return [name for name in self.listing(folder).folders if not is_output(folder / name)]
 
     def image_names(self) -> Iterator[str]:
-        """At any depth, without their folders."""
+        """Yields the base name of every image, at any depth."""
         return (name for _, listing in self.walk(self.root) for name in listing.images)
 
     def walk(self, top: Path, depth: int | None = None) -> Iterator[tuple[Path, Listing]]:
-        """Follows links, but not in circles, and leaves out the folders that Visionrig has written."""
-        waiting: list[tuple[Path, tuple[str, ...]]] = [(top, ())]
-        while waiting:
-            folder, above = waiting.pop()
+        """Yields `top` and the folders under it, down to `depth`, each with its listing.
+
+        It follows symbolic links unless they form a cycle, and skips Visionrig's output folders.
+        """
+        pending: list[tuple[Path, tuple[str, ...]]] = [(top, ())]
+        while pending:
+            folder, ancestors = pending.pop()
             real = os.path.realpath(folder)
-            if above and (any(Path(each).is_relative_to(real) for each in above) or _is_output(folder)):
+            if ancestors and (any(Path(each).is_relative_to(real) for each in ancestors) or _is_output(folder)):
                 continue
-            if len(above) > limits.FOLDER_DEPTH:
+            if len(ancestors) > limits.FOLDER_DEPTH:
                 raise UserError(f"{folder} is nested more than {limits.FOLDER_DEPTH} deep, the limit for a dataset.")
             yield folder, (listing := self.listing(folder))
-            if depth is None or len(above) < depth:
-                waiting += [(folder / name, (*above, real)) for name in reversed(listing.folders)]
+            if depth is None or len(ancestors) < depth:
+                pending += [(folder / name, (*ancestors, real)) for name in reversed(listing.folders)]
 
     def watch(self, file: Path | str) -> int:
-        """Before a file is read. Returns its size."""
+        """Records that the index depends on a file, and returns the file's size. Call it before reading."""
         try:
             status = os.stat(file)
         except (OSError, ValueError) as error:
             raise UserError(f"{file} cannot be read: {getattr(error, 'strerror', error)}.") from None
         if not S_ISREG(status.st_mode):
             raise UserError(f"{file} is not a file.")
-        # A second change within one tick of the file system's clock would leave the same times.
+        # Wait out the file system's current clock tick: a second write within it would leave the same timestamps.
         changed = max(status.st_mtime_ns, status.st_ctime_ns)
         tick = clock_tick_ns(changed)
         if 0 <= (age := time.time_ns() - changed) < tick:
@@ -123,11 +131,14 @@ class DataFolder:
             raise UserError(f"{file} is not UTF-8 text at byte {error.start}. Save it as UTF-8.") from None
 
     def read_lines(self, file: Path, limit: int = limits.TABLE_BYTES) -> list[str]:
-        """Those that are not blank, without the spaces around them."""
+        """Returns the file's non-blank lines, stripped."""
         return list(filter(None, map(str.strip, self.read_text(file, limit).splitlines())))
 
     def sample(self, file: Path, length: int = 1 << 16) -> bytes:
-        """Its start and its end, to tell its kind by. Without zeros, so that UTF-16 is told too."""
+        """Returns the first and last `length` bytes of a file, for recognising its format.
+
+        Zero bytes are removed, so that ASCII patterns match UTF-16 text too.
+        """
         try:
             size = self.watch(file)
             with file.open("rb") as opened:
@@ -137,7 +148,8 @@ class DataFolder:
         except OSError as error:
             raise UserError(f"{file} cannot be read: {error.strerror}.") from None
 
-    def is_as_stamped(self, stamps: Stamps) -> bool:
+    def is_unchanged(self, stamps: Stamps) -> bool:
+        """Returns whether every file and folder is unchanged since `stamps` was recorded."""
         for path, stamp in stamps.items():
             if path.endswith(os.sep):
                 self.listing(Path(path))
@@ -150,17 +162,17 @@ class DataFolder:
 
 
 def clock_tick_ns(file_time: int) -> int:
-    """Returns how coarse the clock of a file system may be, by one of its times."""
+    """Estimates the resolution of a file system's clock from one of its timestamps, in nanoseconds."""
     return _CLOCK_TICK_NS if file_time % 10**9 else _COARSE_TICK_NS
 
 
 def _stamp(status: os.stat_result) -> str:
-    """Tools restore a file's modification time, but none can restore its change time."""
+    """Returns a file's size and times. The change time is included because no tool can set it back."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _is_output(folder: Path) -> bool:
-    """Whether it is a run's, or has only the pictures of check-data."""
+    """Returns whether the folder is a run's output folder, or holds only check-data's pictures."""
     if os.path.exists(folder / "classes.png"):
         listing = _list(os.path.join(folder, ""))
         if {*listing.folders, *listing.images} <= {"classes.png", "samples.png"}:
@@ -174,7 +186,7 @@ def _list(folder: str) -> Listing:
         with os.scandir(folder) as entries:
             for entry in entries:
                 name, lower = entry.name, entry.name.lower()
-                if name[0] == "." or lower in _CLUTTER:
+                if name[0] == "." or lower in _IGNORED_NAMES:
                     continue
                 # Following each link of a folder of linked images would take long.
                 if lower.endswith(IMAGE_SUFFIXES) and not entry.is_dir(follow_symlinks=False):

@@ -1,4 +1,4 @@
-"""An index's objects, image by image, under labels from 0."""
+"""Presents an index's objects image by image, with labels numbered from 0."""
 
 import json
 from typing import Any
@@ -9,22 +9,22 @@ from framework.annotations.boxes import to_corners
 from framework.annotations.index import Index
 from framework.annotations.masks import as_rle, extent, rle_size
 
-# One image's objects for scoring, in its own pixels. docs/extending.md lists the keys. Beside them, `bbox` has the
-# boxes as the file does: a round trip through corners could move an overlap of exactly 0.5 across the threshold.
+# One image's ground truth, in its original pixels, with the keys documented for evaluators. The extra key `bbox`
+# keeps the file's own x, y, width, height: a round trip through corners could move an IoU of 0.5 across the threshold.
 Truth = dict[str, Any]
 
-# For LVIS's rule: the labels that an image is known to lack, and those of which only some objects are annotated.
+# The keys for LVIS's evaluation: the labels known to be absent from an image, and those not exhaustively annotated.
 CHECKED_LABELS = ("absent_labels", "partial_labels")
 
 
 class Labels:
-    """Categories with one name are one class.
+    """Maps an index's category ids to labels from 0. Categories with the same name become one class.
 
     Attributes:
-        classes: the names, in the order of their ids.
-        category_ids: the id that results give each class.
-        label_of: the label of each of the source's ids, but for its headings.
-        labels: (M,), each object's.
+        classes: the class names, in the order of their category ids.
+        category_ids: the category id that results files give each class.
+        label_of: the label of each category id, except the index's `headings`.
+        labels: (M,), the label of each object.
     """
 
     def __init__(self, index: Index) -> None:
@@ -39,6 +39,8 @@ class Labels:
 
 
 class GroundTruth(Labels):
+    """Gives each image's objects in the form that evaluators take."""
+
     def __init__(self, index: Index) -> None:
         assert index.shapes is not None
         super().__init__(index)
@@ -57,7 +59,7 @@ class GroundTruth(Labels):
         return [] if masks is None else [masks[row] for row in range(rows.start, rows.stop)]
 
     def size(self, position: int) -> tuple[int, int]:
-        """The image's (height, width) or, where nothing records it, a size that holds its masks."""
+        """Returns the image's (height, width). If none is recorded, returns a size that contains its masks."""
         if size := self.index.size(position):
             return size
         masks = list(filter(None, self.packed_masks(position)))
@@ -66,6 +68,7 @@ class GroundTruth(Labels):
         return next(filter(None, map(rle_size, masks)), (height, width))
 
     def of_image(self, position: int, size: tuple[int, int] | None = None) -> Truth:
+        """Returns one image's ground truth. Polygons are rasterised at `size`, by default the recorded one."""
         shapes, rows, size = self.shapes, self.index.rows(position), size or self.size(position)
         boxes = shapes.boxes[rows]
         truth: Truth = {

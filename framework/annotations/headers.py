@@ -1,4 +1,4 @@
-"""Checking every image by its header."""
+"""Checks every image by reading its header, without decoding it."""
 
 import io
 import os
@@ -20,12 +20,15 @@ from framework.annotations.packs import Member
 from framework.errors import UserError
 from framework.runtime.log import progress_bar
 
-_SIGNED_BYTES, _HEADER_BYTES = 4096, 1 << 16
+_SIGNATURE_BYTES, _HEADER_BYTES = 4096, 1 << 16
 _MAYBE_DEEP = (b"II", b"MM", b"P2", b"P5", b"Pf")  # TIFF, and the grey kinds of Netpbm
 
 
-def with_headers_read(index: Index, missing: set[int], data: DataFolder, findings: Findings) -> Index:
-    """With each file's signature, the damaged and the deep ones listed and, for boxes, every size known."""
+def check_headers(index: Index, missing: set[int], data: DataFolder, findings: Findings) -> Index:
+    """Returns the index with its `signatures`, `damaged` and `deep` filled in.
+
+    If the index has objects, sizes that were not recorded are filled in too. Positions in `missing` are skipped.
+    """
     sizes, signatures, damaged, measured = index.sizes.copy(), np.zeros(len(index), np.uint64), [], 0
     folder, deep = os.path.join(index.folder or "", ""), []
     with progress_bar("Checking images", len(index), unit="image") as bar:
@@ -35,16 +38,17 @@ def with_headers_read(index: Index, missing: set[int], data: DataFolder, finding
                 continue
             path = index.path(position) if index.packs else os.path.join(folder, index.name(position))
             recorded = (height, width) if height and width else None
-            signatures[position], stored = _glance(path)
+            signatures[position], stored = _read_header(path)
             needs_size = recorded is None and index.shapes is not None
             if stored and not needs_size and recorded in (None, stored) and stored[0] * stored[1] <= limits.PIXELS:
                 continue
             try:
                 if not isinstance(path, Member):
-                    data.watch(path)  # the index now depends on what is in it
+                    data.watch(path)  # the index now depends on this file's content
                 with opened(path) as image:
                     size = shown_size(image, recorded, path)
-                    deep += [position] * is_deep(image)
+                    if is_deep(image):
+                        deep.append(position)
                 if needs_size:
                     sizes[position], measured = size, measured + 1
             except DamagedImage:
@@ -57,10 +61,10 @@ def with_headers_read(index: Index, missing: set[int], data: DataFolder, finding
     return replace(index, sizes=sizes, signatures=signatures)
 
 
-def _glance(path: str | Path | Member) -> tuple[int, tuple[int, int] | None]:
-    """Returns a number that equal files share, and the stored height and width of an image of 8 bits a channel.
+def _read_header(path: str | Path | Member) -> tuple[int, tuple[int, int] | None]:
+    """Returns a file's signature, and its stored (height, width) if it is an image of 8 bits a channel.
 
-    Pillow takes several times as long.
+    Identical files have the same signature. This is several times faster than opening the file with Pillow.
     """
     signature = 0
     with suppress(Exception):
@@ -70,9 +74,9 @@ def _glance(path: str | Path | Member) -> tuple[int, tuple[int, int] | None]:
             signature, source = path.content_hash % 2**64, io.BytesIO(start)
         elif os.path.isfile(path):  # opening a FIFO would wait for ever
             with open(path, "rb") as file:
-                start = file.read(_SIGNED_BYTES)
+                start = file.read(_SIGNATURE_BYTES)
                 signature = os.fstat(file.fileno()).st_size % 2**32 << 32 | zlib.crc32(start)
-            # As bytes, which it cannot take for a URL. It opens a file faster than it recognises an open one.
+            # imagesize cannot mistake a bytes path for a URL, and is faster with a path than with an open file.
             source = os.fsencode(path)
         else:
             return signature, None

@@ -1,4 +1,4 @@
-"""Opening and decoding an image file, with the one policy on its rotation."""
+"""Opens and decodes image files, and decides when EXIF rotation applies."""
 
 import io
 import os
@@ -17,18 +17,19 @@ from framework.errors import UserError
 Size = tuple[int, int]  # height and width
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width
-_DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)[BLN]")  # of which Pillow keeps the high bytes
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?;16)[BLN]")  # 16-bit colour, of which Pillow keeps only the high bytes
 
-# Pillow's own limit is lower than aerial images are. It refuses at twice this.
+# Pillow's default limit is too low for aerial images. It warns above this value, and refuses above twice this value.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, limits.PIXELS)
 
 
 class DamagedImage(UserError):
-    """A file that is there, but does not decode."""
+    """Raised for a file that exists but cannot be decoded."""
 
 
 @contextmanager
 def opened(path: Path | str | Member) -> Iterator[Image.Image]:
+    """Opens an image without decoding it. Any failure, inside the block too, becomes a UserError."""
     if not isinstance(path, Member) and os.path.exists(path) and not os.path.isfile(path):  # a FIFO would wait for ever
         raise UserError(f"{path} is not a file.")
     try:
@@ -40,20 +41,26 @@ def opened(path: Path | str | Member) -> Iterator[Image.Image]:
         raise UserError(f"{path} has more than {limits.PIXELS:,} pixels, the limit. Cut it into tiles.") from None
     except (UserError, MemoryError):
         raise
-    except Exception as error:  # what a damaged file raises depends on the byte at which it goes wrong
+    except Exception as error:  # a damaged file can make Pillow raise almost anything
         kind = UserError if getattr(error, "errno", None) else DamagedImage
         raise kind(f"{path} cannot be read as an image: {error}. Replace it, or remove its record.") from None
 
 
-def is_turned(image: Image.Image) -> bool:
-    """By the header alone, and from then on for this image. Pillow turns a TIFF by itself."""
+def _is_rotated(image: Image.Image) -> bool:
+    """Returns whether EXIF rotation swaps the image's sides. TIFFs are excluded: Pillow rotates them itself.
+
+    It reads only the header, and Pillow caches that EXIF data on the image.
+    """
     return image.format != "TIFF" and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
 
 
 def shown_size(image: Image.Image, recorded: Size | None, path: object) -> Size:
-    """EXIF rotation counts, unless only the unrotated image has the size that its annotations record."""
+    """Returns the (height, width) that `read_image` will give, and checks it against the `recorded` size.
+
+    EXIF rotation applies, unless only the unrotated image has the recorded size.
+    """
     stored = (image.height, image.width)
-    shown = (image.width, image.height) if is_turned(image) else stored
+    shown = (image.width, image.height) if _is_rotated(image) else stored
     if recorded not in (None, stored, shown):
         raise UserError(
             f"{path} is {shown[1]}x{shown[0]} pixels, but its record says {recorded and recorded[1]}x"
@@ -63,35 +70,38 @@ def shown_size(image: Image.Image, recorded: Size | None, path: object) -> Size:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Tells from the header whether it has more than 8 bits a channel."""
+    """Returns whether the image has more than 8 bits a channel, from its header."""
     return image.mode.startswith(("I", "F")) or _has_deep_colour(image)
 
 
 def read_image(
     path: Path | Member, size: Size | None = None, reduction: Callable[[Size], int] = lambda size: 1
 ) -> Image.Image:
-    """Returns the decoded image. `size` is the (height, width) that the annotations record.
+    """Decodes an image, and applies its EXIF rotation unless only the unrotated image has `size`.
 
-    EXIF rotation is applied, unless only the unrotated image has that size. A JPEG's sides are divided by what
-    `reduction` gives for its size, and rounded up. One of 16-bit colour has the rest of its bits as `low_bytes`.
+    A 16-bit colour image comes back as its high bytes, with the low bytes as a second image in `low_bytes`.
+
+    Args:
+        size: the (height, width) that the annotations record, if any.
+        reduction: given the full size, returns the factor by which a JPEG may shrink in decoding. Sides are rounded up.
     """
     with opened(path) as image:
         shown, has_deep_colour = shown_size(image, size, path), _has_deep_colour(image)
-        stays_unturned = shown != (image.width, image.height) and is_turned(image)
+        skips_rotation = shown != (image.width, image.height) and _is_rotated(image)
         if (divisor := reduction(shown)) > 1:
             image.draft(None, (image.width // divisor, image.height // divisor))
-        _load(image, stays_unturned)
+        _load(image, skips_rotation)
     if has_deep_colour:
         with opened(path) as again:
             _swap_bytes(again)
-            _load(again, stays_unturned)
+            _load(again, skips_rotation)
         image.low_bytes = again  # type: ignore[attr-defined]
     return image
 
 
-def _load(image: Image.Image, stays_unturned: bool) -> None:
+def _load(image: Image.Image, skips_rotation: bool) -> None:
     image.load()
-    if not stays_unturned:
+    if not skips_rotation:
         ImageOps.exif_transpose(image, in_place=True)
 
 
@@ -103,7 +113,7 @@ def _has_deep_colour(image: Any) -> bool:
 
 
 def _swap_bytes(image: Any) -> None:
-    """Has Pillow decode it in the other byte order, and so keep the low bytes."""
+    """Makes Pillow decode the image in the opposite byte order, so that it keeps the low bytes."""
 
     def swapped(layout: Any) -> Any:
         if not isinstance(layout, str):

@@ -1,7 +1,7 @@
-"""The packed index that a dataset's reader produces.
+"""The index: a split's images and annotations, packed into a few flat arrays.
 
-It is a few flat arrays. A list of Python objects would be copied, page by page, into every forked worker,
-because reading an object writes its reference count.
+A list of Python objects would be copied, page by page, into every forked worker, because reading an object writes its
+reference count.
 """
 
 import io
@@ -21,10 +21,10 @@ ImageId = int | str
 
 
 class PackedBytes:
-    """Byte strings in one buffer."""
+    """A list of byte strings stored in one buffer. Item i is `buffer[starts[i] : starts[i + 1]]`."""
 
     def __init__(self, items: Iterable[bytes]) -> None:
-        # One at a time: a million small objects, once freed, would stay in the process's heap.
+        # Written one at a time: a million small objects, once freed, would stay in the process's heap.
         joined = io.BytesIO()
         self.starts = np.fromiter(itertools.chain([0], map(joined.write, items)), np.int64).cumsum()
         self.buffer = joined.getvalue()
@@ -51,15 +51,15 @@ class PackedBytes:
 
 @dataclass(frozen=True)
 class Shapes:
-    """Where M objects are, in pixels.
+    """The geometry of M objects, in pixels.
 
     Attributes:
-        boxes: (M, 4), as x, y, width and height, and not clipped. Doubles, so that scores equal COCO's own.
-        areas: (M,), which sort objects into small, medium and large.
+        boxes: (M, 4), as x, y, width, height, not clipped to the image. float64, so that scores equal pycocotools'.
+        areas: (M,), by which evaluation sorts objects into small, medium and large.
         crowd: (M,), regions that are left out of training and that any number of detections may match.
-        difficult: (M,), objects that are trained on, and ignored in scoring.
-        masks: each as `masks.pack_mask` gives it, or None if they were not asked for.
-        keypoints: (M, K, 3), as x, y and COCO's visibility flag, or None likewise.
+        difficult: (M,), objects that are trained on but ignored in scoring.
+        masks: each as `masks.pack_mask` returns it, or None if masks were not requested.
+        keypoints: (M, K, 3), as x, y and COCO's visibility flag, or None if keypoints were not requested.
     """
 
     boxes: NDArray[np.float64]
@@ -84,27 +84,27 @@ class Shapes:
 
 @dataclass(frozen=True)
 class Index:
-    """N images and their M objects.
+    """The N images and M objects of one split. An image's `position` is its number, from 0.
 
     Attributes:
-        source: the file that messages name.
-        folder: what `files` are relative to, or None where the images are not at hand.
-        image_ids: the source's own, each as JSON, so that a number stays a number.
-        sizes: (N, 2), each image's height and width as recorded, or zeros.
+        source: the annotation file or folder, which messages name.
+        folder: what `files` are relative to, or None if the images are not available.
+        image_ids: the source's own ids, each encoded as JSON so that a number stays a number.
+        sizes: (N, 2), each image's recorded height and width, or zeros.
         starts: (N + 1,). Image i has objects `starts[i]` up to `starts[i + 1]`, in the order of the source.
-        category_ids: (M,), the source's own ids.
-        categories: the name of each id that the source declares.
-        headings: those of them that are no class, but only the parent of all the others.
-        shapes: None where only the objects' categories were asked for. An image of one class has one such object.
-        signatures: (N,), a number that identical files share, by which the hold-out of format 1 knew copies.
+        category_ids: (M,), the source's own ids. For classification, each label of an image counts as an object.
+        categories: the name of each category id that the source declares.
+        headings: the ids of categories that are not classes, but only the supercategory of all the others.
+        shapes: the objects' geometry, or None if only their categories were read.
+        signatures: (N,), a number that identical files share. The hold-out by name finds copies by it.
         damaged: the positions of the images whose headers cannot be read.
-        deep: the positions of those with more than 8 bits a channel.
-        checked: for LVIS's rule, each image's absent and not exhaustively annotated category ids, as JSON.
-        packs: the files that hold the images, where those are no files of their own.
-        spans: then (N, 4): each image's pack, its offset and length there, and the hash of its content.
-        had_corners: its boxes were two corners, where x, y, width and height are usual.
-        rereadings: as in Findings.
-        digest: changes with the files' names, the classes and the objects.
+        deep: the positions of the images with more than 8 bits a channel.
+        checked: for LVIS, each image's absent and not exhaustively annotated category ids, as JSON.
+        packs: the files that contain the images, if the images are in shards.
+        spans: (N, 4) with `packs`: each image's pack number, offset, length and content hash.
+        had_corners: the source stored boxes as two corners, in a format that usually has x, y, width, height.
+        rereadings: as in `Findings`.
+        digest: a hash of the file names, sizes, classes and objects.
     """
 
     source: Path
@@ -140,7 +140,7 @@ class Index:
         return Member(os.path.join(self.folder or "", self.name(position)), self.packs[pack], *place)
 
     def images_without_one_label(self) -> NDArray[np.intp]:
-        """Returns their positions. For classification, there are some only if the labels are tags."""
+        """Returns the positions of the images that have several labels or none."""
         return np.flatnonzero(np.diff(self.starts) != 1)
 
     def image_id(self, position: int) -> ImageId:
@@ -151,15 +151,15 @@ class Index:
         return (height, width) if height and width else None
 
     def rows(self, position: int) -> slice:
-        """An image's objects."""
+        """Returns the slice of the per-object arrays that belongs to one image."""
         return slice(*self.starts[position : position + 2].tolist())
 
     def owners(self) -> NDArray[np.intp]:
-        """(M,), each object's image."""
+        """Returns (M,), the position of each object's image."""
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 
-    def keeping(self, kept: NDArray[np.bool_]) -> "Index":
-        """With only those objects."""
+    def select_objects(self, kept: NDArray[np.bool_]) -> "Index":
+        """Returns a copy with only the objects for which the (M,) mask `kept` is true."""
         rows = np.flatnonzero(kept)
         return replace(
             self,
@@ -169,8 +169,8 @@ class Index:
         )
 
     def of_images(self, positions: NDArray[np.intp]) -> "Index":
-        """With only those images, which are in ascending order."""
-        objects = self.keeping(np.isin(self.owners(), positions))
+        """Returns a copy with only the images at `positions`, which must be in ascending order."""
+        objects = self.select_objects(np.isin(self.owners(), positions))
         return replace(
             objects,
             files=self.files.take(positions),
@@ -186,7 +186,7 @@ class Index:
 
 
 def starts_of(owners: NDArray[np.intp], images: int) -> NDArray[np.int64]:
-    """`Index.starts`, from each object's image."""
+    """Computes `Index.starts` from the position of each object's image."""
     return np.append(0, np.bincount(owners, minlength=images).cumsum())
 
 

@@ -1,11 +1,11 @@
-"""What follows from the names of a dataset's keypoints: which are mirror images, and how strictly they are scored."""
+"""Derives flip pairs and OKS sigmas from the names of a dataset's keypoints."""
 
 import re
 from collections.abc import Sequence
 
 from framework.errors import UserError, suggest
 
-# The spread of the annotators' clicks as a share of the object's size, as the COCO Consortium measured it.
+# The spread of the annotators' clicks as a fraction of the object's size, as the COCO Consortium measured it.
 _SIGMA_OF_PART = {
     "eye": 0.025,
     "ear": 0.035,
@@ -25,18 +25,22 @@ _OTHER_SIDE = {"left": "right", "right": "left"}
 
 
 def unnamed(count: int) -> tuple[str, ...]:
+    """Returns "0", "1", ... as the names of keypoints that the data does not name."""
     return tuple(map(str, range(count)))
 
 
 def _words(name: str) -> list[str]:
-    """`LShoulder`, `l_shoulder` and `Left shoulder` are all ["left", "shoulder"]."""
+    """Splits a name into words: `LShoulder`, `l_shoulder` and `Left shoulder` all give ["left", "shoulder"]."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower()
     spaced = re.sub(r"^(left|right)|(left|right)$", r" \g<0> ", spaced)
     return [_SIDES.get(word, word) for word in re.findall(r"[^\W\d_]+|\d+", spaced)]
 
 
 def flip_pairs(names: Sequence[str], given: Sequence[Sequence[str]] | None = None) -> list[tuple[int, int]]:
-    """The keypoints that change places in a mirror: those `given`, by name or number, or else left and right ones."""
+    """Returns the index pairs of the keypoints that swap in a horizontal flip.
+
+    `given` lists the pairs by name or number. Without it, names that differ only in left and right are paired.
+    """
     if given is None:
         places = {tuple(_words(name)): place for place, name in enumerate(names)}
         mirrored = {place: places.get(tuple(_OTHER_SIDE.get(w, w) for w in words)) for words, place in places.items()}
@@ -50,7 +54,11 @@ def flip_pairs(names: Sequence[str], given: Sequence[Sequence[str]] | None = Non
 
 
 def oks_sigmas(names: Sequence[str], given: Sequence[float] = (), setting: str = "") -> list[float]:
-    """Those `given` by `setting`, where one serves for all. Else COCO's for 17 points, and their mean for others."""
+    """Returns each keypoint's OKS sigma.
+
+    `given` has one value for each keypoint, or one for all, and errors call it `setting`. Without it, COCO's keypoint
+    names and any set of 17 keypoints get COCO's sigmas, and other sets get the mean of those.
+    """
     if len(given) not in (0, 1, len(names)) or not all(sigma > 0 for sigma in given):
         raise UserError(f"{setting} needs one value above 0, or one for each of the {len(names)} keypoints.")
     if given:

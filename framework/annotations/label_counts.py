@@ -1,11 +1,11 @@
-"""Whether a split has as many labels as its use needs."""
+"""Checks that a split has the labels that its use needs: one for each image, or any at all."""
 
 from framework.annotations.index import Index
 from framework.errors import UserError, some_of
 
 
 def describe_tags(index: Index) -> str | None:
-    """Returns a line on the images that have several labels or none, if there are any."""
+    """Returns a message about the images that have several labels or none, or None if there are no such images."""
     if not len(positions := index.images_without_one_label()):
         return None
     return (

@@ -1,9 +1,9 @@
-"""The most that a dataset may have. docs/data.md lists these."""
+"""The size limits on a dataset's files. docs/data.md lists them."""
 
 JSON_BYTES = 32 << 30  # Objects365's training file has under 6 GiB
 JSON_DEPTH = 500
 TABLE_BYTES = 4 << 30  # also a list of images
-PAGE_BYTES = 64 << 20  # one image's XML or label file, and a list of names
+LABEL_FILE_BYTES = 64 << 20  # one image's XML or label file, and a list of names
 PIXELS = 1 << 30  # DOTA's largest aerial image has 0.8 billion
 PACKED_IMAGE_BYTES = 2 << 30  # one image in a shard
 SHARD_RECORDS = 50_000_000  # in one shard

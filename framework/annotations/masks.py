@@ -1,4 +1,4 @@
-"""Instance masks: from the forms that COCO files hold, to bytes for the index, to run-length encodings (RLE)."""
+"""Converts instance masks between COCO's forms, the index's packed bytes, and run-length encodings (RLE)."""
 
 import struct
 from typing import Annotated, Any
@@ -15,13 +15,16 @@ Rle = dict[str, Any]  # COCO's compressed form: {"size": [height, width], "count
 _POLYGONS, _RLE = b"P", b"R"
 _SIZE = struct.Struct("<II")
 _encode = msgspec.msgpack.Encoder().encode
-_decode_usual = msgspec.json.Decoder(list[Annotated[list[float], msgspec.Meta(min_length=6)]]).decode
+_decode_polygons = msgspec.json.Decoder(list[Annotated[list[float], msgspec.Meta(min_length=6)]]).decode
 
 
 def pack_mask(segmentation: Any) -> tuple[bytes, int]:
-    """The mask, which is empty if there is none, and how many of its parts were dropped for having under 3 points."""
+    """Packs a COCO `segmentation` into bytes, which are empty if there is no mask.
+
+    Also returns the number of polygons that were dropped for having fewer than 3 points.
+    """
     if type(segmentation) is msgspec.Raw:
-        return _pack_text(segmentation)
+        return _pack_json(segmentation)
     if not segmentation:
         return b"", 0
     try:
@@ -34,10 +37,10 @@ def pack_mask(segmentation: Any) -> tuple[bytes, int]:
     raise ValueError("has a `segmentation` that is neither a list of polygons nor an RLE.")
 
 
-def _pack_text(text: msgspec.Raw) -> tuple[bytes, int]:
-    """The usual polygons go without NumPy, whose calls would take most of a file's time."""
+def _pack_json(text: msgspec.Raw) -> tuple[bytes, int]:
+    """Packs a `segmentation` that is still JSON. Well-formed polygons skip NumPy, whose calls are slow."""
     try:
-        parts = _decode_usual(text)
+        parts = _decode_polygons(text)
         if len(parts[0]) % 2 == 0 if len(parts) == 1 else parts and not any(len(part) % 2 for part in parts):
             return _POLYGONS + _encode(parts), 0
     except (msgspec.MsgspecError, RecursionError):
@@ -55,15 +58,19 @@ def _pack_rle(rle: Rle) -> bytes:
         return b""
     if isinstance(counts, list):
         counts = list(map(int, counts))
-    total = sum(counts) if isinstance(counts, list) else _pixels_in(counts)
+    total = sum(counts) if isinstance(counts, list) else _count_pixels(counts)
     if total != height * width:
         raise ValueError(f"its runs add up to {total}, not to {height} × {width}")
     compressed = rle_codec.merge([{"size": [height, width], "counts": counts}])
     return _RLE + _SIZE.pack(height, width) + compressed["counts"]
 
 
-def _pixels_in(counts: str) -> int:
-    """A run is characters of five bits, lowest first. From the fourth on, it is the change from two runs before."""
+def _count_pixels(counts: str) -> int:
+    """Returns the sum of the run lengths in a compressed RLE string.
+
+    Each run is a group of characters of five bits each, lowest first. From the fourth run on, the stored value is the
+    difference from two runs before.
+    """
     codes = np.frombuffer(str.encode(counts), np.uint8).astype(np.int64) - 48
     ends = np.flatnonzero(codes & 0x20 == 0)
     if not len(ends) or ends[-1] != len(codes) - 1:
@@ -85,27 +92,28 @@ def _pack_polygons(parts: list[Any]) -> tuple[bytes, int]:
 
 
 def polygons_of(packed: bytes) -> list[list[float]]:
-    """Returns a mask's polygons, each as x, y, x, y, ... An RLE, like an empty mask, has none."""
+    """Returns a mask's polygons, each as x, y, x, y, ... An RLE or an empty mask has none."""
     return msgspec.msgpack.decode(packed[1:]) if packed.startswith(_POLYGONS) else []
 
 
 def scaled_polygon(packed: bytes, scale: NDArray[np.float64]) -> bytes:
-    """Of a mask that is one polygon, or empty. `scale` is for x and for y."""
+    """Multiplies a mask of one polygon by `scale`, a factor for x and one for y. An empty mask stays empty."""
     return packed and _POLYGONS + _encode([(np.reshape(polygons_of(packed), (-1, 2)) * scale).ravel().tolist()])
 
 
 def rle_rows(masks: PackedBytes) -> list[int]:
+    """Returns the indices of the masks that are stored as RLE."""
     rows = np.flatnonzero(np.diff(masks.starts))
     return rows[np.frombuffer(masks.buffer, np.uint8)[masks.starts[rows]] == _RLE[0]].tolist()
 
 
 def rle_size(packed: bytes) -> tuple[int, int] | None:
-    """The (height, width) that an RLE was made for. Polygons have none."""
+    """Returns the (height, width) of a packed RLE, or None for polygons."""
     return _SIZE.unpack_from(packed, 1) if packed.startswith(_RLE) else None
 
 
 def as_rle(packed: bytes, size: tuple[int, int]) -> Rle:
-    """A mask that is not empty, in an image of that (height, width)."""
+    """Converts a packed, non-empty mask to an RLE for an image of `size`, a (height, width)."""
     if packed.startswith(_RLE):
         return {"size": list(size), "counts": packed[1 + _SIZE.size :].decode()}
     return polygon_rle(polygons_of(packed), size)
@@ -122,7 +130,7 @@ def box_rle(box: list[float], size: tuple[int, int]) -> Rle:
 
 
 def extent(packed: bytes) -> tuple[list[float], float]:
-    """The box, as x, y, width and height, and the area of a mask that is not empty."""
+    """Returns the bounding box (x, y, width, height) and the area of a packed, non-empty mask."""
     if size := rle_size(packed):
         rle = as_rle(packed, size)
         return rle_codec.to_bbox(rle).tolist(), float(rle_codec.area(rle))
@@ -133,7 +141,7 @@ def extent(packed: bytes) -> tuple[list[float], float]:
 
 
 def encode(bitmap: NDArray[np.uint8]) -> Rle:
-    """From (H, W) zeros and ones, which are read fastest in Fortran order."""
+    """Encodes an (H, W) array of zeros and ones as an RLE. Fortran order is fastest."""
     return _as_text(rle_codec.encode(bitmap))
 
 

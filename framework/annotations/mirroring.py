@@ -1,4 +1,4 @@
-"""Classes that a mirror turns into one another, such as `arrow_left` and `arrow_right`."""
+"""Finds the classes that swap in a horizontal flip, such as `arrow_left` and `arrow_right`."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _SIDE_AS_A_WORD = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
 
 
 def mirrored_labels(classes: Sequence[str], given: Sequence[Sequence[str]] | None) -> dict[int, int]:
-    """Returns the label in a mirror of each that changes: by the pairs `given`, or else by `left` and `right`."""
+    """Maps each label that a flip changes to its new label, by the `given` pairs or else by `left` and `right`."""
     if given is None:
         labels = {name.casefold(): label for label, name in enumerate(classes)}
         others = {label: labels.get(_SIDE.sub(_other_side, name), label) for name, label in labels.items()}

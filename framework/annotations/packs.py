@@ -1,4 +1,4 @@
-"""Images that lie one after another in a larger file."""
+"""Refers to images that are stored one after another in a larger file, called a pack."""
 
 import hashlib
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """An image in the file `pack`. It reads as its `name` in messages."""
+    """An image stored at `offset` in the file `pack`. Messages call it `name`."""
 
     name: str
     pack: str
@@ -24,5 +24,5 @@ class Member:
 
 
 def short_hash(digest: "hashlib._Hash") -> int:
-    """Returns the 64 bits of a SHA-256 by which an image is known."""
+    """Returns the first 64 bits of a SHA-256, which identify an image's content."""
     return int.from_bytes(digest.digest()[:8], signed=True)

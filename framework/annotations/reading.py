@@ -1,4 +1,4 @@
-"""A split's way from its reader to a checked index."""
+"""Reads one split: runs its reader, finds and checks the images, repairs the objects, and caches the index."""
 
 import dataclasses
 import hashlib
@@ -14,32 +14,32 @@ import numpy as np
 from framework.annotations import cache
 from framework.annotations.builder import IndexBuilder, Wanted
 from framework.annotations.findings import Findings
-from framework.annotations.headers import with_headers_read
+from framework.annotations.headers import check_headers
+from framework.annotations.image_lookup import locate_images
 from framework.annotations.index import Index, PackedBytes
 from framework.annotations.layouts import Layout
-from framework.annotations.locating import with_images_located
 from framework.annotations.masks import scaled_polygon
 from framework.annotations.readers.tags import tag_separator
 from framework.annotations.repairs import (
-    as_corners_if_they_are,
+    check_duplicates,
+    detect_corner_boxes,
     repaired,
     warn_of_similar_classes,
-    with_repeats_counted,
 )
-from framework.annotations.splits import candidates
+from framework.annotations.splits import matching_splits
 from framework.runtime.garbage_collector import pause_gc
 
 CROWD_OPTION = "the dataset the argument `crowd_as_instances: true`"
 
-_SOME_SIDE = 1000  # of an image that cannot be read, whose objects are still counted
+_FALLBACK_SIDE = 1000  # assumed for an unreadable image, so that its objects can still be counted
 
 
 def read_split(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Findings]:
-    """From the cache if that is current. There is no index only where there are errors."""
+    """Returns a split's index and findings, from the cache if it is up to date. The index is None only after errors."""
     data, entry = layout.data, layout.entry
     data.stamps = dict(layout.stamps)
     if not entry.options["tracks_files"]:
-        # A plugin may read files as it likes, and its author may forget its version.
+        # The reader may open any file directly, and its author may forget to raise its version. So watch everything.
         for folder, listing in data.walk(data.root):
             for name in listing.others:
                 with suppress(Exception):
@@ -48,7 +48,7 @@ def read_split(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None
             data.watch(inspect.getfile(entry.target))
     path = data.file or data.root
     key = (entry.source, entry.options["version"], str(path), os.path.abspath(path), split, dataclasses.astuple(wanted))
-    return cache.cached(repr(key), data, lambda: _read(layout, split, wanted))
+    return cache.load_or_read(repr(key), data, lambda: _read(layout, split, wanted))
 
 
 def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Findings]:
@@ -57,19 +57,18 @@ def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Fin
     if others := layout.describe_others(split):
         findings.repair(others)
     with findings.collecting(), pause_gc():
-        index = layout.reader.read(split, builder)
-        has_ids = index is not None  # only COCO's reader makes its own index, and there each object has an id
-        index = index or builder.finish(layout.has_objects)
+        # A reader may return a whole index, which is faster than filling the builder.
+        index = layout.reader.read(split, builder) or builder.finish(layout.has_objects)
         missing: set[int] = set()
         if not index.packs:
-            index, missing = with_images_located(index, layout.data, split, wanted.images, findings)
-        index = with_headers_read(index, missing, layout.data, findings)
+            index, missing = locate_images(index, layout.data, split, wanted.images, findings)
+        index = check_headers(index, missing, layout.data, findings)
         if index.shapes is not None:
-            index = _in_pixels(index) if builder.in_fractions else index
+            index = _scale_to_pixels(index) if builder.in_fractions else index
             if builder.may_be_corners:
-                index = as_corners_if_they_are(index, _training_had_corners(layout, split, wanted), findings)
+                index = detect_corner_boxes(index, _training_had_corners(layout, split, wanted), findings)
             index = repaired(index, wanted.crowd_as_instances, CROWD_OPTION, findings)
-            index = with_repeats_counted(index, not has_ids, findings)
+            index = check_duplicates(index, layout.entry.options["keeps_duplicates"], findings)
         elif not layout.has_objects and (separator := tag_separator(list(index.categories.values()), "label")):
             findings.repair(
                 f"{index.source}: its class names look like tags joined by {separator!r}, and each is one class."
@@ -80,17 +79,18 @@ def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Fin
 
 
 def _training_had_corners(layout: Layout, split: str, wanted: Wanted) -> bool:
-    """A small split may fit either form, so it follows the training split."""
-    training = next(iter(candidates(layout.splits, "train")), split)
+    """Returns whether the training split stored corners. A small split may fit both forms, so it follows that."""
+    training = next(iter(matching_splits(layout.splits, "train")), split)
     stamps, index = layout.data.stamps, None if training == split else read_split(layout, training, wanted)[0]
     layout.data.stamps |= stamps
     return bool(index and index.had_corners)
 
 
-def _in_pixels(index: Index) -> Index:
+def _scale_to_pixels(index: Index) -> Index:
+    """Scales coordinates from fractions of each image's size to pixels."""
     shapes = index.shapes
     assert shapes is not None
-    scales = np.where(index.sizes > 0, index.sizes, _SOME_SIDE)[index.owners(), ::-1].astype(np.float64)
+    scales = np.where(index.sizes > 0, index.sizes, _FALLBACK_SIDE)[index.owners(), ::-1].astype(np.float64)
     masks, points = shapes.masks, shapes.keypoints
     if masks is not None:
         masks = PackedBytes(scaled_polygon(masks[row], scale) for row, scale in enumerate(scales))
@@ -105,13 +105,10 @@ def _digest(index: Index) -> str:
     digest = hashlib.sha256(index.files.buffer)
     parts: list[Any] = [index.sizes, index.starts, index.category_ids]
     if shapes := index.shapes:
-        parts += [
-            shapes.boxes,
-            shapes.crowd,
-            shapes.difficult,
-            *([] if shapes.keypoints is None else [shapes.keypoints]),
-        ]
-        # Masks can be hundreds of megabytes, of which a CRC is several times quicker.
+        parts += [shapes.boxes, shapes.crowd, shapes.difficult]
+        if shapes.keypoints is not None:
+            parts.append(shapes.keypoints)
+        # Masks can be hundreds of megabytes, and a CRC is several times faster than SHA-256.
         digest.update(b"" if shapes.masks is None else zlib.crc32(shapes.masks.buffer).to_bytes(4))
     for values in parts:
         digest.update(values.tobytes())

@@ -1,4 +1,4 @@
-"""Checking the objects that a reader found, and mending what has one sensible reading."""
+"""Checks the objects that a reader found, and repairs the faults that have only one sensible fix."""
 
 import re
 import unicodedata
@@ -14,16 +14,19 @@ from framework.annotations.index import Index, Shapes
 from framework.annotations.masks import extent, rle_rows, rle_size
 from framework.errors import UserError, some_of
 
-_AGREEMENT_SAMPLE = 500
+_OBJECTS_SAMPLED = 500
 
 
 def repaired(index: Index, crowd_as_instances: bool, crowd_option: str, findings: Findings) -> Index:
-    """With no empty box, and every area the object's own. `crowd_option` is how the user sets `crowd_as_instances`."""
+    """Returns the index with empty boxes dropped and wrong areas recomputed, and checks masks and keypoints.
+
+    `crowd_option` tells the user, in an error message, how to set `crowd_as_instances`.
+    """
     with findings.collecting():
-        index = _without_empty_boxes(index, findings)
+        index = _drop_empty_boxes(index, findings)
     shapes = _shapes(index)
     _check_masks(index, findings)
-    _check_agreement(index, findings)
+    _check_near_boxes(index, findings)
     crowd = shapes.crowd & shapes.difficult if crowd_as_instances else shapes.crowd
     if len(crowd) and crowd.all():
         findings.error(
@@ -37,24 +40,27 @@ def repaired(index: Index, crowd_as_instances: bool, crowd_option: str, findings
         findings.note(
             f"{index.source}: {len(index.headings)} category is only the others' parent, not a class: {names}."
         )
-    return replace(index, shapes=replace(shapes, areas=_areas(index, findings), crowd=crowd))
+    return replace(index, shapes=replace(shapes, areas=_repair_areas(index, findings), crowd=crowd))
 
 
-def as_corners_if_they_are(index: Index, are_known_to_be: bool, findings: Findings) -> Index:
-    """Reads each box's four numbers as two corners, if all fit their images so, and some are far outside otherwise."""
+def detect_corner_boxes(index: Index, force: bool, findings: Findings) -> Index:
+    """Reinterprets the boxes as x1, y1, x2, y2 if they fit their images only that way.
+
+    `force` forces that, whether they fit or not.
+    """
     shapes, sides = _shapes(index), index.sizes[index.owners(), ::-1]
     first, second = shapes.boxes[:, :2], shapes.boxes[:, 2:]
     is_known = sides.min(1) > 0
     fit = ((first <= second) & (second <= sides + 1))[is_known].all(1)
     outside = (first + second > sides + np.maximum(1, 0.1 * second))[is_known].any(1)
-    if not (are_known_to_be or (outside.any() and outside.mean() > 0.05 and fit.mean() > 0.99)):
+    if not (force or (outside.any() and outside.mean() > 0.05 and fit.mean() > 0.99)):
         return index
     findings.repair(f"{index.source}: the data's boxes fit only as two corners, so its {len(first)} are read so.")
     return replace(index, shapes=replace(shapes, boxes=from_corners(shapes.boxes)), had_corners=True)
 
 
 def warn_of_similar_classes(index: Index, findings: Findings) -> None:
-    """They are not merged, since `a` and `A` may well be two classes."""
+    """Warns of names that differ only in case or punctuation. They are not merged: `a` and `A` may be two classes."""
     alike: dict[str, list[str]] = defaultdict(list)
     for key, name in index.categories.items():
         plain = re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", unicodedata.normalize("NFKC", name).casefold()).rstrip(".,\0")
@@ -68,7 +74,7 @@ def warn_of_similar_classes(index: Index, findings: Findings) -> None:
 
 
 def clipped_corners(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.float64]:
-    """From x, y, width and height to x1, y1, x2 and y2 inside images of (height, width), where 0 is an unknown side."""
+    """Converts x, y, width, height to corners, clipped to `sizes`: (height, width), with 0 for unknown."""
     limits = np.where(sizes > 0, sizes, np.inf)[..., [1, 0, 1, 0]]
     return np.clip(to_corners(boxes), 0, limits)
 
@@ -78,11 +84,11 @@ def _shapes(index: Index) -> Shapes:
     return index.shapes
 
 
-def _images_of(index: Index, objects: NDArray[np.bool_]) -> str:
+def _name_images(index: Index, objects: NDArray[np.bool_]) -> str:
     return some_of(map(index.name, np.unique(index.owners()[objects]).tolist()))
 
 
-def _without_empty_boxes(index: Index, findings: Findings) -> Index:
+def _drop_empty_boxes(index: Index, findings: Findings) -> Index:
     boxes, sizes = _shapes(index).boxes, index.sizes[index.owners()]
     corners = clipped_corners(boxes, sizes)
     sides = corners[:, 2:] - corners[:, :2]
@@ -92,30 +98,30 @@ def _without_empty_boxes(index: Index, findings: Findings) -> Index:
     if len(boxes) and (empty.all() or bad > max(2, len(boxes) / 2)):
         raise UserError(
             f"{index.source}: {bad} of its {len(boxes)} boxes are empty or reach well outside their images, as in "
-            f"{_images_of(index, empty | far_outside)}. Are they in another format, or for images of another size? "
+            f"{_name_images(index, empty | far_outside)}. Are they in another format, or for images of another size? "
             "COCO's are x, y, width and height, and VOC's are two corners, all in pixels."
         )
     if len(boxes) and (np.abs(boxes) <= 1.01).all() and (np.where(sizes > 0, sizes, np.inf) > 16).all():
         raise UserError(f"{index.source}: no box has a value above 1, so they look like fractions. Give pixels.")
-    # Rounding to two decimals takes many a box past the edge by a hair.
+    # The tolerance is for boxes that rounding to two decimals has pushed just past the edge.
     outside = ((boxes[:, 2:] - sides).max(1) > 0.1) & ~empty
     if outside.any():
         findings.repair(
             f"{index.source}: {outside.sum()} boxes reach outside their images, and are clipped for training: "
-            f"{_images_of(index, outside)}.{_other_form(boxes, sizes) if far_outside.sum() > 2 else ''}"
+            f"{_name_images(index, outside)}.{_box_format_hint(boxes, sizes) if far_outside.sum() > 2 else ''}"
         )
     if not empty.any():
         return index
-    findings.repair(f"{index.source}: {empty.sum()} boxes are empty, and were dropped: {_images_of(index, empty)}.")
-    return index.keeping(~empty)
+    findings.repair(f"{index.source}: {empty.sum()} boxes are empty, and were dropped: {_name_images(index, empty)}.")
+    return index.select_objects(~empty)
 
 
-def with_repeats_counted(index: Index, are_dropped: bool, findings: Findings) -> Index:
-    """Counts the objects that equal an earlier one of their image, and returns the index with or without them."""
+def check_duplicates(index: Index, keep: bool, findings: Findings) -> Index:
+    """Reports objects that equal an earlier one in the same image, and drops them unless `keep` is true."""
     shapes = _shapes(index)
-    facts = [index.owners(), index.category_ids, shapes.boxes, np.nan_to_num(shapes.areas), shapes.crowd]
-    table = np.column_stack([*facts, shapes.difficult])
-    # Equal rows have equal sums, so only the few that share theirs are compared.
+    columns = [index.owners(), index.category_ids, shapes.boxes, np.nan_to_num(shapes.areas), shapes.crowd]
+    table = np.column_stack([*columns, shapes.difficult])
+    # Equal rows have equal sums, so only the few rows that share a sum need comparing.
     sums = sum(table[:, column] * np.pi**-column for column in range(table.shape[1]))
     _, places, counts = np.unique(sums, return_inverse=True, return_counts=True)
     seen: dict[object, int] = {}
@@ -125,14 +131,14 @@ def with_repeats_counted(index: Index, are_dropped: bool, findings: Findings) ->
         repeats[row] = seen.setdefault((*table[row].tolist(), shapes.masks and shapes.masks[row], points), row) != row
     if not repeats.any():
         return index
-    outcome = "were left out" if are_dropped else "are kept, as COCO's own scoring keeps them"
-    text = f"{index.source}: {repeats.sum()} objects repeat another, and {outcome}: {_images_of(index, repeats)}."
-    (findings.reread if are_dropped else findings.repair)(text)
-    return index.keeping(~repeats) if are_dropped else index
+    outcome = "are kept, as COCO's own scoring keeps them" if keep else "were left out"
+    text = f"{index.source}: {repeats.sum()} objects repeat another, and {outcome}: {_name_images(index, repeats)}."
+    (findings.repair if keep else findings.reread)(text)
+    return index if keep else index.select_objects(~repeats)
 
 
-def _other_form(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> str:
-    """A hint, where every box would fit its image if its four numbers meant something else."""
+def _box_format_hint(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> str:
+    """Returns a hint if every box would fit its image in another box format, and otherwise ""."""
     first, second = boxes[:, :2], boxes[:, 2:]
     forms = {"two corners": (first, second), "a centre and a size": (first - second / 2, first + second / 2)}
     for name, (low, high) in forms.items():
@@ -157,21 +163,21 @@ def _check_masks(index: Index, findings: Findings) -> None:
     if lacking.any() and not lacking.all():
         findings.repair(
             f"{index.source}: {lacking.sum()} objects have no mask, so they count for boxes alone: "
-            f"{_images_of(index, lacking)}."
+            f"{_name_images(index, lacking)}."
         )
 
 
-def _check_agreement(index: Index, findings: Findings) -> None:
-    """Masks and keypoints that mostly lie away from their boxes mean that one or the other is in another format."""
+def _check_near_boxes(index: Index, findings: Findings) -> None:
+    """Reports an error if most masks or keypoints lie away from their boxes, which means a wrong format."""
     shapes = _shapes(index)
-    rows = range(0, len(shapes.boxes), len(shapes.boxes) // _AGREEMENT_SAMPLE + 1)
+    rows = range(0, len(shapes.boxes), len(shapes.boxes) // _OBJECTS_SAMPLED + 1)
     is_away: dict[str, list[bool]] = {"masks": [], "keypoints": []}
     for row in rows:
         corner, sides = np.split(shapes.boxes[row], 2)
         if shapes.masks is not None and shapes.masks[row]:
             start, span = np.split(np.array(extent(shapes.masks[row])[0]), 2)
             shared = np.maximum(np.minimum(corner + sides, start + span) - np.maximum(corner, start) + 1, 0).prod()
-            # A box that is given by its centre shares a quarter. A mask may fill little of a hidden object's box.
+            # A box given by its centre covers a quarter of its mask. An occluded object's mask may fill little of it.
             is_away["masks"].append(shared < 0.4 * (span + 1).prod() or span.max() <= 1 < sides.min() / 4)
         if shapes.keypoints is not None and len(points := shapes.keypoints[row, shapes.keypoints[row, :, 2] > 0, :2]):
             is_away["keypoints"].append(
@@ -185,7 +191,8 @@ def _check_agreement(index: Index, findings: Findings) -> None:
             )
 
 
-def _areas(index: Index, findings: Findings) -> NDArray[np.float64]:
+def _repair_areas(index: Index, findings: Findings) -> NDArray[np.float64]:
+    """Returns each object's area. A missing or impossible one is computed from the mask, or else from the box."""
     shapes = _shapes(index)
     given, box_areas = shapes.areas, shapes.boxes[:, 2:].prod(1)
     image_areas = index.sizes[index.owners()].prod(1, dtype=np.int64)

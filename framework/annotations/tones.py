@@ -1,4 +1,4 @@
-"""Bringing an image's pixels to 8 bits a channel, with what was visible still visible."""
+"""Converts an image's pixels to 8 bits a channel, keeping 16-bit, 32-bit and transparent images legible."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,23 +12,26 @@ from framework.errors import UserError
 
 GREY = 128
 
-_OUTLIERS = 0.0005  # the share of an image's pixels, at each end, that may be dead or hot
+_OUTLIERS = 0.0005  # the fraction of pixels ignored at each end of the range, as possibly dead or hot
 
 
 @dataclass(frozen=True)
 class Tones:
-    """Attributes:
-    deep_range: the values of 16-bit and 32-bit pixels that become 0 and 255. Without it, all 16 bits are scaled.
-    on_grey: transparent pixels show grey, and not the colour that happens to be stored under them.
+    """The settings for converting images to 8 bits a channel.
+
+    Attributes:
+        deep_range: the 16-bit or 32-bit values that map to 0 and 255. If it is empty, 0 and 65535 do.
+        on_grey: show transparent pixels as grey, not as the colour that happens to be stored under them.
     """
 
     deep_range: tuple[float, ...] = ()
     on_grey: bool = True
 
     def convert(self, image: Image.Image, mode: str) -> Image.Image:
+        """Returns the image in the Pillow `mode`, such as "RGB" or "L"."""
         if image.mode.startswith(("I", "F")) or (self.deep_range and hasattr(image, "low_bytes")):
             # Pillow's own conversion clips these at 255.
-            scaled = Image.fromarray(self._scaled(_deep_values(image)))
+            scaled = Image.fromarray(self._scale_to_uint8(_deep_values(image)))
             if image.mode == "RGBA":
                 scaled.putalpha(image.getchannel("A"))
             image = scaled
@@ -39,7 +42,7 @@ class Tones:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, (GREY,) * 3), image)
         return image if image.mode == mode else image.convert(mode)
 
-    def _scaled(self, values: NDArray[Any]) -> NDArray[np.uint8]:
+    def _scale_to_uint8(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         if not self.deep_range and (values.dtype.kind == "f" or values.min() < 0 or values.max() > 65535):
             raise UserError(
                 "its image has 32-bit pixels, and no training image has. Give their range as INPUT.PIXEL_RANGE, or "
@@ -50,7 +53,7 @@ class Tones:
 
 
 def measure_range(images: Iterable[Image.Image]) -> list[float] | None:
-    """Returns the lowest and the highest value in deep images, but for a few outliers in each."""
+    """Returns the lowest and highest values in 16-bit or 32-bit images, ignoring a few outliers in each."""
     bounds = []
     for values in map(_deep_values, images):
         if (values := values[np.isfinite(values)]).size:

@@ -1,1 +1,1 @@
-"""The config: its keys, and how files and command lines set them. Nothing here imports torch."""
+"""Defines the config's keys, and sets them from files and command lines. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The flags and variables of the scripts that the recipes replace, as aliases for config keys."""
+"""Maps the flags and environment variables of the scripts that the recipes replace to config keys."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ from framework.errors import UserError
 
 @dataclass(frozen=True)
 class Alias:
-    """`implies` holds other keys that the flag sets, unless the command line sets them itself."""
+    """A flag that sets `key`. `implies` has other keys that it sets, unless the command line sets them itself."""
 
     flag: str
     metavar: str
@@ -18,8 +18,8 @@ class Alias:
     convert: Callable[[str], str] = str
 
 
-def _folder_beside(file: str) -> str:
-    """`a/run.pth` and `a/run.pth.tar` give `a/run`."""
+def _strip_suffix(file: str) -> str:
+    """Returns the path without its suffix: `a/run.pth` and `a/run.pth.tar` both give `a/run`."""
     return os.path.splitext(file.removesuffix(".tar"))[0]
 
 
@@ -39,12 +39,12 @@ ALIASES = (
     Alias("--weight-decay", "W", "SOLVER.WEIGHT_DECAY"),
     Alias("--print-freq", "N", "LOG_INTERVAL"),
     Alias("--model-file", "FILE", "CHECKPOINT.MODEL_FILE"),
-    Alias("--checkpoint-file", "FILE", "CHECKPOINT.DIR", convert=_folder_beside),
+    Alias("--checkpoint-file", "FILE", "CHECKPOINT.DIR", convert=_strip_suffix),
 )
 
 
 def alias_overrides(values: Mapping[str, str | None]) -> dict[str, str]:
-    """The keys to set, given each flag's value, or None for a flag that is absent."""
+    """Returns the config keys to set, given each flag's value. An absent flag has the value None."""
     overrides: dict[str, str] = {}
     for alias in ALIASES:
         if (value := values.get(alias.flag)) is not None:
@@ -55,7 +55,10 @@ def alias_overrides(values: Mapping[str, str | None]) -> dict[str, str]:
 
 
 def processor_override(model: str) -> dict[str, str]:
-    """Other programs set PROCESSOR too, so another value is a mistake only for the model whose script reads it."""
+    """Returns the MODEL.DEVICE that the environment variable PROCESSOR asks for, if any.
+
+    Other programs set PROCESSOR too, so an unknown value is an error only for the model whose script reads it.
+    """
     processor = os.environ.get("PROCESSOR", "").strip().lower()
     if processor in _DEVICE_OF_PROCESSOR:
         return {"MODEL.DEVICE": _DEVICE_OF_PROCESSOR[processor]}

@@ -1,4 +1,4 @@
-"""Values that follow from several keys, or from the number of processes."""
+"""Computes the values that depend on several keys, or on the number of processes."""
 
 import os
 import re
@@ -16,7 +16,7 @@ def base_lr(cfg: Config, world_size: int) -> float:
 
 
 def scaled(cfg: Config, world_size: int) -> Config:
-    """A frozen copy that means the same run on any number of processes."""
+    """Returns a frozen copy with SCALE_WITH_WORLD_SIZE applied, so that it means the same at any world size."""
     copy = cfg.thawed()
     copy.SOLVER.IMS_PER_BATCH = global_batch_size(cfg, world_size)
     copy.SOLVER.BASE_LR = base_lr(cfg, world_size)
@@ -26,7 +26,7 @@ def scaled(cfg: Config, world_size: int) -> Config:
 
 
 def run_length(cfg: Config, iters_per_epoch: int) -> int:
-    """In steps."""
+    """Returns the run's length in steps."""
     return cfg.SOLVER.MAX_ITER or cfg.SOLVER.MAX_EPOCHS * iters_per_epoch
 
 
@@ -35,14 +35,14 @@ def output_dir(cfg: Config) -> Path:
 
 
 def names_of_test_sets(cfg: Config) -> list[str]:
-    """Returns their datasets' names. One that repeats is numbered from 2."""
+    """Returns a unique name for each test set: its dataset's name, with `_2`, `_3`, ... if that repeats."""
     names = [choice.NAME for choice in cfg.DATASETS.TEST]
     uses = [names[: place + 1].count(name) for place, name in enumerate(names)]
     return [name if use == 1 else f"{name}_{use}" for name, use in zip(names, uses, strict=True)]
 
 
 def results_folder(folder: Path, test_set: str) -> Path:
-    """Returns where a test set's own files go. The first set has the empty name."""
+    """Returns the folder for a test set's result files. The first set's name is "", which gives `folder` itself."""
     return folder / re.sub(r"[^\w-]", "_", test_set)
 
 

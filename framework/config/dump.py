@@ -1,4 +1,4 @@
-"""Writing a config so that it reads back the same."""
+"""Writes a config as YAML that reads back to the same values."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from framework.config.yaml_text import Text
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Quotes the strings that this package would read as something else, and YAML would not: `1e3`, `None`."""
+        """Also quotes the strings that YAML leaves bare but `guess` would convert, such as `1e3` and `None`."""
         return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if guess(Text(text)) == text else '"')
 
 

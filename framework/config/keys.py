@@ -11,9 +11,13 @@ CpuKernel = Literal["winograd", "roi_align"]
 
 @dataclass(frozen=True)
 class Key:
-    """`free` marks a key that has no effect on what is learnt, or is the length: it may change on resume.
+    """A key that holds one value.
 
-    `earlier` is its value for a stored config from before the key, where that is not the default.
+    Attributes:
+        kind: the type annotation to which values are converted.
+        minimum: the lowest allowed number, or lowest allowed item of a list.
+        free: the key may change on resume, because it sets the run's length or does not affect what is learnt.
+        earlier: the value for configs stored before the key existed, if that is not the default.
     """
 
     kind: Any
@@ -25,7 +29,7 @@ class Key:
 
 @dataclass(frozen=True)
 class Args:
-    """A mapping that takes any key. A constructor's signature checks it later."""
+    """A mapping that accepts any key. It is checked later, against the component's signature."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +167,7 @@ KEYS: dict[str, Any] = {
 
 
 def flat_keys(keys: dict[str, Any] = KEYS, prefix: str = "") -> dict[str, Key | Args | Choices]:
-    """The keys by their dotted names."""
+    """Returns the keys by their dotted names."""
     flat: dict[str, Key | Args | Choices] = {}
     for name, key in keys.items():
         flat |= flat_keys(key, f"{prefix}{name}.") if isinstance(key, dict) else {prefix + name: key}

@@ -1,4 +1,4 @@
-"""The config tree: a yacs node whose every assignment is checked against the keys."""
+"""The config tree: a yacs node that checks every assignment against the table of keys."""
 
 import copy
 import functools
@@ -20,25 +20,29 @@ from framework.errors import UserError, suggest
 
 
 def get_cfg() -> "Config":
-    """A new config with every key at its default."""
+    """Returns a new config with every key at its default."""
     return Config(KEYS)
 
 
 def stored_cfg(stored: Mapping[str, Any]) -> "Config":
-    """Returns the config in a checkpoint or weight file. A key that its run did not know is as that run had it."""
+    """Loads the config stored in a checkpoint or weight file. Keys added since then keep that run's behaviour."""
     cfg = get_cfg()
     for name, key in flat_keys().items():
         if isinstance(key, Key) and key.earlier is not None:
-            cfg._put(name, key.earlier, "")
+            cfg._merge_value(name, key.earlier, "")
     cfg.merge_from_other_cfg(stored)
     return cfg
 
 
 class Config(CfgNode):
-    """One section of the config. `keys` is its part of the key table, or None where any key is allowed.
+    """A config, or one section of it. It remembers each key's origin: the `file:line` that set it.
+
+    Args:
+        keys: this section's part of `KEYS`, or None if any key is allowed, as in ARGS.
+        prefix: this section's dotted name, with a final dot.
 
     Attributes:
-        dropped_args: the ARGS that a new NAME has dropped.
+        dropped_args: the ARGS that were dropped when NAME changed.
     """
 
     def __init__(self, keys: Mapping[str, Any] | None = None, prefix: str = "") -> None:
@@ -52,11 +56,12 @@ class Config(CfgNode):
             dict.__setitem__(self, name, default)
 
     def where(self, name: str) -> str:
-        """For messages: the key's full name, after the file and line that set it."""
+        """Returns `file:line: FULL.KEY` for use in messages, or only the full key if no file set it."""
         origin = self._origins.get(name) or self._origins.get("NAME")
         return f"{origin}: {self._prefix}{name}" if origin else f"{self._prefix}{name}"
 
     def key_of(self, name: str) -> str:
+        """Returns the full dotted name of one of this section's keys."""
         return f"{self._prefix}{name}"
 
     def file_of(self, name: str) -> str | None:
@@ -65,7 +70,7 @@ class Config(CfgNode):
         return origin and (origin.rpartition(":")[0] or origin)
 
     def is_typed(self, name: str, file: str | None = None) -> bool:
-        """Tells whether the command line, Python or `file` has set a key, or anything inside it."""
+        """Returns whether a key, or anything inside it, was set by the command line, by Python or by `file`."""
         value = self.get(name)
         inner = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, Config)]
         if any(each.is_typed(key, file) for each in inner for key in each):
@@ -73,17 +78,18 @@ class Config(CfgNode):
         return not isinstance(value, Config) and self.file_of(name) in ("", file or "")
 
     def rewrite(self, name: str, value: Any) -> None:
-        """Sets a key to another form of its value, and keeps where that came from."""
+        """Replaces a key's value with an equivalent one, and keeps its origin."""
         origins = dict(self._origins)
         self[name] = value
         self.__dict__["_origins"] = origins
 
     def settle(self, name: str, value: Any, origin: str) -> None:
-        """Sets a key that the user has left open, in a frozen config too."""
+        """Sets a key that the user left unset, even in a frozen config. The value is not checked."""
         dict.__setitem__(self, name, value)
         self._origins[name] = origin
 
     def at(self, dotted: str) -> Any:
+        """Returns the value of a dotted key, such as "SOLVER.BASE_LR"."""
         return functools.reduce(operator.getitem, dotted.split("."), self)
 
     def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
@@ -94,12 +100,12 @@ class Config(CfgNode):
         self.rewrite("OUTPUT_DIR", self.OUTPUT_DIR or str(Path("output", path.stem)))
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
-        """Merges `[KEY, VALUE, ...]`, reading strings as a command line's."""
+        """Merges `[KEY, VALUE, ...]`. String values are parsed as on the command line."""
         if len(cfg_list) % 2:
             raise UserError(f"Overrides come as KEY VALUE pairs, but one of these lacks its other half: {cfg_list}")
         pairs = zip(cfg_list[::2], cfg_list[1::2], strict=True)
         for name, value in sorted(pairs, key=lambda pair: _names_first(pair[0])):
-            self._put(name, Text(value) if isinstance(value, str) else value, "")
+            self._merge_value(name, Text(value) if isinstance(value, str) else value, "")
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
         self._merge(cfg_other, "")
@@ -111,11 +117,11 @@ class Config(CfgNode):
         return dump_yaml(self.to_dict(), **kwargs)
 
     def choices(self, name: str, items: Sequence[Any]) -> list["Config"]:
-        """`items`, each a name or a mapping, as the list of components `name` would hold them."""
-        return _choices(items, self._keys[name], self._prefix + name, "")
+        """Converts names or mappings to `{NAME, ARGS}` sections, as assigning them to the key `name` would."""
+        return _make_choices(items, self._keys[name], self._prefix + name, "")
 
     def thawed(self) -> "Config":
-        """A copy that can be changed."""
+        """Returns an unfrozen copy."""
         thawed = self.clone()
         thawed.defrost()
         return thawed
@@ -155,16 +161,18 @@ class Config(CfgNode):
     def _merge(self, values: Mapping[str, Any], origin: str) -> None:
         origins = getattr(values, "origins", {})
         seen: set[str] = set()
-        for name in _leaves(values):
+        for name in _leaf_keys(values):
             if name in seen:
                 raise UserError(f"{origin}: {self._prefix}{name} is given twice, once with dots. Keep one.")
             seen.add(name)
         for name in sorted(values, key=_names_first):
             # Inside ARGS the keys are the user's own, and a dot in one (a layer's name, say) is just a dot.
             is_open = self._keys is None
-            self._put(name if is_open else str(name), values[name], origins.get(name, origin), split=not is_open)
+            self._merge_value(
+                name if is_open else str(name), values[name], origins.get(name, origin), split=not is_open
+            )
 
-    def _put(self, dotted: Any, value: Any, origin: str, split: bool = True) -> None:
+    def _merge_value(self, dotted: Any, value: Any, origin: str, split: bool = True) -> None:
         """Merges one value. A mapping is merged key by key; anything else replaces what was there."""
         self._check_writable(dotted)
         first, _, rest = dotted.partition(".") if split else (dotted, "", "")
@@ -173,9 +181,9 @@ class Config(CfgNode):
             self._assign(name, {}, origin, f".{rest}")
         current = self.get(name)
         if rest and isinstance(current, Config):
-            current._put(rest, value, origin)
+            current._merge_value(rest, value, origin)
         elif rest:
-            self._put_in_list(name, rest, value, origin)
+            self._merge_into_list(name, rest, value, origin)
         elif isinstance(current, Config) and (self._keys is not None or isinstance(guess(value), Mapping)):
             current._merge(current._as_mapping(value, origin), origin)
             self._origins[name] = origin
@@ -185,12 +193,12 @@ class Config(CfgNode):
                 self.dropped_args.update(plain(self.ARGS))
                 self["ARGS"] = {}
             if name == "PLUGINS" and self._keys is not None:
-                # A base's components still need the base's plugins.
+                # PLUGINS accumulates, because a base config's components still need its plugins.
                 added = [locate_plugin(plugin) for plugin in self.PLUGINS]
                 dict.__setitem__(self, name, list(dict.fromkeys([*current, *added])))
 
-    def _put_in_list(self, name: str, rest: str, value: Any, origin: str) -> None:
-        """`HOOKS.0.ARGS.period`: a number picks one of a list's components."""
+    def _merge_into_list(self, name: str, rest: str, value: Any, origin: str) -> None:
+        """Sets a key inside a list of components, where a number picks the entry: `HOOKS.0.ARGS.period`."""
         position, _, inner = rest.partition(".")
         items = self[name] if isinstance(self[name], list) else []
         choices = {str(number): item for number, item in enumerate(items) if isinstance(item, Config)}
@@ -214,14 +222,14 @@ class Config(CfgNode):
         key = None if self._keys is None else self._keys[name]
         try:
             if isinstance(key, Key):
-                value = _converted(value, key)
+                value = _convert_for_key(value, key)
             elif isinstance(key, Choices):
-                value = _choices(value, key, full, origin)
+                value = _make_choices(value, key, full, origin)
             elif key is not None or isinstance(guess(value), Mapping):
-                value = _section(value, key if isinstance(key, dict) else None, full, origin)
+                value = _make_section(value, key if isinstance(key, dict) else None, full, origin)
             else:
                 plain(value)  # refuses what could not be saved with the run
-                value = _guessed(value)
+                value = _guess_nested(value)
         except ValueError as error:
             raise _error(origin, f"{full}: {error}") from None
         dict.__setitem__(self, name, value)
@@ -255,22 +263,22 @@ def _error(origin: str, problem: str) -> UserError:
 
 
 def _names_first(key: object) -> bool:
-    """A new NAME drops the old ARGS, so it has to be set before the ARGS that come with it."""
+    """Sorts ARGS last. A new NAME drops the old ARGS, so it must be set before the ARGS that come with it."""
     return ".ARGS." in f".{key}."
 
 
-def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+def _leaf_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for name, value in values.items():
         dotted = f"{prefix}{name}"
-        yield from _leaves(value, f"{dotted}.") if isinstance(value, Mapping) else [dotted]
+        yield from _leaf_keys(value, f"{dotted}.") if isinstance(value, Mapping) else [dotted]
 
 
-def _guessed(value: Any) -> Any:
+def _guess_nested(value: Any) -> Any:
     value = guess(value)
-    return [_guessed(item) for item in value] if isinstance(value, list | tuple) else value
+    return [_guess_nested(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _converted(value: Any, key: Key) -> Any:
+def _convert_for_key(value: Any, key: Key) -> Any:
     if key.default in ("", []) and (guess(value) is None or value == ""):
         return copy.copy(key.default)
     value = convert(value, key.kind)
@@ -280,7 +288,7 @@ def _converted(value: Any, key: Key) -> Any:
     return value
 
 
-def _section(value: Any, keys: Mapping[str, Any] | None, name: str, origin: str) -> Config:
+def _make_section(value: Any, keys: Mapping[str, Any] | None, name: str, origin: str) -> Config:
     section = Config(keys, f"{name}.")
     section._merge(section._as_mapping(value, origin), origin)
     return section
@@ -288,10 +296,10 @@ def _section(value: Any, keys: Mapping[str, Any] | None, name: str, origin: str)
 
 def make_choice(value: Any, key: str, origin: str = "") -> Config:
     """Returns a name or a mapping as a section with NAME and ARGS. Messages call that section `key`."""
-    return _section(value, choice_keys(), key, origin)
+    return _make_section(value, choice_keys(), key, origin)
 
 
-def _choices(value: Any, key: Choices, name: str, origin: str) -> list[Config]:
+def _make_choices(value: Any, key: Choices, name: str, origin: str) -> list[Config]:
     meaning = guess(value)
     items = meaning if isinstance(meaning, list | tuple) else [] if meaning in (None, "") else [value]
-    return [_section(item, key.keys, f"{name}.{number}", origin) for number, item in enumerate(items)]
+    return [_make_section(item, key.keys, f"{name}.{number}", origin) for number, item in enumerate(items)]

@@ -1,4 +1,4 @@
-"""apex's OPT_LEVEL, in this package's keys."""
+"""Translates apex's OPT_LEVEL into SOLVER.PRECISION and MODEL.CHANNELS_LAST."""
 
 from framework.config.node import Config
 from framework.errors import UserError

@@ -1,4 +1,4 @@
-"""Finding a config file, and the chain of `_BASE_` files under it."""
+"""Finds a config file, and reads its chain of `_BASE_` files."""
 
 import os
 from pathlib import Path
@@ -13,14 +13,14 @@ MAX_BASES = 32
 
 
 def recipes() -> dict[str, Path]:
-    """The shipped recipes: inside the package once it is installed, beside it in a checkout."""
+    """Returns the shipped recipes by name. They are inside the installed package, or beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
     return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
 
 
 def find_config(name: str, folder: Path = Path(), where: str = "") -> Path:
-    """`name` is a path, relative to `folder`, or a recipe's name."""
+    """Returns the file for `name`: a path relative to `folder`, or a recipe's name. `where` prefixes the error."""
     path = folder / os.path.expanduser(name)
     if path.exists() and not path.is_dir():
         return path
@@ -33,14 +33,14 @@ def find_config(name: str, folder: Path = Path(), where: str = "") -> Path:
 
 
 def read_with_bases(path: Path) -> list[Section]:
-    """The settings of a file and its bases, the lowest base first."""
+    """Returns the contents of a file and of its bases in merging order, with the file itself last."""
     chain: list[Path] = []
     sections: list[Section] = []
     while True:
         chain.append(path)
-        section = _read(path)
+        section = _read_config_file(path)
         sections.insert(0, section)
-        base = _setting(section, "_BASE_", str)
+        base = _get_converted(section, "_BASE_", str)
         section.pop("_BASE_", None)
         if not base:
             return sections
@@ -53,7 +53,7 @@ def read_with_bases(path: Path) -> list[Section]:
 
 
 def locate_plugin(plugin: str, folder: Path = Path()) -> str:
-    """An absolute path, unless `plugin` can only be a module's name."""
+    """Returns a plugin's absolute path, or `plugin` unchanged if it can only be a module name."""
     path = folder / os.path.expanduser(plugin)
     if not path.exists() and path.with_name(f"{path.name}.py").is_file():
         path = path.with_name(f"{path.name}.py")
@@ -61,24 +61,24 @@ def locate_plugin(plugin: str, folder: Path = Path()) -> str:
     return plugin if is_module and not path.exists() else os.path.abspath(path)
 
 
-def _read(path: Path) -> Section:
+def _read_config_file(path: Path) -> Section:
     section = read_yaml(path)
     if section is None:
         return Section()
     if not isinstance(section, Section):
         raise UserError(f"{path}: a config is a mapping of keys, such as `SEED: 1`, with a space after each colon.")
-    version = _setting(section, "VERSION", int)
+    version = _get_converted(section, "VERSION", int)
     if version and version > CONFIG_VERSION:
         raise UserError(
             f"{section.origins['VERSION']}: the file has config version {version}, and this Visionrig reads up to "
             f"{CONFIG_VERSION}. It is for a newer Visionrig, or for another program."
         )
-    if plugins := _setting(section, "PLUGINS", list[str]):
+    if plugins := _get_converted(section, "PLUGINS", list[str]):
         section["PLUGINS"] = [locate_plugin(plugin, path.parent) for plugin in plugins]
     return section
 
 
-def _setting(section: Section, name: str, kind: Any) -> Any:
+def _get_converted(section: Section, name: str, kind: Any) -> Any:
     try:
         return None if section.get(name) is None else convert(section[name], kind)
     except ValueError as error:

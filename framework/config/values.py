@@ -1,4 +1,4 @@
-"""Converting a value, as typed or as given in Python, to the type that receives it."""
+"""Converts a value from YAML, the command line or Python to the type of the key or parameter that receives it."""
 
 import enum
 import numbers
@@ -22,16 +22,19 @@ _REAL = re.compile(r"[-+]?((\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d{1,3})?|\.?inf)", re
 _SEQUENCES = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable, abc.Collection)
 
 
-class _TypedInt(int):
+class _IntWithText(int):
     text: str
 
 
-class _TypedFloat(float):
+class _FloatWithText(float):
     text: str
 
 
 def guess(value: Any) -> Any:
-    """The likeliest meaning of a value. A number remembers how it was typed, in case a string is wanted."""
+    """Parses unquoted `Text` as None, a bool, a number, a list, a mapping or a string. Other values pass unchanged.
+
+    A number keeps its original spelling in `text`, in case its key turns out to want a string, such as `007`.
+    """
     if not isinstance(value, Text):
         return value
     if value in _NULLS:
@@ -39,7 +42,9 @@ def guess(value: Any) -> Any:
     if value.lower() in ("true", "false"):
         return value.lower() == "true"
     if _INTEGER.fullmatch(value) or _REAL.fullmatch(value):
-        number = _TypedInt(value) if _INTEGER.fullmatch(value) else _TypedFloat(value.lower().replace(".inf", "inf"))
+        number = (
+            _IntWithText(value) if _INTEGER.fullmatch(value) else _FloatWithText(value.lower().replace(".inf", "inf"))
+        )
         number.text = str(value)
         return number
     # Detectron2's configs write lists as Python tuples.
@@ -51,7 +56,7 @@ def guess(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """`value` in the built-in types that YAML, JSON and a weights-only `torch.load` all take."""
+    """Converts a value to the built-in types that YAML, JSON and a weights-only `torch.load` all accept."""
     value = guess(value)
     if value is None or isinstance(value, bool):
         return value
@@ -73,7 +78,7 @@ def plain(value: Any) -> Any:
 
 
 def convert(value: Any, kind: Any) -> Any:
-    """`value` as the annotation `kind`, or a ValueError that says what was expected."""
+    """Converts a value to the type annotation `kind`, or raises a ValueError that says what was expected."""
     origin, members = get_origin(kind) or kind, get_args(kind)
     if origin in (Union, types.UnionType):
         return _to_union(value, members)
@@ -110,7 +115,7 @@ def _to_int(value: Any) -> int:
     number = _to_number(value, "a whole number")
     if not float(number).is_integer():
         raise _expected("a whole number", value)
-    return int(Decimal(number.text)) if isinstance(number, _TypedFloat) else int(number)
+    return int(Decimal(number.text)) if isinstance(number, _FloatWithText) else int(number)
 
 
 def _to_float(value: Any) -> float:
@@ -122,12 +127,12 @@ def _to_int_or_float(value: Any) -> float:
 
 
 def _to_str(value: Any) -> str:
-    if isinstance(value, _TypedInt | _TypedFloat):
+    if isinstance(value, _IntWithText | _FloatWithText):
         return value.text
     if isinstance(value, bool) or not isinstance(value, str | os.PathLike | numbers.Real):
         raise _expected("text (put it in quotes)", value)
-    meaning = guess(value)
-    return str(meaning if isinstance(meaning, str) else value)
+    parsed = guess(value)
+    return str(parsed if isinstance(parsed, str) else value)
 
 
 def _to_path(value: Any) -> Path:
@@ -175,19 +180,19 @@ def _to_mapping(value: Any, key_kind: Any, item_kind: Any) -> dict[Any, Any]:
 
 
 def _to_union(value: Any, members: tuple[Any, ...]) -> Any:
-    meaning = guess(value)
-    if Any in members or (meaning is None and type(None) in members):
-        return plain(meaning)
+    parsed = guess(value)
+    if Any in members or (parsed is None and type(None) in members):
+        return plain(parsed)
 
-    def fits_as_it_is(member: Any) -> bool:
+    def matches_exactly(member: Any) -> bool:
         origin = get_origin(member) or member
-        if isinstance(meaning, list | tuple):
+        if isinstance(parsed, list | tuple):
             return origin in _SEQUENCES
-        return origin is (Path if Path in members and isinstance(meaning, str) else type(plain(meaning)))
+        return origin is (Path if Path in members and isinstance(parsed, str) else type(plain(parsed)))
 
     def preference(member: Any) -> tuple[bool, bool]:
-        """One value becomes a list only if no other member takes it."""
-        return not fits_as_it_is(member), (get_origin(member) or member) in _SEQUENCES
+        """Orders the members to try. A single value is wrapped in a list only if no other member accepts it."""
+        return not matches_exactly(member), (get_origin(member) or member) in _SEQUENCES
 
     errors = []
     for member in sorted(filter(_is_convertible, members), key=preference):

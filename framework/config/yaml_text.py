@@ -1,7 +1,7 @@
-"""YAML read as text with line numbers.
+"""Parses YAML, keeping scalars as text and recording each key's line number.
 
-YAML's own typing takes `1e-4` for a string, `007` for 7 and `no` for false. Here a scalar stays as it was
-typed until the key that receives it says what it is.
+YAML's own typing reads `1e-4` as a string, `007` as 7 and `no` as false. Here a scalar stays as it was written until it
+is converted to the type of its key.
 """
 
 import re
@@ -20,7 +20,7 @@ _STANDARD = "tag:yaml.org,2002:"
 
 
 class Text(str):
-    """A value typed without quotes, whose type is still open."""
+    """A scalar written without quotes, whose type is not yet decided."""
 
 
 class Section(dict[Any, Any]):
@@ -32,7 +32,7 @@ class Section(dict[Any, Any]):
 
 
 def as_key(text: str) -> int | str:
-    """A key typed without quotes is text, unless it is a plain whole number, as in a weight for each label."""
+    """Returns an unquoted key as an int if it is a plain integer, as in per-label weights, and otherwise as text."""
     return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
 
 
@@ -57,7 +57,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(content: str | bytes, file: str = "") -> Any:
-    """Sections, lists, `Text`, quoted strings and None. Without `file`, nothing has an origin."""
+    """Parses YAML into `Section`s, lists, `Text`, quoted strings and None. `file` is for origins and messages."""
     reader = _Reader(file)
     try:
         root = yaml.compose(content, _Loader)

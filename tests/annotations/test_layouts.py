@@ -304,6 +304,45 @@ def test_a_projects_reader_gets_the_checks_and_sees_its_files_change(monkeypatch
     assert "1 boxes reach outside" in caplog.text
 
 
+def register_twin_boxes(name, **options):
+    """Registers a reader that fits any folder, and gives a.png the same box twice, with `name` as its class."""
+
+    @READERS.register(name, **{"task": "detection", **options})
+    class TwinBoxes:
+        def __init__(self, data):
+            self.splits = {"train": data.root}
+
+        def read(self, split, index):
+            index.add_image("a.png")
+            for _ in range(2):
+                index.add_object(name, [1, 2, 20, 12])
+
+
+@pytest.mark.parametrize(("options", "count"), [({}, 1), ({"keeps_duplicates": True}, 2)])
+def test_a_reader_declares_whether_duplicate_objects_are_kept(monkeypatch, options, count):
+    monkeypatch.setattr(READERS, "_plugins", {})
+    register_twin_boxes("twins", **options)
+    write_image("d/a.png", 40, 30)
+    assert boxes_in() == {"a": (40, 30, [("twins", 1, 2, 20, 12)] * count)}
+
+
+def test_a_fallback_reader_is_used_only_if_no_other_fits(monkeypatch):
+    monkeypatch.setattr(READERS, "_plugins", {})
+    write_image("d/a.png", 40, 30)
+    register_twin_boxes("second", fallback=True)
+    assert recognise(Path("d")).entry.name == "second"
+    register_twin_boxes("first")
+    assert recognise(Path("d")).entry.name == "first"
+
+
+def test_a_reader_with_an_unknown_task_is_refused(monkeypatch):
+    monkeypatch.setattr(READERS, "_plugins", {})
+    write_image("d/a.png", 40, 30)
+    register_twin_boxes("twins", task="segmentation")
+    with pytest.raises(UserError, match=r"'twins'.*task='segmentation'.*\"classification\".*\"detection\""):
+        recognise(Path("d"))
+
+
 def test_boxes_that_would_all_fit_in_another_form_are_pointed_out(caplog):
     as_corners = [("no", 10 + n, 5, 40 + 2 * n, 35) for n in range(3)] + [("no", 1, 1, 9, 9)] * 4
     write_coco("d/a.json", "d", [("a", 32, 32, as_corners)])

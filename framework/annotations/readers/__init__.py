@@ -1,1 +1,1 @@
-"""The built-in readers, a module a layout."""
+"""The built-in readers. The first line of a reader's docstring is shown to the user when no layout fits."""

@@ -1,4 +1,4 @@
-"""A CSV or TSV table with a row for each box: TensorFlow's, Roboflow's and Open Images'."""
+"""Reads a CSV or TSV table with a row for each box, as TensorFlow, Roboflow and Open Images have it."""
 
 import csv
 import re
@@ -7,19 +7,19 @@ from pathlib import Path
 
 from framework.annotations.folder import IMAGE_SUFFIXES
 from framework.annotations.readers.coco.fields import flag, number
-from framework.annotations.readers.csv_text import Row, heading, read_rows
-from framework.annotations.readers.pages import Page, PageReader, rectangle, shape
+from framework.annotations.readers.csv_text import ROWS_LOOKED_AT, Row, heading, read_rows
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader, rectangle, shape
 from framework.errors import UserError
 from framework.registry import READERS
 
-# For each field, its headings in the order of preference, without spaces or underscores.
+# The column headings that each field may have, in order of preference, without spaces or underscores.
 _HEADINGS = {
     "file": ("filename", "filepath", "imagepath", "path", "file", "imagename", "image", "imageid"),
     "class": ("class", "classname", "label", "labelname", "category"),
-    **{
-        corner: (corner, short)
-        for corner, short in zip(("xmin", "ymin", "xmax", "ymax"), ("x1", "y1", "x2", "y2"), strict=True)
-    },
+    "xmin": ("xmin", "x1"),
+    "ymin": ("ymin", "y1"),
+    "xmax": ("xmax", "x2"),
+    "ymax": ("ymax", "y2"),
 }
 _OPTIONAL = {
     "split": ("split", "set", "subset"),
@@ -31,7 +31,7 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 @READERS.register("box_table", task="detection", tracks_files=True, fallback=True)
-class BoxTable(PageReader):
+class BoxTable(ToolReader):
     """a CSV or TSV file with the columns `filename`, `class`, `xmin`, `ymin`, `xmax` and `ymax`, or Open Images'"""
 
     def files(self) -> list[Path]:
@@ -42,36 +42,38 @@ class BoxTable(PageReader):
             return []
         return sorted({record["split"].lower() for _, record in self._records(file)} - {""})
 
-    def pages(self, file: Path) -> Iterator[Page]:
-        # Open Images has shares of the image's sides, and ids for the classes that another file names.
+    def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
+        # Open Images stores fractions of the image's size, and class ids whose names are in another file.
         self.in_fractions = any(
             {"imageid", "labelname"} <= set(map(heading, cells)) for _, cells in self._first_rows(file)
         )
         names = self._class_names() if self.in_fractions else None
-        pages: dict[tuple[str, str], Page] = {}
+        images: dict[tuple[str, str], AnnotatedImage] = {}
         for line, record in self._records(file):
             try:
                 image, split = record["file"], record.get("split", "").lower()
                 if not image or ("split" in record and not split):
                     raise ValueError(f"has no {'split' if image else 'file'}")
-                if (image, split) not in pages:
+                if (image, split) not in images:
                     found = None if image.lower().endswith(IMAGE_SUFFIXES) else self.image_named(image, file)
                     height, width = (round(number(record.get(side) or 0, side)) for side in ("height", "width"))
-                    pages[image, split] = Page(found or image, size=(height, width), split=split)
+                    images[image, split] = AnnotatedImage(found or image, size=(height, width), split=split)
                 if any(record[name] for name in _CORNERS):  # else the image has no objects
                     corners = rectangle(*(number(record[name], name) for name in _CORNERS))
                     is_crowd = record.get("crowd") != "-1" and flag(record.get("crowd"), "crowd flag")  # -1: unknown
                     if names is not None and record["class"] not in names:
                         raise ValueError(f"has the class {record['class']!r}, which the class descriptions lack")
                     label = names[record["class"]] if names else record["class"]
-                    pages[image, split].shapes.append(shape(label, corners, crowd=is_crowd))
+                    images[image, split].shapes.append(shape(label, corners, crowd=is_crowd))
             except ValueError as error:
                 raise ValueError(f"line {line}: {error}") from None
-        yield from pages.values()
+        yield from images.values()
 
     def _first_rows(self, file: Path) -> list[Row]:
         try:
-            return _with_headings(read_rows(self.data.sample(file, 4096).decode(errors="replace"))[:50])
+            return _add_missing_headings(
+                read_rows(self.data.sample(file, 4096).decode(errors="replace"))[:ROWS_LOOKED_AT]
+            )
         except csv.Error:
             return []
 
@@ -89,7 +91,7 @@ class BoxTable(PageReader):
 
     def _records(self, file: Path) -> Iterator[tuple[int, dict[str, str]]]:
         rows = self._rows(file)
-        first = next((place for place, row in enumerate(rows[:50]) if self._columns([row])), None)
+        first = next((place for place, row in enumerate(rows[:ROWS_LOOKED_AT]) if self._columns([row])), None)
         if first is None:
             raise UserError(f"{file} has no row of headings that its other rows fit.")
         columns, titles = self._columns([rows[first]]), rows[first][1]
@@ -107,14 +109,14 @@ class BoxTable(PageReader):
 
     def _rows(self, file: Path) -> list[Row]:
         try:
-            return _with_headings(read_rows(self.data.read_text(file)))
+            return _add_missing_headings(read_rows(self.data.read_text(file)))
         except csv.Error as error:
             raise UserError(f"{file} cannot be read as a table: {error}.") from None
 
 
-def _with_headings(rows: list[Row]) -> list[Row]:
-    """Gives them to Keras RetinaNet's table, which has none: an image, two corners and a class."""
-    cells = next((cells for _, cells in rows[:50] if len(cells) > 1), [""])
+def _add_missing_headings(rows: list[Row]) -> list[Row]:
+    """Adds headings to a Keras RetinaNet table, which has none. Its rows are an image, two corners and a class."""
+    cells = next((cells for _, cells in rows[:ROWS_LOOKED_AT] if len(cells) > 1), [""])
     is_retinanets = len(cells) == 6 and cells[0].lower().endswith(IMAGE_SUFFIXES)
     if is_retinanets and all(re.fullmatch(r"-?[\d.]+", each) for each in cells[1:5]):
         return [(0, ["file", *_CORNERS, "class"]), *rows]

@@ -1,16 +1,16 @@
-"""Create ML's JSON, in one file or, as labelImg writes it, in one an image."""
+"""Reads Create ML's JSON: one file for the dataset or, as labelImg writes it, one for each image."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from framework.annotations.readers.pages import Page, PageReader, rectangle, shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader, rectangle, shape
 from framework.registry import READERS
 
 
 class _Box(msgspec.Struct):
-    """`x` and `y` are its centre."""
+    """A box whose `x` and `y` are its centre."""
 
     x: float
     y: float
@@ -24,7 +24,7 @@ class _Object(msgspec.Struct):
 
 
 class _Record(msgspec.Struct):
-    """Apple's documents have both spellings of each key."""
+    """One image's record. Apple's documentation uses both spellings of each key."""
 
     image: str = ""
     imagefilename: str = ""
@@ -33,20 +33,20 @@ class _Record(msgspec.Struct):
 
 
 @READERS.register("createml", task="detection", tracks_files=True, fallback=True)
-class CreateMl(PageReader):
+class CreateMl(ToolReader):
     """Create ML's JSON, with `coordinates`"""
 
     def files(self) -> list[Path]:
         with_objects = self.sniff([".json"], b'"image', b'"annotation', b'"coordinates"')
         return self.sniff([".json"], b'"image', b'"annotation') if with_objects else []
 
-    def pages(self, file: Path) -> Iterator[Page]:
+    def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         records: list[_Record] = self.read_json(file, list[_Record])
         for record in records:
-            page = Page(record.image or record.imagefilename)
+            annotated = AnnotatedImage(record.image or record.imagefilename)
             for each in (*record.annotations, *record.annotation):
                 x, y, width, height = msgspec.structs.astuple(each.coordinates)
-                page.shapes.append(
+                annotated.shapes.append(
                     shape(each.label, rectangle(x - width / 2, y - height / 2, x + width / 2, y + height / 2))
                 )
-            yield page
+            yield annotated

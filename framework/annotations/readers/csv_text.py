@@ -1,4 +1,4 @@
-"""Splitting the text of a CSV or TSV file into rows."""
+"""Splits the text of a CSV or TSV file into rows."""
 
 import csv
 import io
@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-Row = tuple[int, list[str]]  # with its line's number
+Row = tuple[int, list[str]]  # a line number, and the cells
 
 ROWS_LOOKED_AT = 50
 
@@ -32,7 +32,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 
 
 def _delimiter(text: str) -> str:
-    """The one that gives most rows of several cells. A comma is the likeliest to be in a label, so it comes last."""
+    """Returns the delimiter that splits the most rows. A comma loses ties, being the likeliest to be in a label."""
 
     def split_rows(delimiter: str) -> int:
         return sum(len(cells) > 1 for _, cells in itertools.islice(_rows(text[:100_000], delimiter), ROWS_LOOKED_AT))

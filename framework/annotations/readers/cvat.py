@@ -1,4 +1,4 @@
-"""CVAT's XML, as "CVAT for images 1.1" exports it."""
+"""Reads the XML that CVAT exports as "CVAT for images 1.1"."""
 
 import html
 import re
@@ -8,7 +8,15 @@ from xml.etree.ElementTree import Element
 
 from framework.annotations import limits
 from framework.annotations.readers.coco.fields import number
-from framework.annotations.readers.pages import Page, PageReader, Point, ellipse, rectangle, shape, turned
+from framework.annotations.readers.tool_reader import (
+    AnnotatedImage,
+    Point,
+    ToolReader,
+    ellipse,
+    rectangle,
+    rotate_points,
+    shape,
+)
 from framework.annotations.readers.xml_file import read_xml
 from framework.registry import READERS
 
@@ -16,52 +24,53 @@ _WITHOUT_BOX = ("polyline", "points", "skeleton", "cuboid", "tag")
 
 
 @READERS.register("cvat", task="detection", tracks_files=True, fallback=True)
-class Cvat(PageReader):
+class Cvat(ToolReader):
     """CVAT's annotations.xml, for images"""
 
     def files(self) -> list[Path]:
         return self.sniff([".xml"], b"<annotations>")
 
     def splits_in(self, file: Path) -> list[str]:
-        """A project's export has a subset for each image."""
+        """Returns the subsets of a project's export, in which each image names its own."""
         found = set(re.findall(rb"<image\s[^>]*?subset=[\"']([^\"']*)", self.data.read_bytes(file).replace(b"\0", b"")))
         return sorted(html.unescape(name.decode(errors="replace")) for name in found)
 
-    def pages(self, file: Path) -> Iterator[Page]:
+    def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         root, is_project = read_xml(self.data, file, limits.TABLE_BYTES), len(self.splits_in(file)) > 1
         if root.find("track") is not None:
             raise ValueError('it has the tracks of a video. Export it as "CVAT for images 1.1"')
         labels = (each for each in root.iterfind("meta//labels/label") if not each.findtext("parent"))
-        self.classes = {each.findtext("name", "") for each in labels if each.findtext("type") not in _WITHOUT_BOX} - {
-            ""
-        }
+        labels = (each for each in labels if each.findtext("type") not in _WITHOUT_BOX)
+        self.classes = {each.findtext("name", "") for each in labels} - {""}
         for image in root.iterfind("image"):
             name, subset = image.get("name", ""), image.get("subset", "")
             try:
                 height, width = (round(number(image.get(side, 0), side)) for side in ("height", "width"))
-                page = Page(f"{subset}/{name}" if is_project else name, size=(height, width), split=subset)
+                annotated = AnnotatedImage(
+                    f"{subset}/{name}" if is_project else name, size=(height, width), split=subset
+                )
                 for each in image:
                     if points := _points(each):
                         is_outline = each.tag in ("polygon", "ellipse") or bool(_numbers(each, "rotation")[0])
                         group = each.get("group_id", "0") if is_outline else "0"
-                        page.shapes.append(
+                        annotated.shapes.append(
                             shape(each.get("label"), points, is_outline, group=None if group == "0" else group)
                         )
                     elif each.tag != "tag":
-                        self.leave_out(each.tag, _WITHOUT_BOX, page)
+                        annotated.skip_shape(each.tag, _WITHOUT_BOX)
             except ValueError as error:
                 raise ValueError(f"the image {name}: {error}") from None
-            yield page
+            yield annotated
 
 
 def _points(element: Element) -> list[Point]:
     (degrees,) = _numbers(element, "rotation")
     if element.tag == "box":
         x1, y1, x2, y2 = _numbers(element, "xtl", "ytl", "xbr", "ybr")
-        return turned(rectangle(x1, y1, x2, y2), degrees, ((x1 + x2) / 2, (y1 + y2) / 2))
+        return rotate_points(rectangle(x1, y1, x2, y2), degrees, ((x1 + x2) / 2, (y1 + y2) / 2))
     if element.tag == "ellipse":
-        x, y, across, down = _numbers(element, "cx", "cy", "rx", "ry")
-        return turned(ellipse(x, y, across, down), degrees, (x, y))
+        x, y, radius_x, radius_y = _numbers(element, "cx", "cy", "rx", "ry")
+        return rotate_points(ellipse(x, y, radius_x, radius_y), degrees, (x, y))
     if element.tag == "mask":
         x, y, width, height = _numbers(element, "left", "top", "width", "height")
         return rectangle(x, y, x + width, y + height)

@@ -1,4 +1,4 @@
-"""Label Studio's JSON export."""
+"""Reads Label Studio's JSON export."""
 
 import os
 import re
@@ -10,14 +10,24 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import msgspec
 
 from framework.annotations.folder import IMAGE_SUFFIXES
-from framework.annotations.readers.pages import Page, PageReader, Point, ellipse, rectangle, shape, turned
+from framework.annotations.readers.tool_reader import (
+    AnnotatedImage,
+    Point,
+    ToolReader,
+    ellipse,
+    rectangle,
+    rotate_points,
+    shape,
+)
 from framework.registry import READERS
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio puts before an uploaded file's name
 
 
 class _Value(msgspec.Struct):
-    """In percent of the image's sides. A rectangle turns about its first corner, and an ellipse about its centre."""
+    """A region, in percent of the image's size. A rectangle rotates about its first corner, an ellipse about its
+    centre.
+    """
 
     x: float = 0
     y: float = 0
@@ -53,7 +63,7 @@ class _Task(msgspec.Struct):
 
 
 @READERS.register("label_studio", task="detection", tracks_files=True, fallback=True)
-class LabelStudio(PageReader):
+class LabelStudio(ToolReader):
     """Label Studio's JSON export, with rectangles, polygons or ellipses"""
 
     in_fractions = True
@@ -61,25 +71,29 @@ class LabelStudio(PageReader):
     def files(self) -> list[Path]:
         return self.sniff([".json"], b'"result"', b'"original_width"')
 
-    def pages(self, file: Path) -> Iterator[Page]:
+    def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         tasks: list[_Task] = self.read_json(file, list[_Task])
         names = set(self.data.image_names())
         for task in tasks:
             done = [each for each in task.annotations if not each.was_cancelled]
             if not done:
-                self.notes["tasks are not annotated or were skipped, and were left out"] += 1
+                yield AnnotatedImage(
+                    "", notes=["tasks are not annotated or were skipped, and were left out"], is_skipped=True
+                )
                 continue
-            if len(done) > 1:
-                self.notes["tasks have several annotations, of which the ground truth or else the last is used"] += 1
             results = max(reversed(done), key=lambda each: each.ground_truth).result
-            page = Page(_image_of(task, names))
+            annotated = AnnotatedImage(_image_of(task, names))
+            if len(done) > 1:
+                annotated.notes.append(
+                    "tasks have several annotations, of which the ground truth or else the last is used"
+                )
             try:
-                self._fill(page, results)
+                self._add_regions(annotated, results)
             except ValueError as error:
-                raise ValueError(f"the task of {page.image}: {error}") from None
-            yield page
+                raise ValueError(f"the task of {annotated.image}: {error}") from None
+            yield annotated
 
-    def _fill(self, page: Page, results: list[_Result]) -> None:
+    def _add_regions(self, annotated: AnnotatedImage, results: list[_Result]) -> None:
         # A `Rectangle` with `Labels` gives two results with one id, and only the second has the class.
         labelled = {each.id for each in results if each.type == "labels"}
         for each in results:
@@ -90,23 +104,23 @@ class LabelStudio(PageReader):
                 labels = [*value.rectanglelabels, *value.polygonlabels, *value.ellipselabels, *value.labels]
                 if len(labels) > 1 or min(size) <= 0:
                     raise ValueError("a region has several labels, or no `original_width` and `original_height`")
-                page.size, is_outline = size, value.width is None or bool(value.rotation)
-                page.shapes.append(shape(next(iter(labels), None), _points(value, size), is_outline))
+                annotated.size, is_outline = size, value.width is None or bool(value.rotation)
+                annotated.shapes.append(shape(next(iter(labels), None), _points(value, size), is_outline))
             elif not is_region and each.type.endswith("labels"):
-                self.notes[f"regions of the kind {each.type!r} are not read, and were left out"] += 1
+                annotated.notes.append(f"regions of the kind {each.type!r} are not read, and were left out")
 
 
 def _points(value: _Value, size: tuple[int, int]) -> list[Point]:
-    """Returns shares of the image's sides. They are turned in pixels, where a right angle is one."""
-    down, across = (side / 100 for side in size)
-    x, y = value.x * across, value.y * down
+    """Returns a region's points as fractions of the image's size. Rotation is done in pixels, to keep angles true."""
+    scale_y, scale_x = (side / 100 for side in size)
+    x, y = value.x * scale_x, value.y * scale_y
     if value.width is not None and value.height is not None:
-        points = rectangle(x, y, x + value.width * across, y + value.height * down)
+        points = rectangle(x, y, x + value.width * scale_x, y + value.height * scale_y)
     elif value.radiusX is not None and value.radiusY is not None:
-        points = ellipse(x, y, value.radiusX * across, value.radiusY * down)
+        points = ellipse(x, y, value.radiusX * scale_x, value.radiusY * scale_y)
     else:
-        points = [(each[0] * across, each[1] * down) for each in value.points]
-    return [(each[0] / size[1], each[1] / size[0]) for each in turned(points, value.rotation, (x, y))]
+        points = [(each[0] * scale_x, each[1] * scale_y) for each in value.points]
+    return [(each[0] / size[1], each[1] / size[0]) for each in rotate_points(points, value.rotation, (x, y))]
 
 
 def _image_of(task: _Task, names: set[str]) -> str:

@@ -1,4 +1,4 @@
-"""LabelMe's JSON: a file an image."""
+"""Reads LabelMe's JSON: one file for each image."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from framework.annotations.readers.pages import Page, PageReader, Point, ellipse, shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, Point, ToolReader, ellipse, shape
 from framework.registry import READERS
 
 
@@ -25,24 +25,24 @@ class _File(msgspec.Struct, rename="camel"):
 
 
 @READERS.register("labelme", task="detection", tracks_files=True, fallback=True)
-class LabelMe(PageReader):
+class LabelMe(ToolReader):
     """LabelMe's JSON file for each image"""
 
     def files(self) -> list[Path]:
         return self.sniff([".json"], b'"shapes"', b'"image')
 
-    def pages(self, file: Path) -> Iterator[Page]:
+    def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         content: _File = self.read_json(file, _File)
-        page = Page(content.image_path, size=(content.image_height or 0, content.image_width or 0))
+        annotated = AnnotatedImage(content.image_path, size=(content.image_height or 0, content.image_width or 0))
         for each in content.shapes:
             kind, points = each.shape_type or "polygon", each.points
             if kind == "circle" and len(points) == 2:  # its centre, and a point on it
                 kind, points = "polygon", ellipse(*points[0], *[math.dist(*points)] * 2)
             if each.label == "__ignore__":
-                page.notes["shapes are labelled `__ignore__`, and were left out"] += 1
+                annotated.notes.append("shapes are labelled `__ignore__`, and were left out")
             elif kind in ("polygon", "rectangle", "mask", "rotation", "oriented_rectangle"):
                 is_outline = kind not in ("rectangle", "mask")
-                page.shapes.append(shape(each.label, points, is_outline, group=each.group_id))
+                annotated.shapes.append(shape(each.label, points, is_outline, group=each.group_id))
             else:
-                self.leave_out(kind, ("line", "linestrip", "point", "points"), page)
-        yield page
+                annotated.skip_shape(kind, ("line", "linestrip", "point", "points"))
+        yield annotated

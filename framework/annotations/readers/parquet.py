@@ -1,4 +1,4 @@
-"""Hugging Face's parquet files, with the images' bytes in a column."""
+"""Reads Hugging Face's parquet files, which have the images' bytes in a column."""
 
 import importlib.util
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.annotations.packs import Member
-from framework.annotations.readers.records import CATEGORY_KEYS, LABEL_KEYS, OBJECT_KEYS, first_key, has_objects
+from framework.annotations.readers.hf_records import CATEGORY_KEYS, LABEL_KEYS, OBJECT_KEYS, first_key, has_objects
 from framework.annotations.readers.shards import ShardReader, require_within_limit
 from framework.registry import READERS
 
@@ -27,12 +27,12 @@ class Parquet(ShardReader):
         self.data.watch(file)
         with suppress(ValueError, OSError, StopIteration):
             if importlib.util.find_spec("pyarrow"):
-                with _opened(file) as table:
+                with _open_parquet(file) as table:
                     return bool(_image_column(table.schema_arrow)) and self._is_labelled(table)
         return False
 
     def records(self, file: Path) -> Iterator[tuple[Member, Mapping[str, Any]]]:
-        with _opened(file) as table:
+        with _open_parquet(file) as table:
             schema, column = table.schema_arrow, _image_column(table.schema_arrow)
             if column is None:
                 raise ValueError(f"it has no column of images, but only {', '.join(schema.names)}")
@@ -48,37 +48,37 @@ class Parquet(ShardReader):
                     yield self.member(file, name, image["bytes"], store(image["bytes"])), row
 
     def _is_labelled(self, table: Any) -> bool:
-        """A test split whose labels are withheld is not."""
+        """Returns whether the table has the labels that this reader wants. A test split's may be withheld."""
         columns = table.schema_arrow.names
         has_boxes = any(map(has_objects, next(table.iter_batches(1)).to_pylist()))
-        if self.detects or has_boxes:
-            return self.detects and has_boxes
+        if self.reads_objects or has_boxes:
+            return self.reads_objects and has_boxes
         key = first_key(LABEL_KEYS, columns)
         batches = table.iter_batches(columns=[key]) if key else ()
         return any(each not in (None, -1) for batch in batches for each in batch[key].to_pylist())
 
     def _class_names(self, schema: Any) -> list[str]:
-        """Returns those that the `datasets` library has stored with the column of labels."""
-        features = _inner(json.loads((schema.metadata or {}).get(b"huggingface", "{}")), "features") or {}
-        if self.detects:
+        """Returns the class names that the `datasets` library stored in the schema."""
+        features = _find_nested(json.loads((schema.metadata or {}).get(b"huggingface", "{}")), "features") or {}
+        if self.reads_objects:
             objects = features.get(first_key(OBJECT_KEYS, features), features)
-            feature = next(filter(None, (_inner(objects, key) for key in CATEGORY_KEYS)), None)
+            feature = next(filter(None, (_find_nested(objects, key) for key in CATEGORY_KEYS)), None)
         else:
             feature = features.get(first_key(LABEL_KEYS, schema.names))
-        return list(map(str, _inner(feature, "names") or ()))
+        return list(map(str, _find_nested(feature, "names") or ()))
 
 
 @READERS.register("parquet_boxes", task="detection", tracks_files=True, fallback=True)
 class ParquetBoxes(Parquet):
     """Hugging Face's parquet files, with `image` and `objects`"""
 
-    detects = True
+    reads_objects = True
 
 
-def _opened(file: Path) -> Any:
+def _open_parquet(file: Path) -> Any:
     from pyarrow import parquet
 
-    # A page at a time. By default it would hold a whole group of rows, which may be the file.
+    # Stream the file. By default pyarrow loads a whole row group, which may be the whole file.
     return parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
 
 
@@ -90,9 +90,9 @@ def _image_column(schema: Any) -> str | None:
     return columns[0] if len(columns) == 1 else first_key(_IMAGE_KEYS, columns)
 
 
-def _inner(node: Any, key: str) -> Any:
+def _find_nested(node: Any, key: str) -> Any:
     """Returns the first value under that key, at any depth."""
     if isinstance(node, dict) and key in node:
         return node[key]
     children = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return next(filter(None, (_inner(child, key) for child in children)), None)
+    return next(filter(None, (_find_nested(child, key) for child in children)), None)

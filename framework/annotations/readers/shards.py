@@ -1,4 +1,4 @@
-"""What the readers of shards share: files that each hold many images, with their labels."""
+"""The base class of the readers for shards: files that each hold many images with their labels."""
 
 import hashlib
 import os
@@ -18,27 +18,29 @@ from framework.annotations.builder import IndexBuilder
 from framework.annotations.cache import CACHE_VARIABLE, cache_file, drop_unused
 from framework.annotations.folder import DataFolder
 from framework.annotations.packs import Member, short_hash
-from framework.annotations.readers.pages import Page, add_page
-from framework.annotations.readers.records import label_of, shapes_of
-from framework.annotations.splits import named_splits, role_of
+from framework.annotations.readers.hf_records import label_of, shapes_of
+from framework.annotations.readers.tool_reader import AnnotatedImage, add_to_index
+from framework.annotations.splits import name_splits, role_of
 from framework.errors import UserError
 from framework.io.files import atomic_write
 from framework.runtime.log import progress_bar
 
-Store = Callable[[bytes], tuple[str, int]]  # from an image's bytes to its pack, and its offset there
+Store = Callable[[bytes], tuple[str, int]]  # stores an image's bytes, and returns the pack's path and the offset
 
 _NUMBERING = re.compile(r"[-_.]?\d+(?:-of-(\d+).*)?$")
 
 
 class ShardReader:
-    """A subclass tells which files it `fits`, and reads their `records`.
+    """Groups numbered shards into splits and reads them. A subclass implements `fits` and `records`.
 
     Attributes:
-        names: the classes that the shard being read declares, in the order of their numbers.
+        suffixes: the shards' file suffixes.
+        reads_objects: the records hold objects, as opposed to image labels.
+        names: the class names that the current shard declares, by class number.
     """
 
     suffixes: tuple[str, ...] = ()
-    detects = False
+    reads_objects = False
 
     def __init__(self, data: DataFolder) -> None:
         self.data = data
@@ -49,9 +51,10 @@ class ShardReader:
             groups[file.parent, name if role_of(name) or "-of-" in stem else "all"].append(file)
         fitting = [(name, files) for (_, name), files in groups.items() if any(map(self.fits, files[:3]))]
         self._shards = {files[0]: files for _, files in fitting}
-        self.splits = named_splits(((name, files[0]) for name, files in fitting), data.root)
+        self.splits = name_splits(((name, files[0]) for name, files in fitting), data.root)
 
     def fits(self, file: Path) -> bool:
+        """Returns whether the file is a shard with the kind of labels that this reader reads."""
         raise NotImplementedError
 
     def records(self, file: Path) -> Iterator[tuple[Member, Mapping[str, Any]]]:
@@ -77,13 +80,16 @@ class ShardReader:
             index.repair(f"{source}: only {len(files)} of its {int(numbering[1])} shards are here.")
 
     def member(self, file: Path, name: str, content: bytes, place: tuple[str, int]) -> Member:
-        """`place` is the image's pack, and its offset there."""
+        """Returns the reference to an image in a shard. `place` is its pack's path and its offset there."""
         name = f"{file.relative_to(self.data.root).as_posix()}/{name}"
         return Member(name, *place, len(content), short_hash(hashlib.sha256(content)))
 
     @contextmanager
     def unpacking(self, file: Path) -> Iterator[Store]:
-        """Copies a compressed shard's images into the cache, once, so that any one can be read alone."""
+        """Yields a function that copies a compressed shard's images into a cached pack, for random access.
+
+        If the pack already exists, the function only returns each image's place in it.
+        """
         size, end = self.data.watch(file), 0
         pack = cache_file("packs", (os.path.abspath(file), self.data.stamps[os.path.abspath(file)]), ".pack").absolute()
 
@@ -112,20 +118,20 @@ class ShardReader:
             yield store
 
     def _read_shard(self, file: Path, index: IndexBuilder) -> int:
-        """Adds the shard's images, and returns how many it has left out."""
+        """Adds the shard's images to the index, and returns how many were left out for having no label."""
         unlabelled = 0
         for number, (member, record) in enumerate(self.records(file), 1):
             require_within_limit(number)
-            page = Page(member.name, member=member)
+            annotated = AnnotatedImage(member.name, member=member)
             try:
-                if self.detects:
-                    page.shapes = shapes_of(record, self.names)
+                if self.reads_objects:
+                    annotated.shapes = shapes_of(record, self.names)
                 else:
-                    page.label = label_of(record, self.names)
+                    annotated.label = label_of(record, self.names)
             except (ValueError, msgspec.MsgspecError) as error:
                 raise ValueError(f"{member}: {error}") from None
-            if self.detects or page.label is not None:
-                add_page(page, index)
+            if self.reads_objects or annotated.label is not None:
+                add_to_index(annotated, index)
             else:
                 unlabelled += 1
         return unlabelled

@@ -1,4 +1,4 @@
-"""Lists that split a folder of classes: train.txt and test.txt, or CUB's train_test_split.txt."""
+"""Reads the lists that divide class folders into splits: train.txt and test.txt, or CUB's train_test_split.txt."""
 
 import os
 import re
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from framework.annotations import limits
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
-from framework.annotations.splits import named_splits, role_of
+from framework.annotations.splits import name_splits, role_of
 from framework.errors import UserError
 
 _UP_TO_SUFFIX = re.compile(rf"(.*?({'|'.join(map(re.escape, IMAGE_SUFFIXES))}))[ ,\t].*", re.IGNORECASE)
 
 
-def find_split_lists(data: DataFolder, top: Path, classes: list[str]) -> dict[str, Path]:
-    """Returns each split's list, if one is for training. `classes` are the folders in `top` that have images."""
+def find_split_lists(data: DataFolder, classes: list[str]) -> dict[str, Path]:
+    """Returns each split's list, or nothing if none is for training. `classes` are the class folders' names."""
     files = [each for each in data.files(".txt") if each.parent.name not in classes and role_of(each.stem)]
     for file in files:
         if file.name == "train_test_split.txt" and file.with_name("images.txt").is_file():
@@ -26,12 +26,15 @@ def find_split_lists(data: DataFolder, top: Path, classes: list[str]) -> dict[st
 
     samples = {file: data.sample(file, 4096).decode("utf-8-sig", "replace").strip().splitlines() for file in files}
     lists = [file for file, lines in samples.items() if any(map(names_an_image, lines[:2]))]
-    splits = named_splits(((file.stem, file) for file in lists), data.root)
+    splits = name_splits(((file.stem, file) for file in lists), data.root)
     return splits if "train" in map(role_of, splits) else {}
 
 
 def listed_in(data: DataFolder, file: Path, split: str, images: list[str]) -> tuple[list[str], list[str]]:
-    """Returns those of the `images`, paths from their class's folder on, that the split has, and its other lines."""
+    """Returns the `images` that a split's list names, and the list's lines that match no image.
+
+    `images` are paths that start with the class folder.
+    """
     lines = data.read_lines(file, limits.TABLE_BYTES)
     if file.name == "train_test_split.txt":
         paths = dict(line.partition(" ")[::2] for line in data.read_lines(file.with_name("images.txt")))

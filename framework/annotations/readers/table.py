@@ -1,4 +1,4 @@
-"""A CSV or TSV table of each image's label."""
+"""Reads a CSV or TSV table that gives each image's label."""
 
 import csv
 import os
@@ -13,11 +13,11 @@ from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.readers.coco.fields import class_name
 from framework.annotations.readers.csv_text import ROWS_LOOKED_AT, Row, heading, read_rows
 from framework.annotations.readers.tags import split_tags, tag_separator
-from framework.annotations.splits import is_plain, named_splits, role_of
+from framework.annotations.splits import is_role_name, name_splits, role_of
 from framework.errors import UserError, some_of
 from framework.registry import READERS
 
-# In the order of preference, without spaces or underscores.
+# Column headings in order of preference, without spaces or underscores.
 _FILE_HEADINGS = (
     *("filepath", "imagepath", "filepaths", "path", "filename", "filenames", "file", "imagefile", "imagename"),
     *("image", "img", "imageid", "imgid", "idcode", "fname", "name", "id"),
@@ -29,13 +29,13 @@ _LABEL_HEADINGS = (
 _SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid")
 _SPLIT_OF_FLAG = {"false": "train", "0": "train", "true": "val", "1": "val"}  # for fastai's `is_valid`
 _BOX_HEADINGS = {"xmin", "x1", "bbox", "bboxx", "xcenter", "regionshapeattributes"}
-_SUSPICIOUSLY_MANY = 10
+_MIN_ROWS_FOR_ID_WARNING = 10
 _EXAMPLE = "A table has the columns `file` and `label`, and may have `split`."
 
 
 @dataclass(frozen=True)
 class _Columns:
-    """`one_hot` has each class's column, where there is no one column of labels."""
+    """Where a table's fields are. If there is no `label` column, `one_hot` maps column numbers to class names."""
 
     first_row: int
     width: int
@@ -57,22 +57,22 @@ class Table:
         files = [
             file for file in files if data.file or ("submission" not in file.name.lower() and self._is_table(file))
         ]
-        self.splits = named_splits(((file.stem, file) for file in files), data.root)
-        self._values: dict[str, str] = {}  # of the splits that are some rows of a file, what its column says
+        self.splits = name_splits(((file.stem, file) for file in files), data.root)
+        self._split_values: dict[str, str] = {}  # for a split that is part of a file, its value in the split column
         for name, file in list(self.splits.items()):
-            values = self._values_in(file)
-            # Beside other tables, the column may say where the images came from.
+            values = self._split_values_in(file)
+            # With several tables, such a column may only record the images' source, so it must name two roles.
             if values and (len(files) == 1 or len({role_of(value) for value in values} - {None}) > 1):
                 del self.splits[name]
                 for value in values:
                     own = f"{name}/{value}" if value in self.splits else value
-                    self.splits[own], self._values[own] = file, value
+                    self.splits[own], self._split_values[own] = file, value
 
     def read(self, split: str, index: IndexBuilder) -> None:
-        file, value = self.splits[split], self._values.get(split)
-        rows, columns = self._parsed(file)
+        file, value = self.splits[split], self._split_values.get(split)
+        rows, columns = self._parse(file)
         separator = self._separator(file, rows, columns)
-        has_tags = separator is not None or any(len(_marked(cells, columns)) > 1 for _, cells in rows)
+        has_tags = separator is not None or any(len(_one_hot_labels(cells, columns)) > 1 for _, cells in rows)
         labels: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
         classes, repeats = set(columns.one_hot.values()), 0
         for number, cells in rows:
@@ -93,7 +93,7 @@ class Table:
                 given = some_of(f"{' '.join(own)!r} on line {number}" for own, number in lines.items())
                 index.error(f"{file}: {name} has several labels, {given}. An image has one row.")
             index.add_image(name, list(next(iter(lines))))
-        if len(classes) == len(rows) >= _SUSPICIOUSLY_MANY and not has_tags:
+        if len(classes) == len(rows) >= _MIN_ROWS_FOR_ID_WARNING and not has_tags:
             index.repair(
                 f"{file}: each of its {len(rows)} rows has a class of its own, such as {min(classes)[:40]!r}. "
                 "Does that column hold ids or boxes, and not labels?"
@@ -102,23 +102,23 @@ class Table:
             index.repair(f"{file}: {repeats} rows repeat another, and were left out.")
 
     def _separator(self, file: Path, rows: list[Row], columns: _Columns) -> str | None:
-        """It is found from every split's labels, so that a small one is read as the others are."""
+        """Returns the separator of tags, or None. All splits' labels decide it, so that all are read alike."""
         cells = {_cell(each, columns.label) for _, each in rows} - {""}
         for other in set(self.splits.values()) - {file} if re.search(r"[|;, \[]", "".join(cells)) else ():
             with suppress(UserError):
-                other_rows, theirs = self._parsed(other)
+                other_rows, theirs = self._parse(other)
                 cells |= {_cell(each, theirs.label) for _, each in other_rows} - {""}
         return tag_separator(cells, columns.label_heading)
 
-    def _values_in(self, file: Path) -> list[str]:
+    def _split_values_in(self, file: Path) -> list[str]:
         sample = self._data.sample(file, 4096)
-        if not (_has_heading(sample, _SPLIT_HEADINGS) or any(map(is_plain, _cells_in(sample)))):
+        if not (_has_heading(sample, _SPLIT_HEADINGS) or any(map(is_role_name, _cells_in(sample)))):
             return []
-        rows, columns = self._parsed(file)
+        rows, columns = self._parse(file)
         return sorted({_split_of(cells, columns) for _, cells in rows} - {""})
 
     def _is_table(self, file: Path) -> bool:
-        """Of images and something else. Tables of boxes, and of the classes' own names, are not."""
+        """Returns whether the file looks like a table of images and labels, and not of boxes or class names."""
         sample = self._data.sample(file, 4096)
         has_images = any(suffix.encode() in sample.lower() for suffix in IMAGE_SUFFIXES)
         has_ids = _has_heading(sample, _FILE_HEADINGS[:-2] + _FILE_HEADINGS[-1:]) and self._names_an_image(sample)
@@ -129,11 +129,11 @@ class Table:
         cells = _cells_in(sample)
         return any(os.path.splitext(name)[0] in cells for name in self._data.image_names())
 
-    def _parsed(self, file: Path) -> tuple[list[Row], _Columns]:
+    def _parse(self, file: Path) -> tuple[list[Row], _Columns]:
         text = self._data.read_text(file)
         try:
             rows = read_rows(text)
-            columns = _columns(rows)
+            columns = _find_columns(rows)
         except (csv.Error, ValueError) as error:
             raise UserError(f"{file}: {str(error).rstrip('.')}. {_EXAMPLE}") from None
         titles = rows[columns.first_row - 1][1] if columns.first_row else None
@@ -145,7 +145,7 @@ def _cells_in(sample: bytes) -> set[str]:
 
 
 def _has_heading(sample: bytes, headings: tuple[str, ...]) -> bool:
-    """The rows below the headings do not count, since a label may be any word."""
+    """Returns whether the heading row has one of `headings`. Later rows do not count: a label may be any word."""
     for line in sample.decode(errors="replace").splitlines()[:ROWS_LOOKED_AT]:
         cells = [cell.strip(' "') for cell in re.split(r"[,;\t]", line)]
         if any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells):
@@ -166,8 +166,8 @@ def _split_of(cells: list[str], columns: _Columns) -> str:
     return _SPLIT_OF_FLAG.get(value, value) if columns.is_split_a_flag else value
 
 
-def _names_splits(rows: list[Row], column: int) -> bool:
-    return all(is_plain(_cell(cells, column)) for _, cells in rows)
+def _is_split_column(rows: list[Row], column: int) -> bool:
+    return all(is_role_name(_cell(cells, column)) for _, cells in rows)
 
 
 def _is_one_hot(rows: list[Row], columns: list[int]) -> bool:
@@ -176,8 +176,8 @@ def _is_one_hot(rows: list[Row], columns: list[int]) -> bool:
     return len(columns) > 1 and all(each == expected for each in marks)
 
 
-def _columns(all_rows: list[Row]) -> _Columns:
-    """A title may come before the headings, and there may be no headings."""
+def _find_columns(all_rows: list[Row]) -> _Columns:
+    """Works out which column is which. A title may come before the headings, and there may be no headings."""
     rows = all_rows[:ROWS_LOOKED_AT]
     is_image = [[cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells] for _, cells in rows]
     first = next((place for place, marks in enumerate(is_image) if any(marks) and len(marks) > 1), None)
@@ -199,14 +199,14 @@ def _columns(all_rows: list[Row]) -> _Columns:
     def column(names: tuple[str, ...], among: list[int]) -> int | None:
         return next((each for name in names for each in among if _cell(headings, each) == name), None)
 
-    everywhere = list(range(len(headings)))
-    with_images = everywhere if first is None else [each for each, mark in enumerate(is_image[first]) if mark]
+    all_columns = list(range(len(headings)))
+    with_images = all_columns if first is None else [each for each, mark in enumerate(is_image[first]) if mark]
     file = next(each for each in (column(_FILE_HEADINGS, with_images), with_images[0]) if each is not None)
-    split = column(_SPLIT_HEADINGS, everywhere)
-    if split is None and len(everywhere) > 2:
-        unnamed = (each for each in everywhere if headings[each] not in _LABEL_HEADINGS)
-        split = next((each for each in unnamed if _names_splits(all_rows[start:], each)), None)
-    rest = [each for each in everywhere if each not in (file, split) and (headings[each] or place is None)]
+    split = column(_SPLIT_HEADINGS, all_columns)
+    if split is None and len(all_columns) > 2:
+        unnamed = (each for each in all_columns if headings[each] not in _LABEL_HEADINGS)
+        split = next((each for each in unnamed if _is_split_column(all_rows[start:], each)), None)
+    rest = [each for each in all_columns if each not in (file, split) and (headings[each] or place is None)]
     label = rest[0] if len(rest) == 1 else column(_LABEL_HEADINGS, rest)
     if label is not None and _is_one_hot(all_rows[start:], rest):
         label = None  # a class may be called `target`
@@ -219,7 +219,7 @@ def _columns(all_rows: list[Row]) -> _Columns:
     )
 
 
-def _marked(cells: list[str], columns: _Columns) -> list[str]:
+def _one_hot_labels(cells: list[str], columns: _Columns) -> list[str]:
     return [name for column, name in columns.one_hot.items() if _cell(cells, column) not in ("0", "0.0", "")]
 
 
@@ -231,7 +231,7 @@ def _file_and_labels(
             f"has {len(cells)} cells, and the first has {columns.width}. Put a label with a comma in quotes."
         )
     name, text = _cell(cells, columns.file), class_name(_cell(cells, columns.label))
-    labels = split_tags(text, separator) if separator else _marked(cells, columns) or [text] * bool(text)
+    labels = split_tags(text, separator) if separator else _one_hot_labels(cells, columns) or ([text] if text else [])
     if not (name and (labels or has_tags)):
         raise ValueError(f"has no {'label' if name else 'file'}. Fill it in, or remove the row.")
     if "\n" in text:

@@ -1,4 +1,4 @@
-"""Telling several labels in a cell from one name of several words."""
+"""Decides whether a table's cells hold several tags each, or one class name of several words."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ def split_tags(cell: str, separator: str) -> list[str]:
 
 
 def tag_separator(cells: Collection[str], heading: str) -> str | None:
-    """Returns what separates the tags in a column with these different cells, or None if each is one class."""
+    """Returns the separator between tags, given a column's distinct cells, or None if each cell is one class."""
     if heading in _CLASS_HEADINGS:
         return None
     if cells and all(cell.startswith("[") and cell.endswith("]") for cell in cells):
@@ -34,7 +34,7 @@ def tag_separator(cells: Collection[str], heading: str) -> str | None:
         return separator if separator != " " or varies else None
     if separator == "," and not varies:  # `apple, ripe` and `0,5`
         return None
-    # `apple scab` shares words with other classes too, so words count only if they also stand alone.
+    # `apple scab` shares words with other classes too, so a word is a tag only if it is also a label alone.
     alone = {tag for tags in parts if len(tags) == 1 for tag in tags} | set(filter(str.isdecimal, uses))
     known = alone if separator == " " else alone | {tag for tag, count in uses.items() if count > 1}
     composed = sum(tags <= known for tags in several)

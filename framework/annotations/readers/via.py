@@ -1,4 +1,4 @@
-"""The JSON of the VGG Image Annotator, versions 1 and 2: its export, or its project."""
+"""Reads the JSON export or project file of the VGG Image Annotator, versions 1 and 2."""
 
 import math
 from collections.abc import Iterator
@@ -7,12 +7,20 @@ from typing import Any
 
 import msgspec
 
-from framework.annotations.readers.pages import Page, PageReader, Point, ellipse, rectangle, shape, turned
+from framework.annotations.readers.tool_reader import (
+    AnnotatedImage,
+    Point,
+    ToolReader,
+    ellipse,
+    rectangle,
+    rotate_points,
+    shape,
+)
 from framework.errors import some_of
 from framework.registry import READERS
 
 _CLASS_ATTRIBUTES = ("class", "label", "category", "name", "type")
-_ONLY_CLASS = "object"  # where no region has any attribute
+_ONLY_CLASS = "object"  # the class name if no region has any attribute
 
 
 class _Geometry(msgspec.Struct):
@@ -40,33 +48,33 @@ class _Entry(msgspec.Struct):
     filename: str
     regions: list[_Region] | dict[str, _Region] = []
 
-    def listed(self) -> list[_Region]:
+    def region_list(self) -> list[_Region]:
         return list(self.regions.values() if isinstance(self.regions, dict) else self.regions)
 
 
 @READERS.register("via", task="detection", tracks_files=True, fallback=True)
-class Via(PageReader):
+class Via(ToolReader):
     """the VGG Image Annotator's JSON"""
 
     def files(self) -> list[Path]:
         return self.sniff([".json"], b'"filename"', b'"regions"')
 
-    def pages(self, file: Path) -> Iterator[Page]:
+    def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         content: dict[str, Any] = self.read_json(file, dict[str, Any])
         entries = msgspec.convert(content.get("_via_img_metadata", content), dict[str, _Entry], strict=False).values()
-        attribute = _class_attribute([region for entry in entries for region in entry.listed()])
+        attribute = _class_attribute([region for entry in entries for region in entry.region_list()])
         for entry in entries:
-            page = Page(entry.filename)
-            for region in entry.listed():
+            annotated = AnnotatedImage(entry.filename)
+            for region in entry.region_list():
                 kind = region.shape_attributes.name
                 try:
                     if points := _points(region.shape_attributes):
-                        page.shapes.append(shape(_label(region, attribute), points, kind != "rect"))
+                        annotated.shapes.append(shape(_label(region, attribute), points, kind != "rect"))
                     else:
-                        self.leave_out(kind, ("point", "polyline"), page)
+                        annotated.skip_shape(kind, ("point", "polyline"))
                 except ValueError as error:
                     raise ValueError(f"the image {entry.filename}: {error}") from None
-            yield page
+            yield annotated
 
 
 def _class_attribute(regions: list[_Region]) -> str | None:
@@ -94,5 +102,7 @@ def _points(drawn: _Geometry) -> list[Point]:
     if drawn.name == "circle":
         return ellipse(drawn.cx, drawn.cy, drawn.r, drawn.r)
     if drawn.name == "ellipse":
-        return turned(ellipse(drawn.cx, drawn.cy, drawn.rx, drawn.ry), math.degrees(drawn.theta), (drawn.cx, drawn.cy))
+        return rotate_points(
+            ellipse(drawn.cx, drawn.cy, drawn.rx, drawn.ry), math.degrees(drawn.theta), (drawn.cx, drawn.cy)
+        )
     return list(zip(drawn.all_points_x, drawn.all_points_y, strict=True)) if drawn.name == "polygon" else []

@@ -1,4 +1,4 @@
-"""Pascal VOC: an XML file an image, with ImageSets or without."""
+"""Reads Pascal VOC: an XML file for each image, with or without ImageSets."""
 
 import functools
 import os
@@ -9,29 +9,33 @@ from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
 from framework.annotations import limits
-from framework.annotations.boxes import describe_turned, turned_extent
+from framework.annotations.boxes import describe_rotated, rotated_extent
 from framework.annotations.builder import IndexBuilder
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.readers.coco.fields import class_name, flag, number
 from framework.annotations.readers.xml_file import read_xml
-from framework.annotations.splits import role_of
+from framework.annotations.splits import split_of_folder
 from framework.errors import UserError, some_of
 from framework.registry import READERS
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
-_LIST_OF_A_CLASS = re.compile(rb"\S+ +(-1|0|1)\s*$", re.MULTILINE)
+_CLASS_LIST_ROW = re.compile(rb"\S+ +(-1|0|1)\s*$", re.MULTILINE)
 _ANNOTATION_FOLDERS = ("annotations", "annotation", "annots", "labels", "xml", "xmls")
 _IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img")
 
 
 @dataclass(frozen=True)
-class _Page:
-    """One XML file. `size` is a height and a width, or zeros. An object is a name, corners, and if it is difficult."""
+class _Annotation:
+    """One XML file's content.
+
+    `size` is a height and width, or zeros. Each object is a class name, corners and the difficult flag. `rotated`
+    counts the rotated boxes.
+    """
 
     file_name: str
     size: list[int]
     objects: list[tuple[str, list[float], bool]]
-    turned: int
+    rotated: int
 
 
 @READERS.register("voc", task="detection", tracks_files=True)
@@ -53,54 +57,54 @@ class Voc:
             if any(re.search(rb"<annotation[\s>]", data.sample(file, 4096)) for file in files[:20])
         ]
         sets = [
-            file for file in data.files(".txt") if folders and _is_image_set(file) and not self._is_of_a_class(file)
+            file for file in data.files(".txt") if folders and _is_image_set(file) and not self._is_class_list(file)
         ]
         sets = [file for file in sets if file.parent.name.lower() == "main"] or sets
         is_one_set = len({file.parent for file in sets}) == 1
         for file in sets:
-            name = (
-                file.stem
-                if is_one_set
-                else f"{Path(os.path.relpath(_base_of(file), data.root)).as_posix()}/{file.stem}"
-            )
-            self.splits[name] = file
+            base = Path(os.path.relpath(_base_of(file), data.root)).as_posix()
+            self.splits[file.stem if is_one_set else f"{base}/{file.stem}"] = file
         for folder in () if sets else folders:
-            name = next(filter(role_of, reversed(folder.relative_to(data.root).parts)), "all")
+            name = split_of_folder(folder, data.root)
             self._folders[name].append(folder)
             self.splits[name] = Path(os.path.commonpath(self._folders[name]) or ".")
 
     def read(self, split: str, index: IndexBuilder) -> None:
-        """Classes get ids from 1 in the order of their names."""
+        """Adds a split's images and objects. Classes get ids from 1, in alphabetical order."""
         source = self.splits[split]
-        files = self._all_in(self._folders[split]) if split in self._folders else self._listed_in(source, index)
-        pages = {}
+        files = (
+            self._xml_files_in(self._folders[split])
+            if split in self._folders
+            else self._xml_files_listed(source, index)
+        )
+        annotations = {}
         for file in files:
             with index.findings.collecting():
-                pages[file] = _read_page(self._data, file, index)
-        for name in sorted({name for page in pages.values() for name, *_ in page.objects}):
+                annotations[file] = _read_annotation(self._data, file, index)
+        for name in sorted({name for annotation in annotations.values() for name, *_ in annotation.objects}):
             index.add_class(name)
-        images = _Images(self._data, index.wanted.images)
+        images = _ImageMatcher(self._data, index.wanted.images)
         index.folder = index.wanted.images or (images.folder_for(files[0].parent) if files else None)
-        for file, page in pages.items():
-            index.add_image(images.name_for(file, page, index), size=page.size)
-            for name, corners, is_difficult in page.objects:
+        for file, annotation in annotations.items():
+            index.add_image(images.name_for(file, annotation, index), size=annotation.size)
+            for name, corners, is_difficult in annotation.objects:
                 index.add_object(name, corners, difficult=is_difficult)
-        if turned := sum(page.turned for page in pages.values()):
-            index.findings.reread(f"{source}: {describe_turned(turned)}.")
-        if split in self._folders and len(pages) == len(files) and (unlabelled := images.unclaimed()):
+        if rotated := sum(annotation.rotated for annotation in annotations.values()):
+            index.findings.reread(f"{source}: {describe_rotated(rotated)}.")
+        if split in self._folders and len(annotations) == len(files) and (unlabelled := images.unclaimed()):
             index.repair(
                 f"{source}: {len(unlabelled)} images have no XML file, and were left out: {some_of(unlabelled)}."
             )
 
-    def _is_of_a_class(self, file: Path) -> bool:
-        """VOC's own `cat_train.txt` has a flag after each name."""
-        return "_" in file.stem and bool(_LIST_OF_A_CLASS.match(self._data.sample(file, 256)))
+    def _is_class_list(self, file: Path) -> bool:
+        """Returns whether it is a per-class list such as `cat_train.txt`, which has a flag after each name."""
+        return "_" in file.stem and bool(_CLASS_LIST_ROW.match(self._data.sample(file, 256)))
 
-    def _all_in(self, folders: list[Path]) -> list[Path]:
+    def _xml_files_in(self, folders: list[Path]) -> list[Path]:
         names = ((folder, name) for folder in folders for name in self._data.listing(folder).others)
         return [folder / name for folder, name in names if name.lower().endswith(".xml")]
 
-    def _listed_in(self, image_set: Path, index: IndexBuilder) -> list[Path]:
+    def _xml_files_listed(self, image_set: Path, index: IndexBuilder) -> list[Path]:
         base = _base_of(image_set)
         folder = _subfolder(self._data, base, _ANNOTATION_FOLDERS) or base / "Annotations"
         split = map(os.path.splitext, self._data.read_lines(image_set))
@@ -110,7 +114,7 @@ class Voc:
             raise UserError(f"{image_set} is empty. It lists the split's images, one a line.")
         if len(stems) < len(listed):
             index.repair(f"{image_set}: {len(listed) - len(stems)} lines repeat an image, and were left out.")
-        files = self._all_in([each for each, _ in self._data.walk(folder)])
+        files = self._xml_files_in([each for each, _ in self._data.walk(folder)])
         on_disk = {file.stem: file for file in files if file.parent == folder}
         on_disk |= {file.relative_to(folder).as_posix()[:-4]: file for file in files if file.parent != folder}
         found = {stem: on_disk.get(stem) or on_disk.get(PureWindowsPath(stem).name) for stem in stems}
@@ -122,8 +126,8 @@ class Voc:
         return list(dict.fromkeys(filter(None, found.values())))
 
 
-class _Images:
-    """An XML file's image is the one of the same name. <filename> goes stale on renaming, so it comes second."""
+class _ImageMatcher:
+    """Finds each XML file's image: by the XML file's own name, or else by <filename>, which often goes stale."""
 
     def __init__(self, data: DataFolder, given: Path | None) -> None:
         self._data, self._given = data, given
@@ -131,39 +135,41 @@ class _Images:
         self._claimed: set[tuple[Path, str]] = set()
 
     def folder_for(self, xml_folder: Path) -> Path | None:
-        return self._beside(xml_folder)[0]
+        return self._images_for(xml_folder)[0]
 
-    def name_for(self, file: Path, page: _Page, index: IndexBuilder) -> str:
-        base, (folder, by_stem) = index.folder, self._beside(file.parent)
-        recorded, found = PureWindowsPath(page.file_name).name, by_stem.get(file.stem, ())
+    def name_for(self, file: Path, annotation: _Annotation, index: IndexBuilder) -> str:
+        base, (folder, by_stem) = index.folder, self._images_for(file.parent)
+        recorded, found = PureWindowsPath(annotation.file_name).name, by_stem.get(file.stem, ())
         if len(found) > 1 and recorded not in found:
             index.error(
                 f"{file} could be for any of {some_of(found)}. Give its own as <filename>, or rename the others."
             )
-        name = recorded if recorded in found else found[0] if found else self._elsewhere(file, recorded)
+        name = recorded if recorded in found else found[0] if found else self._name_to_search(file, recorded)
         if folder is None:
             return name
         self._claimed.add((folder, name))
         return name if folder == base else os.path.relpath(folder / name, base or self._data.root)
 
-    def _elsewhere(self, file: Path, recorded: str) -> str:
-        """The name to look for. An image that has an XML file of its own is never another's."""
-        stem, namesake = os.path.splitext(recorded)[0], self._anywhere.get(file.stem)
+    def _name_to_search(self, file: Path, recorded: str) -> str:
+        """Returns the name to search other folders for. An image with its own XML file is never given to another."""
+        stem, namesake = os.path.splitext(recorded)[0], self._all_images.get(file.stem)
         is_usable = recorded and (stem == file.stem or not os.path.exists(file.with_name(stem + file.suffix)))
-        if is_usable and (stem in self._anywhere or not namesake):
+        if is_usable and (stem in self._all_images or not namesake):
             return recorded
         return namesake or f"{file.stem}.jpg"
 
     @functools.cached_property
-    def _anywhere(self) -> dict[str, str]:
+    def _all_images(self) -> dict[str, str]:
         return {os.path.splitext(name)[0]: name for name in self._data.image_names()}
 
     def unclaimed(self) -> list[str]:
+        """Returns the images that no XML file was matched to."""
         folders = dict.fromkeys(folder for folder, _ in self._by_folder.values() if folder)
         names = ((folder, name) for folder in folders for name in self._data.listing(folder).images)
         return [name for folder, name in names if (folder, name) not in self._claimed]
 
-    def _beside(self, xml_folder: Path) -> tuple[Path | None, dict[str, list[str]]]:
+    def _images_for(self, xml_folder: Path) -> tuple[Path | None, dict[str, list[str]]]:
+        """Returns the image folder that goes with a folder of XML files, and its images by stem."""
         if xml_folder not in self._by_folder:
             places = [self._given, xml_folder]
             for parent in (xml_folder, *xml_folder.parents[:2]):
@@ -184,7 +190,7 @@ def _is_image_set(file: Path) -> bool:
 
 
 def _base_of(image_set: Path) -> Path:
-    """The folder that has ImageSets."""
+    """Returns the folder that contains ImageSets."""
     above = "../.." if image_set.absolute().parent.name.lower() == "main" else ".."
     return Path(os.path.normpath(image_set.parent / above))
 
@@ -194,24 +200,26 @@ def _subfolder(data: DataFolder, folder: Path, names: tuple[str, ...]) -> Path |
     return next((folder / present[name] for name in names if name in present), None)
 
 
-def _read_page(data: DataFolder, file: Path, index: IndexBuilder) -> _Page:
-    root = read_xml(data, file, limits.PAGE_BYTES)
+def _read_annotation(data: DataFolder, file: Path, index: IndexBuilder) -> _Annotation:
+    root = read_xml(data, file, limits.LABEL_FILE_BYTES)
     if root.tag.lower() != "annotation":
         raise UserError(f"{file} starts with <{root.tag}>, and a Pascal VOC file with <annotation>.")
     for element in root.iter():
         element.tag = element.tag.lower()
-    objects, turned = [], 0
+    objects, rotated = [], 0
     for place, element in enumerate(root.iter("object"), 1):
         try:
-            objects.append(_object(element))
-            turned += bool(_rotation(element))
+            objects.append(_parse_object(element))
+            rotated += bool(_rotation(element))
         except ValueError as error:
             index.error(f"{file}: object {place} {error}")
     try:
         size = [number(_text(root, f"size/{side}") or 0, side) for side in ("height", "width")]
     except ValueError:
         size = [0, 0]
-    return _Page(_text(root, "filename"), [round(side) if 0 < side < 2**30 else 0 for side in size], objects, turned)
+    return _Annotation(
+        _text(root, "filename"), [round(side) if 0 < side < 2**30 else 0 for side in size], objects, rotated
+    )
 
 
 def _text(element: ElementTree.Element, path: str) -> str:
@@ -219,12 +227,12 @@ def _text(element: ElementTree.Element, path: str) -> str:
 
 
 def _rotation(element: ElementTree.Element) -> float:
-    """Returns the degrees that CVAT writes for a turned box."""
+    """Returns the rotation in degrees that CVAT writes for a rotated box, or 0."""
     values = {_text(each, "name"): _text(each, "value") for each in element.iterfind("attributes/attribute")}
     return number(values.get("rotation") or 0, "rotation") % 180
 
 
-def _object(element: ElementTree.Element) -> tuple[str, list[float], bool]:
+def _parse_object(element: ElementTree.Element) -> tuple[str, list[float], bool]:
     texts = {path: _text(element, path) for path in ("name", *(f"bndbox/{corner}" for corner in _CORNERS))}
     for path, text in texts.items():
         if not text:
@@ -234,7 +242,7 @@ def _object(element: ElementTree.Element) -> tuple[str, list[float], bool]:
     corners = [number(texts[f"bndbox/{corner}"], corner) for corner in _CORNERS]
     if degrees := _rotation(element):
         x1, y1, x2, y2 = corners
-        x, y, width, height = turned_extent([x1, y1, x2 - x1, y2 - y1], degrees)
+        x, y, width, height = rotated_extent([x1, y1, x2 - x1, y2 - y1], degrees)
         corners = [x, y, x + width, y + height]
     difficult = _text(element, "difficult")
     return class_name(texts["name"]), corners, difficult.lower() != "unspecified" and flag(difficult, "difficult")

@@ -1,4 +1,4 @@
-"""WebDataset's tar shards, in which the files of one sample share a name and follow one another."""
+"""Reads WebDataset's tar shards, in which the files of one sample share a stem and are adjacent."""
 
 import functools
 import io
@@ -16,14 +16,14 @@ from typing import Any
 from framework.annotations import limits
 from framework.annotations.folder import IMAGE_SUFFIXES
 from framework.annotations.packs import Member
-from framework.annotations.readers.records import LABEL_KEYS, first_key, has_objects
+from framework.annotations.readers.hf_records import LABEL_KEYS, first_key, has_objects
 from framework.annotations.readers.shards import ShardReader
 from framework.annotations.readers.yolo_project import listed_names
 from framework.registry import READERS
 
 _NAMES_FILES = ("classnames.txt", "classes.txt")
 _FIELDS = (*IMAGE_SUFFIXES, ".cls", ".json")
-_FURTHER_IMAGE = re.compile(r"\.(mask|seg|segmentation|depth)\.\w+$", re.IGNORECASE)
+_AUXILIARY_IMAGE = re.compile(r"\.(mask|seg|segmentation|depth)\.\w+$", re.IGNORECASE)
 _SAMPLES_LOOKED_AT = 3
 
 
@@ -39,12 +39,14 @@ class WebDataset(ShardReader):
 
     def fits(self, file: Path) -> bool:
         self.data.watch(file)
-        with suppress(ValueError, OSError), _opened(file) as archive:
-            # An ordinary archive is given up on at once, since skipping in a compressed one takes long.
-            entries = itertools.takewhile(lambda each: _field(each) and each.size < limits.PAGE_BYTES, _files(archive))
+        with suppress(ValueError, OSError), _open_tar(file) as archive:
+            # Stop at the first entry that no shard would have, because seeking in a compressed archive is slow.
+            entries = itertools.takewhile(
+                lambda each: _field(each) and each.size < limits.LABEL_FILE_BYTES, _files(archive)
+            )
             for _, images, record in itertools.islice(_samples(archive, entries), _SAMPLES_LOOKED_AT):
                 if images and _has_labels(record):
-                    return has_objects(record) == self.detects
+                    return has_objects(record) == self.reads_objects
         return False
 
     def records(self, file: Path) -> Iterator[tuple[Member, Mapping[str, Any]]]:
@@ -52,9 +54,9 @@ class WebDataset(ShardReader):
         names = listed_names(self.data, lists[-1]) if lists else {}
         self.names = [names.get(key, "") for key in range(max(names, default=-1) + 1)]
         with ExitStack() as stack:
-            archive = stack.enter_context(_opened(file))
-            is_plain = isinstance(archive.fileobj, io.BufferedReader)
-            store = None if is_plain else stack.enter_context(self.unpacking(file))
+            archive = stack.enter_context(_open_tar(file))
+            is_uncompressed = isinstance(archive.fileobj, io.BufferedReader)
+            store = None if is_uncompressed else stack.enter_context(self.unpacking(file))
             for key, images, record in _samples(archive, _files(archive)):
                 if len(images) > 1 or (not images and _has_labels(record)):
                     raise ValueError(f"the sample {key} has {len(images)} images. Keep one, beside its labels")
@@ -67,11 +69,11 @@ class WebDataset(ShardReader):
 class WebDatasetBoxes(WebDataset):
     """WebDataset's tar files, with JSON that has `objects` for each image"""
 
-    detects = True
+    reads_objects = True
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def _open_tar(file: Path) -> Iterator[Any]:
     try:
         with tarfile.open(file) as archive:
             yield archive
@@ -84,7 +86,7 @@ def _files(archive: Any) -> Iterator[tarfile.TarInfo]:
         archive.members.clear()
         if entry.isreg() and not entry.issparse() and not os.path.basename(entry.name).startswith("."):
             yield entry
-    # tarfile takes a file that is cut short between two entries, or a damaged header, for the end.
+    # tarfile treats a damaged header, or a file truncated between two entries, as a normal end.
     archive.fileobj.seek(archive.offset)
     if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise ValueError(f"it is damaged or cut short at byte {archive.offset:,}. Copy it again")
@@ -101,25 +103,25 @@ def _field(entry: tarfile.TarInfo) -> str:
 def _samples(
     archive: Any, entries: Iterator[tarfile.TarInfo]
 ) -> Iterator[tuple[str, list[tuple[tarfile.TarInfo, bytes]], dict[str, Any]]]:
-    """Yields each sample's key, its images and its labels. Further images, such as a.mask.png, are left out."""
-    wanted = (each for each in entries if _field(each) in _FIELDS and not _FURTHER_IMAGE.search(each.name))
+    """Yields each sample's key, images and labels. Auxiliary images, such as a.mask.png, are left out."""
+    wanted = (each for each in entries if _field(each) in _FIELDS and not _AUXILIARY_IMAGE.search(each.name))
     for key, own in itertools.groupby(wanted, lambda entry: os.path.splitext(entry.name)[0]):
         images, record = [], dict[str, Any]()
         for entry in own:
             field = _field(entry)
-            limit = limits.PACKED_IMAGE_BYTES if field in IMAGE_SUFFIXES else limits.PAGE_BYTES
+            limit = limits.PACKED_IMAGE_BYTES if field in IMAGE_SUFFIXES else limits.LABEL_FILE_BYTES
             if entry.size > limit:
                 raise ValueError(f"{entry.name} is larger than {limit:,} bytes, the limit for a file of its kind")
             content = archive.extractfile(entry).read()
             if field in IMAGE_SUFFIXES:
                 images.append((entry, content))
             else:
-                record = _with_labels(record, entry, content)
+                record = _merge_labels(record, entry, content)
         yield key, images, record
 
 
-def _with_labels(record: dict[str, Any], entry: tarfile.TarInfo, content: bytes) -> dict[str, Any]:
-    """A .cls file's class comes before any in the JSON."""
+def _merge_labels(record: dict[str, Any], entry: tarfile.TarInfo, content: bytes) -> dict[str, Any]:
+    """Returns `record` with a .cls or .json entry merged in. A .cls file's class overrides one in the JSON."""
     try:
         if _field(entry) == ".cls":
             text = content.decode("utf-8-sig").strip()

@@ -1,4 +1,4 @@
-"""Parsing an XML file of annotations."""
+"""Parses an XML annotation file, refusing entity declarations."""
 
 from pathlib import Path
 from xml.etree import ElementTree

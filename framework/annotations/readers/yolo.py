@@ -1,17 +1,17 @@
-"""YOLO, as Ultralytics and Darknet lay it out: a text file of labels for each image."""
+"""Reads YOLO datasets in Ultralytics' and Darknet's layouts: a text file of labels for each image."""
 
 import os
 from collections import Counter, defaultdict
 from pathlib import Path, PurePosixPath
 
 from framework.annotations import limits
-from framework.annotations.boxes import describe_turned
+from framework.annotations.boxes import describe_rotated
 from framework.annotations.builder import IndexBuilder
 from framework.annotations.folder import DataFolder
-from framework.annotations.locating import moved_images
+from framework.annotations.image_lookup import moved_images
 from framework.annotations.readers.yolo_project import Project, project_files, read_project
 from framework.annotations.readers.yolo_rows import is_oriented_box, look_like_poses, parse_row
-from framework.annotations.splits import is_plain, role_of
+from framework.annotations.splits import is_role_name, role_of, split_of_folder
 from framework.errors import UserError, some_of
 from framework.registry import READERS
 
@@ -27,7 +27,7 @@ class Yolo:
         self._data = data
         self.splits: dict[str, Path] = {}
         self._sources: dict[str, list[Path]] = defaultdict(list)
-        self._lost: dict[str, str] = {}
+        self._missing_entries: dict[str, str] = {}
         files = project_files(data)
         if not files or not (data.file or _has_label_files(data)):
             return
@@ -39,12 +39,10 @@ class Yolo:
             places = {entry: self._find(project, entry) for entry in entries}
             if any(places.values()) or role_of(name) == "train":
                 self._sources[name] = [place for place in places.values() if place]
-            self._lost |= {entry: name for entry, place in places.items() if place is None}
+            self._missing_entries |= {entry: name for entry, place in places.items() if place is None}
         for folder, listing in () if project.entries else data.walk(data.root):
             if listing.images:
-                self._sources[next(filter(role_of, reversed(folder.relative_to(data.root).parts)), "all")].append(
-                    folder
-                )
+                self._sources[split_of_folder(folder, data.root)].append(folder)
         if not project.entries and list(self._sources) == ["all"]:
             self._sources = _split_lists(data) or self._sources
         self.splits = dict.fromkeys(self._sources or ["all"], project.file)
@@ -68,7 +66,7 @@ class Yolo:
             named, found = project.file.parent / project.path / entry, self._find(project, entry)
             if project.path and found and os.path.exists(named) and not found.samefile(named):
                 index.repair(f"{project.file}: its `path` leads to {named}, but {found} is beside it, and is read.")
-        for entry, name in self._lost.items():
+        for entry, name in self._missing_entries.items():
             if name == split or (name not in self.splits and role_of(split) == "train"):
                 report = index.error if name == split else index.repair
                 report(f"{project.file}: its `{name}` is {entry}, which is not in {project.file.parent}.")
@@ -90,7 +88,7 @@ class Yolo:
                     polygons += found_here[: _POLYGONS_LOOKED_AT - len(polygons)]
             else:
                 unlabelled.append(name)
-        self._tell_of_polygons(polygons, oriented, split, index)
+        self._report_polygons(polygons, oriented, split, index)
         for file, names in labels.shared():
             index.error(f"{file} would be the labels of each of {some_of(names)}. Give each image a name of its own.")
         if images and len(unlabelled) == len(images) and role_of(split) != "test":
@@ -108,10 +106,10 @@ class Yolo:
                 f"{project.file}: {len(orphans)} label files have no image, and were left out: {some_of(orphans)}."
             )
 
-    def _tell_of_polygons(self, polygons: list[list[float]], oriented: int, split: str, index: IndexBuilder) -> None:
+    def _report_polygons(self, polygons: list[list[float]], oriented: int, split: str, index: IndexBuilder) -> None:
         file = self._project.file
         if oriented:
-            index.repair(f"{file}: in `{split}`, {describe_turned(oriented)}, or as masks.")
+            index.repair(f"{file}: in `{split}`, {describe_rotated(oriented)}, or as masks.")
         if self._project.keypoint_shape == (0, 3) and look_like_poses(polygons):
             index.error(
                 f"{file}: the rows of `{split}` look like a box and its keypoints. Give `kpt_shape` in the YAML file, "
@@ -119,22 +117,28 @@ class Yolo:
             )
 
     def _find(self, project: Project, entry: str) -> Path | None:
-        """What is beside the file comes first: `path` may lead to another copy of the data, or be another machine's."""
+        """Resolves a folder or list that the project file names, or returns None.
+
+        Places beside the project file come first, since its `path` may be another machine's, or another copy of the
+        data.
+        """
         home, written = project.file.parent, PurePosixPath(entry.replace("\\", "/"))
         base = Path(os.path.normpath(home / project.path.replace("\\", "/")))
         parts = [part for part in written.parts if part not in ("..", "/")]
         is_inside = Path(os.path.abspath(base)).is_relative_to(os.path.abspath(home))
         near = [home.joinpath(*parts[start:]) for start in range(len(parts) or 1)]
         own_role = role_of("/".join(parts[-2:]))
-        # Shortened to `images`, train/images would be some other split's, or all of them.
+        # Do not shorten train/images to `images`, which could hold another split or all of them.
         near = [place for place in near if not own_role or role_of(place.relative_to(home).as_posix())]
         tail = [part for part in project.path.replace("\\", "/").split("/") if part not in ("", "..")]
         inside = [home.joinpath(*tail[start:], *parts) for start in range(len(tail))]
-        places = [*[base.joinpath(*parts)] * is_inside, *near[:1], base / written, home / written, *inside, *near[1:]]
+        places = [*near[:1], base / written, home / written, *inside, *near[1:]]
+        if is_inside:
+            places.insert(0, base.joinpath(*parts))
         return next((Path(os.path.normpath(place)) for place in places if self._exists(place)), None)
 
     def _exists(self, path: Path) -> bool:
-        self._data.listing(path.parent)  # for the cache, which is stale once it appears
+        self._data.listing(path.parent)  # so that the cached index goes stale if the path appears
         return os.path.exists(path)
 
     def _images(self, source: Path) -> list[tuple[Path, str]]:
@@ -154,23 +158,26 @@ class Yolo:
     def _read_labels(self, file: Path, index: IndexBuilder) -> list[list[float]]:
         """Adds the file's objects, and returns their polygons."""
         names, polygons = self._project.names, []
-        for number, line in enumerate(self._data.read_text(file, limits.PAGE_BYTES).splitlines(), 1):
+        for number, line in enumerate(self._data.read_text(file, limits.LABEL_FILE_BYTES).splitlines(), 1):
             if line.strip():
                 try:
                     row = parse_row(line, names, self._project.keypoint_shape)
                     index.add_object(names[row.class_id], row.corners, row.polygon, row.keypoints)
-                    polygons += [row.polygon] * bool(row.polygon)
+                    if row.polygon:
+                        polygons.append(row.polygon)
                 except ValueError as error:
                     index.error(f"{file}:{number}: {error}")
         return polygons
 
 
 class _LabelFiles:
+    """Finds each image's label file, and remembers which files were used."""
+
     def __init__(self, data: DataFolder) -> None:
         self._data = data
         self._by_folder: dict[Path, dict[str, Path]] = {}
         self._from_root: dict[Path, str] = {}
-        self._used: dict[Path, dict[str, None]] = defaultdict(dict)  # the images of each
+        self._used: dict[Path, dict[str, None]] = defaultdict(dict)  # the images that use each label file
 
     def from_root(self, folder: Path) -> str:
         if folder not in self._from_root:
@@ -188,10 +195,11 @@ class _LabelFiles:
         return file
 
     def shared(self) -> list[tuple[Path, list[str]]]:
+        """Returns the label files that match several images, each with those images."""
         return [(file, list(images)) for file, images in self._used.items() if len(images) > 1]
 
     def without_an_image(self) -> list[str]:
-        """Those of an image in the folder that the split's list leaves out do not count."""
+        """Returns the label files that have no image. An image that the split's list omits still counts."""
         orphans = set()
         for folder, files in self._by_folder.items():
             stems = {os.path.splitext(name)[0] for name in self._data.listing(folder).images}
@@ -200,7 +208,10 @@ class _LabelFiles:
         return sorted(orphans)
 
     def _places(self, folder: Path) -> list[Path]:
-        """The last wins: beside the images, in `labels` there, and in `labels` in place of the path's last `images`."""
+        """Returns the folders that may hold the labels of the images in `folder`, lowest priority first.
+
+        They are the folder itself, its subfolder `labels`, and its path with the last `images` replaced by `labels`.
+        """
         folder = Path(os.path.abspath(folder))
         images = next(
             (each for each in (folder, *folder.parents) if each.name.lower() in ("images", "jpegimages")), None
@@ -213,21 +224,21 @@ class _LabelFiles:
 
 def _is_label_file(name: str) -> bool:
     stem = name.lower().partition(".")[0]
-    return name.lower().endswith(".txt") and stem not in _NOT_LABELS and not is_plain(stem)
+    return name.lower().endswith(".txt") and stem not in _NOT_LABELS and not is_role_name(stem)
 
 
 def _has_label_files(data: DataFolder) -> bool:
-    """Other layouts come with a list of their classes too, and with other text files."""
+    """Returns whether any .txt file is named after an image. Other layouts have class lists and text files too."""
     names = {each for name in data.image_names() for each in (name.lower(), _stem(name).lower())}
-    # With no images here, `path` may lead to them, or else the error is that they are missing.
+    # With no images here, accept any label file: `path` may lead to the images, or reading will report them missing.
     return any(file.stem.lower() in names if names else _is_label_file(file.name) for file in data.files(".txt"))
 
 
 def _split_lists(data: DataFolder) -> dict[str, list[Path]]:
-    """Darknet's train.txt and valid.txt, where no obj.data names them."""
+    """Returns Darknet's train.txt and valid.txt by split, for data in which no obj.data names them."""
     lists = defaultdict(list)
     for file in data.files(".txt"):
-        if is_plain(file.stem) and file.stem not in map(_stem, data.listing(file.parent).images):
+        if is_role_name(file.stem) and file.stem not in map(_stem, data.listing(file.parent).images):
             lists[file.stem.lower()].append(file)
     return lists if "train" in map(role_of, lists) else {}
 
@@ -237,7 +248,7 @@ def _stem(name: str) -> str:
 
 
 def _keypoint_names(project: Project) -> tuple[str, ...]:
-    """`flip_idx` pairs the points, and the rest of the package pairs them by left and right."""
+    """Names the keypoints `left N` and `right N` as `flip_idx` pairs them, since flipping goes by name."""
     flips = project.flips if len(project.flips) == project.keypoint_shape[0] else range(project.keypoint_shape[0])
     return tuple(
         str(point) if point == other else f"{'left' if point < other else 'right'} {min(point, other)}"

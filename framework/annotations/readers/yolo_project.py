@@ -1,4 +1,4 @@
-"""What a YOLO dataset's YAML file, or Darknet's .data and .names files, declare."""
+"""Parses the files that declare a YOLO dataset's classes and splits: a YAML file, or Darknet's .data and .names."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from typing import Any
 from framework.annotations import limits
 from framework.annotations.folder import DataFolder
 from framework.annotations.readers.coco.fields import class_name, whole
-from framework.annotations.splits import is_plain
+from framework.annotations.splits import is_role_name
 from framework.config.yaml_text import MAX_BYTES, parse_yaml
 from framework.errors import UserError
 
@@ -20,7 +20,11 @@ _NAMES_FILES = (".names", ".labels", "classes.txt")
 
 @dataclass(frozen=True)
 class Project:
-    """`entries` has each split's folders and lists of images, as they are written."""
+    """What a project file declares.
+
+    `names` has the class names by id, and `entries` each split's folders and image lists as written. `path`,
+    `keypoint_shape` and `flips` are the YAML keys `path`, `kpt_shape` and `flip_idx`.
+    """
 
     file: Path
     names: dict[int, str]
@@ -31,13 +35,13 @@ class Project:
 
     @property
     def blank_ids(self) -> list[int]:
-        """Those of the blank lines in a list of names."""
+        """The class ids whose lines in a list of names are blank."""
         is_list = self.file.suffix.lower() not in _YAML
         return sorted(set(range(max(self.names))) - self.names.keys()) if is_list else []
 
 
 def project_files(data: DataFolder) -> list[Path]:
-    """Of the kind that says most."""
+    """Returns the project files of the most informative kind present: YAML, then .data, then lists of names."""
     for suffixes, key in ((_YAML, rb"names[\"']?\s*:"), ((".data",), rb"names\s*=")):
         pattern = re.compile(rb"(^|[\s{,\"'\xbf\xfe\xff])" + key, re.IGNORECASE)
         if files := [file for file in data.files(*suffixes) if pattern.search(data.sample(file))]:
@@ -48,7 +52,7 @@ def project_files(data: DataFolder) -> list[Path]:
 def read_project(data: DataFolder, file: Path) -> Project:
     try:
         if file.suffix.lower() in _YAML:
-            return _agreeing_with_lists(data, _from_yaml(data, file))
+            return _check_class_order(data, _from_yaml(data, file))
         return _from_darknet(data, file) if file.suffix.lower() == ".data" else Project(file, listed_names(data, file))
     except ValueError as error:
         raise UserError(f"{file} {error}") from None
@@ -63,7 +67,7 @@ def _from_yaml(data: DataFolder, file: Path) -> Project:
         raise ValueError("needs `names` as a list, such as [cat, dog], or as a map, such as {0: cat, 1: dog}.")
     declared = {whole(key, "the class", limits.CLASS_ID): class_name(name) for key, name in by_id.items()}
     _check_count(keys.get("nc"), "nc", declared)
-    entries = {key: _texts(value, key) for key, value in keys.items() if is_plain(key) and value}
+    entries = {key: _texts(value, key) for key, value in keys.items() if is_role_name(key) and value}
     shape = [whole(each, "kpt_shape", 10_000) for each in _texts(keys.get("kpt_shape") or ["0", "3"], "kpt_shape")]
     if len(shape) != 2 or shape[1] not in (2, 3):
         raise ValueError("needs `kpt_shape` as the number of points and 2 or 3, such as [17, 3].")
@@ -71,8 +75,8 @@ def _from_yaml(data: DataFolder, file: Path) -> Project:
     return Project(file, declared, entries, str(keys.get("path") or ""), (shape[0], shape[1]), flips)
 
 
-def _agreeing_with_lists(data: DataFolder, project: Project) -> Project:
-    """A labelling tool numbers the classes by its own list, which a YAML file that is typed later may not follow."""
+def _check_class_order(data: DataFolder, project: Project) -> Project:
+    """Returns `project` after checking it against a labelling tool's class list, by which the labels were numbered."""
     ids = {name.casefold(): key for key, name in project.names.items()}
     for file in (each for each in data.files(".txt", ".names") if each.name.lower() in _TOOLS_LISTS):
         for key, theirs in (listed_names(data, file) if data.sample(file).strip() else {}).items():
@@ -86,7 +90,7 @@ def _agreeing_with_lists(data: DataFolder, project: Project) -> Project:
 
 
 def _from_darknet(data: DataFolder, file: Path) -> Project:
-    pairs = (line.partition("=") for line in data.read_lines(file, limits.PAGE_BYTES) if not line.startswith("#"))
+    pairs = (line.partition("=") for line in data.read_lines(file, limits.LABEL_FILE_BYTES) if not line.startswith("#"))
     keys = {key.strip().lower(): value.strip() for key, _, value in pairs}
     wanted = PureWindowsPath(keys.get("names", "")).name
     found = [folder / wanted for folder, listing in data.walk(file.parent) if wanted in listing.others]
@@ -97,13 +101,13 @@ def _from_darknet(data: DataFolder, file: Path) -> Project:
         names = dict(enumerate(names.values()))
     _check_count(keys.get("classes"), "classes", dict.fromkeys(range(max(names) + 1), ""))
     return Project(
-        file, names, {key: [value] for key, value in keys.items() if is_plain(key) and key != "eval" and value}
+        file, names, {key: [value] for key, value in keys.items() if is_role_name(key) and key != "eval" and value}
     )
 
 
 def listed_names(data: DataFolder, file: Path) -> dict[int, str]:
-    """Returns each name by its line's number, so a blank line keeps its id, unless one follows every name."""
-    lines = list(map(class_name, re.split(r"\r*\n|\r", data.read_text(file, limits.PAGE_BYTES).strip())))
+    """Returns class names by line number, from 0. A blank line keeps its id, unless the file is double-spaced."""
+    lines = list(map(class_name, re.split(r"\r*\n|\r", data.read_text(file, limits.LABEL_FILE_BYTES).strip())))
     if not any(lines):
         raise UserError(f"{file} is empty. It lists the classes, one a line.")
     is_double_spaced = len(lines) > 3 and not any(lines[1::2])

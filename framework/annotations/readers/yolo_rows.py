@@ -1,4 +1,4 @@
-"""A row of a YOLO label file."""
+"""Parses the rows of a YOLO label file."""
 
 import math
 import reprlib
@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 _SLACK = 0.5  # how far outside the image a value may be, before it is taken for pixels
-_MOST_KEYPOINTS = 200
+_MAX_KEYPOINTS = 200
 _EXAMPLE = "A row is a class and a box's centre, width and height, as shares of the image: `0 0.5 0.5 0.25 0.4`."
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """In shares of the image's width and height."""
+    """One object, with coordinates as fractions of the image's width and height."""
 
     class_id: int
     corners: list[float]
@@ -24,7 +24,7 @@ class Row:
 
 
 def parse_row(line: str, class_ids: Collection[int], keypoint_shape: tuple[int, int]) -> Row:
-    """Raises a ValueError that reads on from the file and line."""
+    """Parses one row. A faulty one raises a ValueError whose text is written to follow `file:line:`."""
     try:
         first, *values = map(float, line.split())
     except ValueError:
@@ -51,17 +51,18 @@ def parse_row(line: str, class_ids: Collection[int], keypoint_shape: tuple[int, 
         raise ValueError(f"has {len(values) + 1} numbers, where 5 are expected, {others}. {_EXAMPLE}")
     places = [*values, *points[0::3], *points[1::3]]
     if not (math.isfinite(sum(values) + sum(points)) and min(places) >= -_SLACK and max(places) <= 1 + _SLACK):
-        hint = " If they are keypoints' flags, give `kpt_shape` in the YAML file." * (len(values) > 4 and 2 in values)
+        hint = " If they are keypoints' flags, give `kpt_shape` in the YAML file."
+        hint = hint if len(values) > 4 and 2 in values else ""
         raise ValueError(f"{reprlib.repr(line)} has values far outside 0 to 1, as pixels would be. {_EXAMPLE}{hint}")
     if len(values) > 4:
         xs, ys = values[0::2], values[1::2]
         return Row(int(first), [min(xs), min(ys), max(xs), max(ys)], values, [])
-    x, y, across, down = values
-    return Row(int(first), [x - across / 2, y - down / 2, x + across / 2, y + down / 2], [], points)
+    x, y, w, h = values
+    return Row(int(first), [x - w / 2, y - h / 2, x + w / 2, y + h / 2], [], points)
 
 
 def is_oriented_box(polygon: list[float]) -> bool:
-    """Tells whether it is a parallelogram that is not upright."""
+    """Returns whether a polygon is a parallelogram that is not axis-aligned."""
     if len(polygon) != 8:
         return False
     x1, y1, x2, y2, x3, y3, x4, y4 = polygon
@@ -69,7 +70,7 @@ def is_oriented_box(polygon: list[float]) -> bool:
 
 
 def look_like_poses(polygons: list[list[float]]) -> bool:
-    """Tells whether rows that were read as polygons are, most of them, a box and the keypoints inside it."""
+    """Returns whether most rows that were read as polygons are really a box with keypoints inside it."""
     return len(set(map(len, polygons))) == 1 and sum(map(_is_pose, map(np.array, polygons))) > len(polygons) / 2
 
 
@@ -80,15 +81,15 @@ def _is_pose(values: NDArray[np.float64]) -> bool:
     points = points[points.any(1)]  # without those that are not labelled
     if not (np.abs(points - centre) <= 0.6 * sides).all() or is_oriented_box(values.tolist()):
         return False
-    # As a polygon's second corner, the box's size would stick far out, or make the edges cross.
+    # Read as a polygon's second point, a box's size would lie far from the other points or make edges cross.
     others = np.vstack([centre, points])
     gap = np.linalg.norm(sides - sides.clip(others.min(0), others.max(0)))
     return bool(has_flags or gap > np.linalg.norm(np.ptp(others, axis=0)) or _crosses_itself(values.reshape(-1, 2)))
 
 
 def _crosses_itself(points: NDArray[np.float64]) -> bool:
-    points = points[:_MOST_KEYPOINTS]
+    points = points[:_MAX_KEYPOINTS]
     edges, offsets = np.roll(points, -1, 0) - points, points[None] - points[:, None]
-    sides = edges[:, None, 0] * offsets[..., 1] - edges[:, None, 1] * offsets[..., 0]  # of each edge, for each point
+    sides = edges[:, None, 0] * offsets[..., 1] - edges[:, None, 1] * offsets[..., 0]  # (edge, point): which side
     straddles = sides * np.roll(sides, -1, 1) < -1e-12
     return bool((straddles & straddles.T).any())

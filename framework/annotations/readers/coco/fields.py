@@ -1,6 +1,6 @@
-"""The fields of COCO's annotation and results files, as tools write them.
+"""Parses the fields of annotation and results files, accepting the variations that tools write.
 
-A faulty one raises a ValueError that reads on from the record's name: `annotations[3] has no ...`.
+A faulty field raises a ValueError whose text is written to follow the record's name: `annotations[3] has no ...`.
 """
 
 import json
@@ -23,14 +23,14 @@ Record = dict[str, Any]
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "none": False, "": False}
 
 
-def read_json(file: Path, quickly: Callable[[bytes], Any] = json.loads) -> Any:
-    """`quickly` may refuse what only Python's own parser takes: a BOM, UTF-16, NaN, another shape."""
+def read_json(file: Path, fast_parser: Callable[[bytes], Any] = json.loads) -> Any:
+    """Parses a JSON file with `fast_parser`, or with `json` if that refuses it: a BOM, UTF-16, NaN, another schema."""
     try:
         if file.stat().st_size > limits.JSON_BYTES:
             raise UserError(f"{file} is larger than {limits.JSON_BYTES:,} bytes, the limit for a JSON file.")
         content = file.read_bytes()
         with suppress(msgspec.MsgspecError):
-            return quickly(content)
+            return fast_parser(content)
         return json.loads(content)
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from None
@@ -43,6 +43,7 @@ def read_json(file: Path, quickly: Callable[[bytes], Any] = json.loads) -> Any:
 
 
 def field(record: Record, name: str) -> Any:
+    """Returns a required scalar field."""
     value = record.get(name)
     if value is None or isinstance(value, (list, dict)):
         raise ValueError(f"has no `{name}`.")
@@ -50,7 +51,7 @@ def field(record: Record, name: str) -> Any:
 
 
 def column(records: list[Record], name: str, kind: Any) -> list[Any]:
-    """That field of every record, if all are of that kind as they stand."""
+    """Returns one field of every record. Raises ValueError unless all values already have the type `kind`."""
     try:
         return msgspec.convert([record.get(name) for record in records], list[kind])
     except msgspec.ValidationError as error:
@@ -58,6 +59,7 @@ def column(records: list[Record], name: str, kind: Any) -> list[Any]:
 
 
 def whole(value: Any, name: str, limit: int = 2**53) -> int:
+    """Converts a value to an integer from 0 to `limit` - 1."""
     if type(value) is int and 0 <= value < limit:
         return value
     try:
@@ -70,6 +72,7 @@ def whole(value: Any, name: str, limit: int = 2**53) -> int:
 
 
 def numbers(values: Any, name: str, count: int) -> list[float]:
+    """Converts a list to exactly `count` finite floats."""
     try:
         converted = list(map(float, values)) if isinstance(values, list) else []
     except (TypeError, ValueError, OverflowError):
@@ -98,7 +101,7 @@ def flag(value: Any, name: str) -> bool:
 
 
 def image_id(record: Record, name: str) -> ImageId:
-    """Ids are opaque, and matched by their text. A table tool turns 7 into 7.0."""
+    """Returns an image id as an int or a string. 7.0 becomes 7, since spreadsheet tools write ids as floats."""
     if type(value := record.get(name)) is int:
         return value
     value = field(record, name)
@@ -108,7 +111,7 @@ def image_id(record: Record, name: str) -> ImageId:
 
 
 def keypoint_list(record: Record, count: int) -> list[float]:
-    """x, y and a flag for each of `count` points, which the file may have as one list or as a list a point."""
+    """Returns x, y and a flag for each of `count` keypoints, flat. The file may have them flat or nested."""
     values = record["keypoints"]
     if isinstance(values, list) and all(isinstance(point, list) and len(point) == 3 for point in values):
         values = [value for point in values for value in point]
@@ -116,5 +119,5 @@ def keypoint_list(record: Record, count: int) -> list[float]:
 
 
 def class_name(value: Any) -> str:
-    """Sets are joined by name, so names that look the same have to be the same."""
+    """Strips and Unicode-normalises a class name. Datasets are joined by name, so lookalikes must be equal."""
     return unicodedata.normalize("NFC", str(value).strip())

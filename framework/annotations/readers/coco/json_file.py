@@ -1,4 +1,4 @@
-"""Reading a COCO annotation file into the index."""
+"""Reads a COCO annotation file into an index."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -41,20 +41,27 @@ class _Document(TypedDict, total=False):
 
 
 def read_coco(file: Path, shapes: ShapeReader | None, findings: Findings, needs_files: bool = False) -> Index:
-    """Without `shapes`, only the objects' categories are read. With it, the file may have no annotations."""
+    """Reads a COCO file.
+
+    Args:
+        shapes: collects the objects' geometry, and allows a file with no annotations. With None, only classes are read.
+        needs_files: every image record must name its file.
+    """
     document = fields.read_json(file, msgspec.json.Decoder(_Document).decode)
     try:
-        return _index(_Lists(document, file, findings), shapes, needs_files)
+        return _build_index(_RecordLists(document, file, findings), shapes, needs_files)
     except ValueError as error:
         raise UserError(f"{file}: {error}") from None
 
 
-class _Lists:
+class _RecordLists:
+    """A parsed COCO document, whose top-level lists are read record by record."""
+
     def __init__(self, document: Any, file: Path, findings: Findings) -> None:
         self.document, self.file, self.findings = document, file, findings
 
     def each(self, name: str, read: Callable[[Record], T]) -> list[T]:
-        """A faulty record is an error, and is left out."""
+        """Applies `read` to each record of the list `name`. A faulty record is reported as an error and left out."""
         records = self.document.get(name) if isinstance(self.document, dict) else None
         if not records or not isinstance(records, list) or set(map(type, records)) != {dict}:
             raise ValueError(
@@ -71,7 +78,7 @@ class _Lists:
         return values
 
 
-def _index(lists: _Lists, shapes: ShapeReader | None, needs_files: bool) -> Index:
+def _build_index(lists: _RecordLists, shapes: ShapeReader | None, needs_files: bool) -> Index:
     document, file = lists.document, lists.file
     ids, names, sizes = zip(*lists.each("images", lambda record: _image(record, needs_files)), strict=True)
     positions = _positions(ids)
@@ -90,7 +97,7 @@ def _index(lists: _Lists, shapes: ShapeReader | None, needs_files: bool) -> Inde
         return owner, category_id
 
     known_ids = some_of(sorted(categories), 20)
-    objects = _usual_objects(document.get("annotations"), ids, categories, shapes)
+    objects = _read_objects_fast(document.get("annotations"), ids, categories, shapes)
     if objects is None:
         pairs = [] if shapes and not document.get("annotations") else lists.each("annotations", read_object)
         objects = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
@@ -121,10 +128,13 @@ def _index(lists: _Lists, shapes: ShapeReader | None, needs_files: bool) -> Inde
     )
 
 
-def _usual_objects(
+def _read_objects_fast(
     records: Any, ids: Sequence[ImageId], categories: dict[int, str], shapes: ShapeReader | None
 ) -> NDArray[np.int64] | None:
-    """Each one's image and category, a column at a time. None unless all are as COCO's own are."""
+    """Returns (2, M): each object's image position and category id. This fast path reads whole columns.
+
+    It returns None unless every record is as well-formed as in COCO's own files.
+    """
     if not records or not isinstance(records, list) or set(map(type, records)) != {dict}:
         return None
     positions = {image_id: position for position, image_id in enumerate(ids)}
@@ -135,14 +145,14 @@ def _usual_objects(
         return None
     if not categories.keys() >= set(category_ids):
         return None
-    # Read image by image, the masks need no second copy in that order.
+    # Reading the records in image order saves copying the masks to sort them later.
     order = np.argsort(owners, kind="stable")
-    if shapes and not shapes.read_usual([records[row] for row in order.tolist()]):
+    if shapes and not shapes.read_all_fast([records[row] for row in order.tolist()]):
         return None
     return np.array([owners, category_ids], dtype=np.int64)[:, order]
 
 
-def _checked_categories(lists: _Lists) -> PackedBytes | None:
+def _checked_categories(lists: _RecordLists) -> PackedBytes | None:
     """Returns `Index.checked`, if the images have LVIS's lists."""
     if not any(key in lists.document["images"][0] for key in LVIS_KEYS):
         return None
@@ -177,7 +187,7 @@ def _positions(ids: Sequence[ImageId]) -> dict[str, int]:
 
 
 def _category(record: Record) -> tuple[int, str, str]:
-    """Its id, its name and its parent's."""
+    """Returns a category's id, name and supercategory."""
     category_id, name = fields.whole(fields.field(record, "id"), "id"), fields.field(record, "name")
     return category_id, fields.class_name(name), fields.class_name(record.get("supercategory"))
 
@@ -191,7 +201,7 @@ def _categories(declared: list[tuple[int, str, str]]) -> dict[int, str]:
 
 
 def _headings(declared: list[tuple[int, str, str]], used: set[int]) -> frozenset[int]:
-    """Roboflow declares the project's name as a category, and as the supercategory of all the others."""
+    """Returns the unused categories that are the supercategory of all others, as Roboflow's project name is."""
     parents = {category_id: parent for category_id, _, parent in declared}
     children = Counter(parents.values())
     return frozenset(

@@ -1,4 +1,4 @@
-"""COCO's JSON files, wherever they are under the folder."""
+"""Finds COCO's JSON files anywhere under the folder, and groups them into splits."""
 
 import re
 from pathlib import Path
@@ -8,17 +8,17 @@ from framework.annotations.folder import DataFolder
 from framework.annotations.index import Index
 from framework.annotations.readers.coco.json_file import read_coco
 from framework.annotations.readers.coco.shapes import ShapeReader
-from framework.annotations.splits import named_splits
+from framework.annotations.splits import name_splits
 from framework.registry import READERS
 
-# In the order of preference, where a split has several.
+# The kinds of file that a split may have, in order of preference.
 _KINDS = ("instances", "image_info", "person_keypoints")
 _STANDARD = re.compile(rf"({'|'.join(_KINDS)})_(.+)", re.IGNORECASE)
 _OTHER_TASKS = ("captions_", "panoptic_", "stuff_")
 _KEYS = re.compile(rb'"(images|annotations|categories|file_name|category_id)"\s*:')
 
 
-@READERS.register("coco", task="detection", tracks_files=True)
+@READERS.register("coco", task="detection", tracks_files=True, keeps_duplicates=True)
 class Coco:
     """JSON files with images, annotations and categories"""
 
@@ -30,7 +30,7 @@ class Coco:
             if data.file or _STANDARD.fullmatch(file.stem) or _is_coco(data.sample(file)):
                 kind, name = _kind_and_name(file)
                 self._siblings.setdefault((file.parent, name), {})[kind] = file
-        self.splits = named_splits(
+        self.splits = name_splits(
             ((name, next(filter(None, map(kinds.get, _KINDS)))) for (_, name), kinds in self._siblings.items()),
             data.root,
         )
@@ -50,8 +50,8 @@ def _kind_and_name(file: Path) -> tuple[str, str]:
 
 
 def _is_coco(sample: bytes) -> bool:
-    """A file of results has category_id alone, and Label Studio's notes have categories alone."""
+    """Tells a COCO file by its keys. A results file has only category_id, and Label Studio's notes only categories."""
     keys = set(_KEYS.findall(sample))
-    # The sample of a large file misses the keys in its middle, as where they are sorted.
+    # The sample misses the middle of a large file, so it may have only some of the top-level keys.
     has_objects = keys >= {b"annotations", b"category_id"} and not sample.lstrip().startswith(b"[")
     return has_objects or (len(keys) > 1 and bool(keys & {b"images", b"categories"}))

@@ -1,4 +1,4 @@
-"""Reading the boxes, masks and keypoints of a COCO file's annotations."""
+"""Reads the boxes, masks and keypoints of a COCO file's annotations."""
 
 import io
 import itertools
@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.annotations.boxes import describe_turned, turned_extent
+from framework.annotations.boxes import describe_rotated, rotated_extent
 from framework.annotations.findings import Findings
 from framework.annotations.index import PackedBytes, Shapes
 from framework.annotations.keypoints import unnamed
@@ -24,7 +24,7 @@ _NO_BOX: tuple[Any, ...] = (None, [], [0, 0, 0, 0])
 
 
 class ShapeReader:
-    """Collects one file's annotations, in order. Masks and keypoints are read only if they are asked for."""
+    """Collects the geometry of one file's annotations, in order. Masks and keypoints are read only on request."""
 
     def __init__(self, masks: bool = False, keypoints: bool = False) -> None:
         self._wants_masks, self._wants_keypoints = masks, keypoints
@@ -33,14 +33,14 @@ class ShapeReader:
         self._crowd: list[bool] = []
         self._ignored: list[int] = []
         self._masks, self._mask_ends = io.BytesIO(), array("q", [0])
-        self._short_parts = self._boxes_from_masks = self._turned = 0
+        self._short_parts = self._boxes_from_masks = self._rotated = 0
 
     def start(self, document: Record) -> None:
         if self._wants_keypoints:
             self._keypoint_names = _keypoint_names(document)
 
     def read(self, record: Record) -> None:
-        """Adds all of it, or raises and adds nothing."""
+        """Adds one annotation. A faulty one raises a ValueError and adds nothing."""
         box, mask = record.get("bbox"), b""
         if self._wants_masks or box in _NO_BOX:
             mask, short_parts = pack_mask(record.get("segmentation"))
@@ -56,16 +56,20 @@ class ShapeReader:
         degrees = fields.number(_rotation(record), "rotation") % 180
         if count := len(self._keypoint_names):
             self._keypoints.extend(fields.keypoint_list(record, count) if record.get("keypoints") else [0] * 3 * count)
-        self._boxes.extend(turned_extent(box, degrees) if degrees else box)
+        self._boxes.extend(rotated_extent(box, degrees) if degrees else box)
         self._areas.append(area)
-        self._turned += bool(degrees)
-        self._ignored += [len(self._crowd)] * (is_ignored and not is_crowd)
+        self._rotated += bool(degrees)
+        if is_ignored and not is_crowd:
+            self._ignored.append(len(self._crowd))
         self._crowd.append(is_crowd or is_ignored)
         if self._wants_masks:
             self._add_mask(mask)
 
-    def read_usual(self, records: list[Record]) -> bool:
-        """All of them, several times faster, if none needs a conversion or a message. Otherwise it adds nothing."""
+    def read_all_fast(self, records: list[Record]) -> bool:
+        """Adds all the records, several times faster than `read`, and returns True.
+
+        If any record needs a conversion or a message, it adds nothing and returns False.
+        """
         if self._keypoint_names or any(each.get("ignore") or _rotation(each) for each in records):
             return False
         try:
@@ -89,13 +93,13 @@ class ShapeReader:
         self._mask_ends.append(self._masks.tell())
 
     def finish(self, rows: NDArray[np.intp], file: Path, findings: Findings) -> Shapes:
-        """Those of the annotations, in that order. An area that the file does not give is NaN."""
+        """Reports the repairs, and returns the annotations at `rows`, in that order. A missing area is NaN."""
         if self._short_parts:
             findings.repair(f"{file}: {self._short_parts} polygons have under 3 points, and were dropped.")
         if self._boxes_from_masks:
             findings.repair(f"{file}: {self._boxes_from_masks} annotations have no box, and were given their mask's.")
-        if self._turned:
-            findings.reread(f"{file}: {describe_turned(self._turned)}.")
+        if self._rotated:
+            findings.reread(f"{file}: {describe_rotated(self._rotated)}.")
         if self._ignored:
             findings.reread(
                 f"{file}: {len(self._ignored)} annotations are marked `ignore`, and count as crowd regions."
@@ -115,13 +119,13 @@ class ShapeReader:
 
 
 def _rotation(record: Record) -> Any:
-    """Returns the degrees that CVAT writes for a turned box."""
+    """Returns the rotation in degrees that CVAT writes for a rotated box, or 0."""
     attributes = record.get("attributes")
     return (isinstance(attributes, dict) and attributes.get("rotation")) or 0
 
 
 def _keypoint_names(document: Record) -> tuple[str, ...]:
-    """The categories' names for them or, failing those, as many numbers as the first annotation with any has points."""
+    """Returns the keypoint names that the categories declare, or else numbers for the first annotation's points."""
     declared = {
         tuple(map(str, category["keypoints"])): category.get("name")
         for category in document["categories"]

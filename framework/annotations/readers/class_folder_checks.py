@@ -1,4 +1,4 @@
-"""Signs that folders of images are no classes."""
+"""Looks for signs that folders of images are not classes, but splits, masks or parts of another layout."""
 
 import itertools
 import os
@@ -8,33 +8,31 @@ from pathlib import Path
 
 from framework.annotations.folder import DataFolder
 from framework.annotations.image_files import opened
-from framework.annotations.splits import is_plain, role_of
+from framework.annotations.splits import is_role_name, role_of
 from framework.errors import UserError, some_of
 
 _PHOTO_WORDS = {"image", "images", "img", "imgs", "jpegimages", "photo", "photos", "original", "originals"}
 _MASK_WORDS = {"label", "labels", "mask", "masks", "gt", "groundtruth", "truth", "seg", "segmentation", "annotation"}
-_MOST_FOLDERS, _PAIRS_OPENED = 6, 4  # more folders than this are classes
+_MAX_FOLDERS, _PAIRS_OPENED = 6, 4  # with more folders than this, none is taken for masks
 _MASK_COLOURS, _PHOTO_COLOURS = 24, 100
 _KITTI_ROW = re.compile(rb"\s*[A-Za-z_]+( +-?[\d.]+){14}\s")
 
 
-def objection_to_classes(data: DataFolder, top: Path, filled: list[str]) -> str | None:
-    """Returns why the folders in `top` are no classes, or None. Those in `filled` have images."""
-    splits = list(filter(is_plain, filled))
-    if len(splits) > 1 or (splits and role_of(splits[0]) != "train"):  # a train may be a class
-        return (
-            f"{top} has the splits {some_of(splits)} beside the folders {some_of(set(filled).difference(splits))}, "
-            "so either could be the data."
-        )
-    stems = {name: _by_stem(data.listing(top / name).images) for name in filled}
-    for name in set(data.subfolders(top)).difference(filled):
+def why_not_classes(data: DataFolder, top: Path, with_images: list[str]) -> str | None:
+    """Returns why the folders in `top` are not classes, or None. Those in `with_images` have images."""
+    splits = list(filter(is_role_name, with_images))
+    if len(splits) > 1 or (splits and role_of(splits[0]) != "train"):  # `train` may be a class
+        rest = some_of(set(with_images).difference(splits))
+        return f"{top} has the splits {some_of(splits)} beside the folders {rest}, so either could be the data."
+    stems = {name: _by_stem(data.listing(top / name).images) for name in with_images}
+    for name in set(data.subfolders(top)).difference(with_images):
         others = _by_stem(data.listing(top / name).others)
-        # Side files for the images of several folders, each with its own names, leave those folders classes.
+        # A folder of label files for one image folder. Files that cover several image folders do not count.
         if any(len(others.keys() & each.keys()) > 0.8 * max(1, len(others)) for each in stems.values()):
             kitti = any(_KITTI_ROW.match(data.sample(file, 4096)) for file in data.files(".txt")[-200:])
-            kind = " That is KITTI's layout, which is not read: export it as COCO JSON." * kitti
+            kind = " That is KITTI's layout, which is not read: export it as COCO JSON." if kitti else ""
             return f"{top} has a file for each image in folders such as {name}, so its folders are no classes.{kind}"
-    for photos, masks in itertools.permutations(filled if len(filled) <= _MOST_FOLDERS else (), 2):
+    for photos, masks in itertools.permutations(with_images if len(with_images) <= _MAX_FOLDERS else (), 2):
         if _words(photos) and _words(photos) <= _PHOTO_WORDS and _words(masks) & _MASK_WORDS:
             return _PHOTOS_AND_MASKS.format(top / photos, top / masks)
         if _are_paired(stems[photos], stems[masks]):
@@ -42,8 +40,10 @@ def objection_to_classes(data: DataFolder, top: Path, filled: list[str]) -> str 
             votes = [_is_mask_of(top / masks / stems[masks][key], top / photos / stems[photos][key]) for key in shared]
             if 2 * sum(votes) >= len(votes):  # some masks are empty
                 return _PHOTOS_AND_MASKS.format(top / photos, top / masks)
-    if len(filled) == 1 and any(data.listing(top / name).others for name in data.subfolders(top) if name != filled[0]):
-        return f"{top} has images only in {filled[0]}, so its folders are no classes."
+    if len(with_images) == 1 and any(
+        data.listing(top / name).others for name in data.subfolders(top) if name != with_images[0]
+    ):
+        return f"{top} has images only in {with_images[0]}, so its folders are no classes."
     return None
 
 
@@ -54,7 +54,7 @@ _PHOTOS_AND_MASKS = (
 
 
 def _words(name: str) -> set[str]:
-    return {word for word in re.findall(r"[^\W\d_]+", name.lower()) if not is_plain(word)}
+    return {word for word in re.findall(r"[^\W\d_]+", name.lower()) if not is_role_name(word)}
 
 
 def _by_stem(names: list[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""An image's labels as Hugging Face's datasets and WebDataset's JSON have them."""
+"""Parses an image's labels or objects from a record of a Hugging Face dataset or of WebDataset's JSON."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from framework.annotations.readers.coco.fields import class_name, flag, numbers
-from framework.annotations.readers.pages import Shape, rectangle, shape
+from framework.annotations.readers.tool_reader import Shape, rectangle, shape
 
 LABEL_KEYS = ("label", "labels", "fine_label", "class", "cls", "category", "tags", "target")
 OBJECT_KEYS = ("objects", "annotations")
@@ -21,7 +21,7 @@ def first_key(wanted: Sequence[str], keys: Collection[str]) -> str | None:
 
 
 def has_objects(record: Mapping[str, Any]) -> bool:
-    """Tells whether it has a list of objects. One box beside one label, as fine-grained datasets have, is none."""
+    """Returns whether a record lists objects. One box with one label, as in fine-grained datasets, does not count."""
     has_one_label = isinstance(record.get(first_key(LABEL_KEYS, record) or ""), str | int)
     return bool(first_key(OBJECT_KEYS, record) or (first_key(_BOX_KEYS, record) and not has_one_label))
 
@@ -31,11 +31,11 @@ def label_of(record: Mapping[str, Any], names: Sequence[str]) -> str | list[str]
     value = record.get(first_key(LABEL_KEYS, record) or "")
     if value is None or value == -1:
         return None
-    return [_named(each, names) for each in value] if isinstance(value, list) else _named(value, names)
+    return [_to_class_name(each, names) for each in value] if isinstance(value, list) else _to_class_name(value, names)
 
 
 def shapes_of(record: Mapping[str, Any], names: Sequence[str]) -> list[Shape]:
-    """Returns the objects, which may be a list of records or a record of lists. A faulty one raises a ValueError."""
+    """Returns a record's objects, stored as a list of records or a record of lists. Raises ValueError if faulty."""
     if not has_objects(record):
         raise ValueError("it has no `objects`")
     objects = record[key] or [] if (key := first_key(OBJECT_KEYS, record)) else record
@@ -45,10 +45,10 @@ def shapes_of(record: Mapping[str, Any], names: Sequence[str]) -> list[Shape]:
         if len(set(map(len, columns.values()))) > 1:
             raise ValueError(f"it has {', and '.join(f'{len(each)} of `{key}`' for key, each in columns.items())}")
         objects = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return [_shape(each, names) for each in msgspec.convert(objects, list[dict[str, Any]])]
+    return [_parse_object(each, names) for each in msgspec.convert(objects, list[dict[str, Any]])]
 
 
-def _shape(record: dict[str, Any], names: Sequence[str]) -> Shape:
+def _parse_object(record: dict[str, Any], names: Sequence[str]) -> Shape:
     key = first_key(_BOX_KEYS, record) or "bbox"
     try:
         x, y, third, fourth = numbers(record.get(key), key, 4)
@@ -57,7 +57,9 @@ def _shape(record: dict[str, Any], names: Sequence[str]) -> Shape:
         raise ValueError(f"an object {error}") from None
     corners = (x, y, third, fourth) if key == "boxes" else (x, y, x + third, y + fourth)
     label = record.get(first_key(CATEGORY_KEYS, record) or "")
-    found = shape(None if label is None else _named(label, names), rectangle(*corners), crowd=is_crowd, corners=corners)
+    found = shape(
+        None if label is None else _to_class_name(label, names), rectangle(*corners), crowd=is_crowd, corners=corners
+    )
     polygons = record.get("segmentation")
     if not (isinstance(polygons, list) and polygons and all(polygons)):
         return found
@@ -65,7 +67,7 @@ def _shape(record: dict[str, Any], names: Sequence[str]) -> Shape:
     return replace(found, parts=[list(zip(part[::2], part[1::2], strict=True)) for part in flat], is_outline=True)
 
 
-def _named(value: Any, names: Sequence[str]) -> str:
+def _to_class_name(value: Any, names: Sequence[str]) -> str:
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     if not isinstance(value, str | int) or not class_name(value):
         raise ValueError(f"the label {value!r:.40} is neither a name nor a whole number")

@@ -1,4 +1,4 @@
-"""Finding the image files that annotations name."""
+"""Finds the image files that annotations name, even if the recorded paths are wrong."""
 
 import functools
 import os
@@ -19,15 +19,18 @@ _NAMES_TRIED = 200
 _PARTS_COMPARED = 3
 
 
-def with_images_located(
+def locate_images(
     index: Index, data: DataFolder, split: str, given: Path | None, findings: Findings
 ) -> tuple[Index, set[int]]:
-    """With each name as a path from `index.folder`, and the positions of the images that are nowhere."""
+    """Returns the index with every file as a path from `index.folder`, and the positions of missing images.
+
+    `given` is the folder of images, if the user has named one.
+    """
     names = [index.name(position).replace("\\", "/") for position in range(len(index))]
-    finder = _Finder(data, split)
+    finder = _ImageFinder(data, split)
     folder = given or index.folder or finder.likeliest_folder(index.source, names)
     lost = finder.absent(names, folder)
-    found = finder.by_name(lost, set(names) - lost, folder, given) if lost else {}
+    found = finder.match_by_name(lost, set(names) - lost, folder, given) if lost else {}
     missing = lost - found.keys()
     if missing:
         findings.error(
@@ -46,77 +49,89 @@ def with_images_located(
 
 
 def moved_images(names: list[str], data: DataFolder, split: str) -> dict[str, str]:
-    """Where those will be found that are not at their paths from the root, for a reader that needs to know."""
-    finder = _Finder(data, split)
+    """Maps each name that is not a valid path from the root to the path where its image will be found."""
+    finder = _ImageFinder(data, split)
     lost = finder.absent(names, data.root)
-    return finder.by_name(lost, set(names) - lost, data.root, None) if lost else {}
+    return finder.match_by_name(lost, set(names) - lost, data.root, None) if lost else {}
 
 
-class _Finder:
+class _ImageFinder:
     def __init__(self, data: DataFolder, split: str) -> None:
         self._data, self._split, self._role = data, split, role_of(split)
 
     def absent(self, names: list[str], folder: Path) -> set[str]:
+        """Returns the names that are not files under `folder`."""
+
         @functools.cache
         def present(parent: str) -> set[str]:
-            # One listing a folder is far quicker than a stat a file, above all on a network disk.
+            # Listing each folder once is far faster than a stat for each file, above all on a network disk.
             listing = self._data.listing(folder / parent)
             return {*listing.images, *listing.others}
 
         return {name for name in names if (parts := name.rpartition("/"))[2] not in present(parts[0] + parts[1])}
 
     def likeliest_folder(self, source: Path, names: list[str]) -> Path:
-        """Of the usual places, the first that has the most. A split's own folder comes before a shared one."""
+        """Returns the usual place that has the most of the images. In a tie, the split's own folder wins."""
         home = source if source.is_dir() else source.parent
         is_inside = home != self._data.root or self._data.file
-        tops = [home, *[Path(os.path.normpath(home / ".."))] * bool(is_inside), self._data.root]
-        shared = [place for top in tops for place in (top, *self._named(top, ("images", "jpegimages", "data")))]
-        own = [place / name for place in shared for name in self._data.listing(place).folders if self._is_own(name)]
+        tops = [home, Path(os.path.normpath(home / "..")), self._data.root] if is_inside else [home]
+        shared = [
+            place for top in tops for place in (top, *self._subfolders_named(top, ("images", "jpegimages", "data")))
+        ]
+        own = [
+            place / name
+            for place in shared
+            for name in self._data.listing(place).folders
+            if self._is_split_folder(name)
+        ]
         own.sort(key=lambda place: place.name.lower() != self._split.lower().replace("-dev", ""))
-        own += [inner for place in own for inner in self._named(place, ("images", "data"))]
+        own += [inner for place in own for inner in self._subfolders_named(place, ("images", "data"))]
         tried = names[:: len(names) // _NAMES_TRIED + 1]
-        places = [*[home] * bool(role_of(home.name)), *own, *shared]
+        places = [home, *own, *shared] if role_of(home.name) else [*own, *shared]
         missed = {place: len(self.absent(tried, place)) for place in dict.fromkeys(places)}
         best = min(missed, key=missed.__getitem__)
-        return best if missed[best] < len(set(tried)) else own[0] if own else self._top()
+        return best if missed[best] < len(set(tried)) else own[0] if own else self._search_root()
 
-    def by_name(self, lost: set[str], taken: set[str], folder: Path, given: Path | None) -> dict[str, str]:
-        """By the longest end of the path that only one file has, in any letter case. No file serves two names."""
-        for top in dict.fromkeys([folder, *[self._top()] * (given is None)]):
+    def match_by_name(self, lost: set[str], taken: set[str], folder: Path, given: Path | None) -> dict[str, str]:
+        """Maps each `lost` name to the one file whose path ends most like it, ignoring letter case.
+
+        No file is matched to two names, or to a name if it is in `taken`.
+        """
+        for top in dict.fromkeys([folder] if given else [folder, self._search_root()]):
             on_disk = defaultdict(list)
             for parent, listing in self._data.walk(top, None if top.is_relative_to(self._data.root) or given else 3):
                 path = Path(os.path.relpath(parent, folder)).as_posix()
                 if self._role is None or role_of(parent.relative_to(top).as_posix()) in (None, self._role):
                     for name in listing.images:
                         file = name if path == "." else f"{path}/{name}"
-                        for key in (*_ends(file), *_ends(posixpath.splitext(file)[0])):
+                        for key in (*_path_endings(file), *_path_endings(posixpath.splitext(file)[0])):
                             on_disk[key].append(file)
-            matches = {name: _only(on_disk, name) or _only(on_disk, unquote(name)) for name in lost}
+            matches = {name: _unique_match(on_disk, name) or _unique_match(on_disk, unquote(name)) for name in lost}
             claims = Counter([*taken, *matches.values()])
             if found := {name: file for name, file in matches.items() if file and claims[file] == 1}:
                 return found
         return {}
 
-    def _top(self) -> Path:
-        """An annotation file that is named by itself may be in a folder beside the images'."""
+    def _search_root(self) -> Path:
+        """Returns the widest folder to search: the root, or its parent if `--data` is a file with no images near."""
         root = self._data.root
         if self._data.file and not any(listing.images for _, listing in self._data.walk(root)):
             return Path(os.path.normpath(root / ".."))
         return root
 
-    def _named(self, folder: Path, names: tuple[str, ...]) -> list[Path]:
+    def _subfolders_named(self, folder: Path, names: tuple[str, ...]) -> list[Path]:
         return [folder / name for name in self._data.listing(folder).folders if name.lower() in names]
 
-    def _is_own(self, name: str) -> bool:
+    def _is_split_folder(self, name: str) -> bool:
         return name.lower() == self._split.lower() or bool(self._role and role_of(name) == self._role)
 
 
-def _ends(path: str) -> list[str]:
-    """Longest first."""
+def _path_endings(path: str) -> list[str]:
+    """Returns the last three, two and one components of a path, in that order, case-folded."""
     parts = unicodedata.normalize("NFC", path).casefold().split("/")
     return ["/".join(parts[-length:]) for length in range(min(len(parts), _PARTS_COMPARED), 0, -1)]
 
 
-def _only(on_disk: dict[str, list[str]], name: str) -> str | None:
-    files = next(filter(None, map(on_disk.get, _ends(name.strip()))), [])
+def _unique_match(on_disk: dict[str, list[str]], name: str) -> str | None:
+    files = next(filter(None, map(on_disk.get, _path_endings(name.strip()))), [])
     return files[0] if len(files) == 1 else None
