@@ -22,7 +22,12 @@ _EXPORTS = {
     "TRANSFORMS": "registry",
     "Supplied": "registry",
     "Hook": "engine.hook",
+    "HoldOut": "data.datasets.holdout",
     "ImageBatch": "structures",
+    "ImageFile": "data.images.image_file",
+    "InverseTransform": "data.inverse_transform",
+    "SampleInfo": "tasks.task",
+    "Task": "tasks.task",
     "Predictor": "workbench.predict.predictor",
     "Prefetcher": "data.loader.prefetcher",
     "Runner": "engine.runner",
@@ -40,6 +45,9 @@ __all__ = [*_EXPORTS, "comm"]
 
 if TYPE_CHECKING:
     from framework.config.node import get_cfg as get_cfg
+    from framework.data.datasets.holdout import HoldOut as HoldOut
+    from framework.data.images.image_file import ImageFile as ImageFile
+    from framework.data.inverse_transform import InverseTransform as InverseTransform
     from framework.data.loader.prefetcher import Prefetcher as Prefetcher
     from framework.engine.hook import Hook as Hook
     from framework.engine.runner import Runner as Runner
@@ -65,6 +73,8 @@ if TYPE_CHECKING:
     from framework.solver.build import make_lr_scheduler as make_lr_scheduler
     from framework.solver.build import make_optimizer as make_optimizer
     from framework.structures import ImageBatch as ImageBatch
+    from framework.tasks.task import SampleInfo as SampleInfo
+    from framework.tasks.task import Task as Task
     from framework.training import make_data_loader as make_data_loader
     from framework.training import train as train
     from framework.workbench.predict.predictor import Predictor as Predictor

@@ -9,11 +9,10 @@ from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
 from framework.config.values import convert, plain
 from framework.data.datasets.autodetect import fit_datasets_to
-from framework.data.datasets.location import dataset_root, is_nowhere, path_arguments, uses_root
+from framework.data.datasets.location import dataset_root, datasets_in, is_nowhere, path_arguments, uses_root
 from framework.engine.hook import priority_value
 from framework.errors import UserError, some_of
 from framework.io.credentials import has_credentials, is_masked, note_secrets
-from framework.registry import DATASETS
 from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
 from framework.registry.recorded_config import choices_of
@@ -74,8 +73,11 @@ def _check_components(cfg: Config) -> None:
 
 
 def _locate_data(cfg: Config) -> None:
-    training = [Component(DATASETS, choice) for choice in cfg.DATASETS.TRAIN]
-    testing = [Component(DATASETS, choice) for choice in cfg.DATASETS.TEST]
+    # A dataset that wraps others has their locations.
+    training, testing = (
+        [each for each in datasets_in(cfg.DATASETS[key]) if each.takes("root") or not each.nested]
+        for key in ("TRAIN", "TEST")
+    )
     roots = {root for dataset in training + testing if (root := dataset_root(cfg, dataset)) and uses_root(dataset)}
     if cfg.DATASETS.ROOT and not roots:
         raise UserError(

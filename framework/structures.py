@@ -1,4 +1,4 @@
-"""What travels from the loader to the model."""
+"""The batch that travels from the loader to the model, and functions over nested tensors."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -24,12 +24,12 @@ class ImageBatch(NamedTuple):
 
 
 class Batch(tuple[Any, Any]):
-    """`(images, targets)`: one process's slice of a global batch.
+    """`(images, targets)`: one rank's part of a global batch.
 
     Attributes:
-        size: the images in the slice. It is 0 for a stand-in, which holds one image that counts for nothing.
-        weight: the factor on this process's loss that makes the mean over processes a mean over images.
-        longest: the images in the largest of all processes' slices, or 0 if that is not known.
+        size: the number of images. It is 0 for a dummy batch, which holds one image that counts for nothing.
+        weight: the factor on this rank's loss that makes the mean over ranks a mean over images.
+        longest: the most images that any rank has in this step, or 0 if that is not known.
         damaged: the files in whose place it holds other images.
         draws: until it is on the device, the random numbers of each of INPUT.BATCH_TRANSFORMS.
     """
@@ -63,12 +63,12 @@ class Batch(tuple[Any, Any]):
         return self[1]
 
 
-def rounded_up(side: int, multiple: int) -> int:
+def round_up(side: int, multiple: int) -> int:
     return side + -side % multiple
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """`value` with `function` applied to each tensor in its dicts, lists and tuples."""
+    """Returns `value` with `function` applied to each tensor in its dicts, lists and tuples."""
     return map_leaves(Tensor, function, value)
 
 
@@ -83,8 +83,15 @@ def map_leaves(kind: type | UnionType, function: Callable[[Any], Any], value: An
     return value
 
 
+def find_leaves(kind: type | UnionType, value: Any) -> list[Any]:
+    """Returns the values of a type that are in nested dicts, lists and tuples."""
+    found: list[Any] = []
+    map_leaves(kind, found.append, value)
+    return found
+
+
 def map_placed_tensors(function: Callable[[Place, Tensor], Any], value: Any, place: Place = ()) -> Any:
-    """As `map_tensors`, for saved state: `function` also gets the place, and a mapping keeps its class."""
+    """Works as `map_tensors` does, for saved state: `function` also gets the place, and a mapping keeps its class."""
     if isinstance(value, Tensor):
         return function(place, value)
     if isinstance(value, dict):
@@ -98,9 +105,8 @@ def map_placed_tensors(function: Callable[[Place, Tensor], Any], value: Any, pla
 
 
 def host_copy(state: Any) -> Any:
-    """A deep copy with its tensors on the CPU."""
-    tensors: list[Tensor] = []
-    map_tensors(tensors.append, state)
+    """Returns a deep copy with its tensors on the CPU."""
+    tensors = find_leaves(Tensor, state)
     # Copies from a GPU go into pinned memory, all queued at once.
     copies = {id(each): each.detach().to("cpu", non_blocking=each.is_cuda, copy=True) for each in tensors}
     for device in {each.device for each in tensors if each.is_cuda}:

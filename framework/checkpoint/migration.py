@@ -4,7 +4,7 @@ from typing import Any
 
 from framework.config.node import Config
 from framework.metric_directions import guess_direction
-from framework.tasks.build import task_of
+from framework.tasks.build import build_task
 from framework.weights.weight_file import stored_split
 
 
@@ -22,7 +22,7 @@ def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def describe_fixes(version: int, cfg: Config) -> list[str]:
     """Returns a line for each fix that changes what a run does, since its checkpoint's format `version`."""
     fixes = []
-    if version < 2 and task_of(cfg).masks:
+    if version < 2 and "masks" in build_task(cfg).fields:
         fixes.append("Polygons are now rasterised at the size of training, so a mask's edge may move by a pixel.")
     if version < 3:
         fixes.append("It keeps any hold-out that it has. From here on, its images' pixels and its plugins are checked.")

@@ -1,135 +1,92 @@
-"""One sample's way from its dataset through the transforms, for each task."""
+"""The mapper: one sample's way from its dataset, through decoding and the transforms, to the task's collate."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
 from torch import Tensor
+from torchvision import tv_tensors
 
-from framework.annotations.boxes import from_corners
-from framework.annotations.ground_truth import Truth
-from framework.annotations.masks import encode, rle_area
-from framework.data import inverse_transform as frames
 from framework.data.datasets.joined import Dataset
 from framework.data.images.cache import ImageCache
-from framework.data.images.convert import as_tensor
+from framework.data.images.convert import as_tensor, size_of
 from framework.data.images.decoder import Decoder
+from framework.data.images.image_file import ImageFile, as_image_file
+from framework.data.transforms.transform import Transform, require_pair
 from framework.errors import UserError
+from framework.structures import find_leaves
 from framework.tasks.collate import Sample
-from framework.tasks.detection import targets as objects
+from framework.tasks.task import SampleInfo, Task
+
+Mode = Literal["train", "test", "predict"]
 
 
 @dataclass(frozen=True)
-class SampleMaker:
-    """`needs` are the keys beyond boxes and labels that a detector's targets must have.
+class Mapper:
+    """Turns a dataset's sample into one that the task can collate.
 
-    `take_outlines` says of each transform whether it can move masks that are not rasterised yet.
-    The images of a dataset that has an index come from `cache`, or else from `decoder`, which give the same pixels.
+    Attributes:
+        decoder: decodes an image whole.
+        shrinking_decoder: decodes an image whose target does not follow it, and applies the first transforms too.
+        cache: holds one of those decoders' results.
+        has_batch_transforms: INPUT.BATCH_TRANSFORMS will move the images later, and leave the targets.
     """
 
-    transforms: Sequence[Callable[[Sample], Any]]
+    task: Task
+    mode: Mode
+    transforms: Sequence[Transform]
     decoder: Decoder
-    needs: Sequence[str] = ()
-    flip_pairs: Sequence[tuple[int, int]] = ()
-    take_outlines: Sequence[bool] = ()
+    shrinking_decoder: Decoder
     cache: ImageCache | None = None
+    has_batch_transforms: bool = False
 
-    @property
-    def channels(self) -> int:
-        return self.decoder.channels
+    def __call__(self, dataset: Dataset, index: int) -> Sample:
+        part, position = dataset.locate(index)
+        image, target = require_pair(part.samples[position], "the dataset")
+        done = 0
+        if file := as_image_file(image):
+            decoder = self.decoder_for(target)
+            image, done = self._decode(file, decoder), len(decoder.fixed)
+        image = as_tensor(image, self.decoder.channels, self.decoder.tones)
+        info = SampleInfo(self.mode, size_of(image), part.samples, position, target, part.label_map)
+        if part.label_map is not None:
+            target = self.task.relabel(target, part.label_map)
+        return self._transform((image, target), info, self.transforms[done:])
 
-    def for_classifier(self, dataset: Dataset, index: int) -> Sample:
-        done = len(self.decoder.fixed) if dataset.file(index) else 0
-        return self._labelled(self._loaded(dataset, index), done)
+    def map_image(self, image: Any) -> Sample:
+        """Prepares pixels that have no target, for a prediction."""
+        image = as_tensor(image, self.decoder.channels, self.decoder.tones)
+        return self._transform((image, None), SampleInfo("predict", size_of(image)), self.transforms)
 
-    def for_detector(self, dataset: Dataset, index: int) -> Sample:
-        image, target = self._loaded(dataset, index)
-        per_object = dataset.per_object_fields(index)
-        target = self._with_needs(objects.for_transforms(target, _size(image), per_object))
-        image, target = self._transformed(image, target)
-        return self._finished(image, objects.for_model(target, _size(image), self.flip_pairs, per_object))
+    def decoder_for(self, target: Any) -> Decoder:
+        """Returns the decoder for an image with this target."""
+        is_spatial = self.task.has_spatial_targets
+        if is_spatial is None:  # a task's own `before_transforms` may make it so
+            is_spatial = _is_spatial(target) or type(self.task).before_transforms is not Task.before_transforms
+        return self.decoder if is_spatial else self.shrinking_decoder
 
-    def for_detector_test(self, dataset: Dataset, index: int) -> Sample:
-        """The target stays in the image's own pixels."""
-        if truth := dataset.truth(index):
-            decoded = self._decoded(dataset, index)
-            image: Tensor = self._loaded(dataset, index)[0] if decoded is None else self._as_tensor(decoded)
-        else:
-            image, target = self._loaded(dataset, index)
-            truth = _truth(self._with_needs(objects.checked(target, _size(image))), index, _size(image))
-        image, frame = self._framed(image)
-        return image, frames.FramedTruth(frame, truth)
+    def _decode(self, file: ImageFile, decoder: Decoder) -> Tensor:
+        cached = self.cache.image(file) if self.cache and self.cache.decoder is decoder else None
+        return decoder(file) if cached is None else cached
 
-    def for_prediction(self, image: Any, detects: bool) -> Sample:
-        """As a test image is prepared. A detector's comes with its frame."""
-        image = self._as_tensor(image)
-        return self._framed(image) if detects else self._labelled((image, 0))
-
-    def _as_tensor(self, image: Any) -> Tensor:
-        return as_tensor(image, self.channels, self.decoder.tones)
-
-    def _loaded(self, dataset: Dataset, index: int) -> Sample:
-        image = self._decoded(dataset, index)
-        return self._pair(dataset[index] if image is None else (image, dataset.target(index)), "the dataset")
-
-    def _decoded(self, dataset: Dataset, index: int) -> Tensor | None:
-        if self.cache and (image := self.cache.image(index)) is not None:
-            return image
-        source = dataset.file(index)
-        return None if source is None else self.decoder(*source)
-
-    def _labelled(self, sample: Sample, done: int = 0) -> Sample:
-        for transform in self.transforms[done:]:
-            sample = self._pair(transform(sample), "a transform")
-        return self._finished(*sample)
-
-    def _framed(self, image: Tensor) -> Sample:
-        size = _size(image)
-        image, probe = self._transformed(image, frames.probe(size))
-        return self._finished(image, frames.frame_of(probe, size))
-
-    def _transformed(self, image: Tensor, target: objects.Target) -> Sample:
-        for transform, takes_outlines in itertools.zip_longest(self.transforms, self.take_outlines):
-            size, target = _size(image), target if takes_outlines else objects.rasterise_masks(target)
-            image, after = self._pair(transform((image, dict(target))), "a transform")
-            target = objects.after_transform(target, after, size, _size(image))
-        return image, target
-
-    def _with_needs(self, target: objects.Target) -> objects.Target:
-        for key in self.needs:
-            if key not in target:
-                raise UserError(f"its target has no `{key}`, which the model needs.")
-        return target
-
-    def _pair(self, sample: Any, source: str) -> Sample:
-        if not isinstance(sample, tuple | list) or len(sample) != 2:
-            raise UserError(f"{source} returned a {type(sample).__name__}, not a pair (image, target).")
-        return self._as_tensor(sample[0]), sample[1]
-
-    def _finished(self, image: Tensor, target: Any) -> Sample:
-        if not image.is_floating_point() and len(image) != self.channels:
-            raise UserError(f"its image has {len(image)} channels, but MODEL.PIXEL_MEAN has {self.channels} values.")
-        return image, target
+    def _transform(self, sample: Sample, info: SampleInfo, transforms: Sequence[Transform]) -> Sample:
+        sample = self.task.before_transforms(sample, info)
+        if self.has_batch_transforms and _is_spatial(sample[1]):
+            raise UserError(BATCH_TRANSFORMS_REFUSED)
+        for transform in transforms:
+            sample = self.task.apply_transform(transform, sample)
+        channels = self.decoder.channels
+        for view in find_leaves(Tensor, sample[0]):
+            if not view.is_floating_point() and len(view) != channels:
+                raise UserError(f"its image has {len(view)} channels, but MODEL.PIXEL_MEAN has {channels} values.")
+        return self.task.after_transforms(sample, info)
 
 
-def _size(image: Tensor) -> objects.Size:
-    return image.shape[-2], image.shape[-1]
+BATCH_TRANSFORMS_REFUSED = (
+    "INPUT.BATCH_TRANSFORMS move only the images: they would leave boxes and masks where they were. "
+    "Use INPUT.TRAIN_TRANSFORMS."
+)
 
 
-def _truth(target: objects.Target, index: int, size: objects.Size) -> Truth:
-    """What a dataset that has no index says of an image, with the rest filled in."""
-    truth = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in target.items()}
-    corners = truth["boxes"].astype(np.float64)
-    truth["bbox"] = from_corners(corners)
-    areas = truth["bbox"][:, 2:].prod(1)
-    if "masks" in truth:
-        truth["masks"] = [encode(mask) if mask.any() else None for mask in truth["masks"]]
-        areas = [rle_area(mask) if mask else area for mask, area in zip(truth["masks"], areas, strict=True)]
-    return truth | {
-        "image_id": np.asarray(truth.get("image_id", index)).item(),
-        "size": size,
-        "area": np.asarray(truth.get("area", areas), dtype=np.float64),
-        **{key: np.asarray(truth.get(key, [False] * len(corners)), dtype=bool) for key in ("iscrowd", "difficult")},
-    }
+def _is_spatial(target: Any) -> bool:
+    return bool(find_leaves(tv_tensors.TVTensor, target))

@@ -17,6 +17,8 @@ from framework.solver.build import make_clipping
 from framework.solver.loss_scaler import keep_batchnorm_finite
 from framework.solver.precision import Precision
 from framework.structures import Batch
+from framework.tasks.build import build_task
+from framework.tasks.collate import select_rows
 
 StepFunction = Callable[[nn.Module, Any], Mapping[str, Tensor]]
 
@@ -28,7 +30,7 @@ class Updater:
         self.scaler = precision.make_scaler()
         self._strategy, self._step, self._optimizer, self._precision = strategy, step, optimizer, precision
         self._clipping, self._micro_batch = make_clipping(cfg), cfg.SOLVER.MICRO_BATCH
-        self._pad_multiple = cfg.INPUT.PAD_MULTIPLE
+        self._split = build_task(cfg).split if self._micro_batch else select_rows
         self._lone_image = LoneImageGuard()
 
     def backward(self, batch: Batch) -> dict[str, Tensor]:
@@ -48,7 +50,7 @@ class Updater:
         self.scaler.update()
 
     def _passes(self, batch: Batch) -> dict[str, Tensor]:
-        parts = micro_batches(batch, self._micro_batch, self._pad_multiple) if self._micro_batch else [(batch, 1.0)]
+        parts = micro_batches(batch, self._micro_batch, self._split) if self._micro_batch else [(batch, 1.0)]
         means: dict[str, Tensor] = {}
         for number, (part, share) in enumerate(parts):
             for name, loss in self._pass(part, number, len(parts)).items():

@@ -16,34 +16,35 @@ from framework.data.loader.prefetcher import Prefetcher
 from framework.distributed import comm
 from framework.distributed.dtensor import is_sharded
 from framework.errors import UserError, is_out_of_memory
+from framework.evaluation.predict import predict_batch
 from framework.evaluation.summary import Results
-from framework.evaluation.worst_images import WorstKeeper
+from framework.evaluation.worst_images import WorstImageWriter
 from framework.runtime.log import progress_bar
 from framework.solver.precision import Precision
 from framework.structures import Batch
+from framework.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class EvaluationSet:
-    """`prefix` goes before the names of its results."""
+    """One test set, with its loader and its evaluators. `prefix` goes before the names of its results."""
 
     prefix: str
     loader: EvaluationLoader
     make_evaluators: Callable[[], list[Any]]
     dataset: Dataset
-    make_keeper: Callable[[], WorstKeeper]
+    worst_images: WorstImageWriter
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """Scores a model on every test set.
 
-    Each process predicts whole batches. Rank 0's evaluators see all of them, once and in order, so an
-    evaluator needs to know nothing about processes.
+    Each rank predicts whole batches. Rank 0's evaluators see all of them, once and in order, so an evaluator needs to
+    know nothing about ranks. One that has `merge` sees only its own rank's, and rank 0's then gets the others' states.
     """
 
     sets: Sequence[EvaluationSet]
-    predict: Callable[..., tuple[Any, Any]]
     precision: Precision
 
     def start(self) -> None:
@@ -56,7 +57,7 @@ class Evaluation:
             test_set.loader.close()
 
     def metric_names(self) -> list[str] | None:
-        """The results to come, if every evaluator declares its `metrics`."""
+        """Returns the names of the results to come, if every evaluator declares its `metrics`."""
         declared = [
             (test_set.prefix, getattr(evaluator, "metrics", None))
             for test_set in self.sets
@@ -72,16 +73,16 @@ class Evaluation:
             test_set.prefix + name: direction
             for test_set in self.sets
             for evaluator in test_set.make_evaluators()
-            for name, direction in _declared(evaluator).items()
+            for name, direction in _declared_directions(evaluator).items()
         }
 
     def first_metric(self) -> str:
         """Returns the first evaluator's first result, as far as it declares any."""
         first = self.sets[0].make_evaluators()[0]
-        return next(iter(getattr(first, "metrics", None) or _declared(first)), "")
+        return next(iter(getattr(first, "metrics", None) or _declared_directions(first)), "")
 
     def __call__(self, model: nn.Module, before_batch: Callable[[], None] = lambda: None) -> Results:
-        """Every process calls this, and gets the same results. All call `before_batch` equally often."""
+        """Returns the results, on every rank. It is collective, and all ranks call `before_batch` equally often."""
         comm.broadcast_buffers(model)
         results: Results = {}
         with _evaluating(model):
@@ -91,7 +92,9 @@ class Evaluation:
         return results
 
     def _score(self, model: nn.Module, test_set: EvaluationSet, before_batch: Callable[[], None]) -> Results:
-        evaluators, keeper = test_set.make_evaluators(), test_set.make_keeper()
+        evaluators, task = test_set.make_evaluators(), test_set.dataset.task
+        local = [each for each in evaluators if hasattr(each, "merge")]
+        central, mistakes = [each for each in evaluators if not hasattr(each, "merge")], task.rank_mistakes()
         # A sharded model runs only if every process runs it.
         needs_all = is_sharded(model)
         batches = Prefetcher(test_set.loader.padded() if needs_all else test_set.loader, self.precision.device)
@@ -100,20 +103,29 @@ class Evaluation:
             with progress_bar("Evaluating", test_set.loader.rounds) as bar:
                 for number, batch in rounds:
                     before_batch()
-                    mine = None if batch is None else self._predicted(model, batch)
-                    for rank, predicted in enumerate(comm.gather_object(mine)):
-                        if predicted:
-                            for evaluator in evaluators:
-                                evaluator.process(*predicted)
-                            keeper.add(test_set.loader.positions(number, rank), *predicted)
+                    own = None if batch is None else self._predict(task, model, batch)
+                    for evaluator in local if own else ():
+                        evaluator.process(*own)
+                    for rank, predicted in enumerate(comm.gather_object(own) if central or mistakes else ()):
+                        for evaluator in central if predicted else ():
+                            evaluator.process(*predicted)
+                        if predicted and mistakes:
+                            mistakes.add(test_set.loader.positions(number, rank), *predicted)
                     bar.update()
         finally:
             batches.stop()
-        return comm.run_on_rank0(lambda: _computed(evaluators, keeper))
+        for evaluator in local if comm.world_size() > 1 else ():
+            for state in comm.gather_object(evaluator.state_dict() if comm.rank() else None)[1:]:
+                evaluator.merge(state)
+        results = comm.run_on_rank0(lambda: _compute(evaluators))
+        if mistakes and comm.rank() == 0:
+            test_set.worst_images.write(mistakes)
+        return results
 
-    def _predicted(self, model: nn.Module, batch: Batch) -> tuple[Any, Any] | None:
+    def _predict(self, task: Task, model: nn.Module, batch: Batch) -> Any:
+        """Returns (predictions, targets), or None for a dummy batch."""
         try:
-            predicted = self.predict(model, batch.images, batch.targets, self.precision)
+            predicted = predict_batch(task, model, batch.images, batch.targets, self.precision)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise UserError(
@@ -123,7 +135,7 @@ class Evaluation:
         return predicted if batch.size else None
 
 
-def _declared(evaluator: Any) -> dict[str, str]:
+def _declared_directions(evaluator: Any) -> dict[str, str]:
     directions: dict[str, str] = {}
     for attribute, direction in (("higher_is_better", "max"), ("lower_is_better", "min")):
         names = getattr(evaluator, attribute, None)
@@ -132,17 +144,16 @@ def _declared(evaluator: Any) -> dict[str, str]:
     return directions
 
 
-def _computed(evaluators: list[Any], keeper: WorstKeeper) -> Results:
+def _compute(evaluators: list[Any]) -> Results:
     results = [item for evaluator in evaluators for item in evaluator.compute().items()]
     if repeated := [name for name, count in Counter(name for name, _ in results).items() if count > 1]:
         raise UserError(f"TEST.EVALUATORS: two of them give a result called {repeated[0]!r}. Rename one.")
-    keeper.write()
     return {name: None if value is None else float(value) for name, value in results}
 
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Restores each module's own mode, since a hook may have frozen some of them."""
+    """Puts the model in evaluation mode. It then restores each module's own mode, since a hook may have frozen some of them."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

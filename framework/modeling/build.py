@@ -1,5 +1,6 @@
 """Building a model from a config, with its first weights."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state, reseed
-from framework.tasks.build import task_of
+from framework.tasks.build import build_task
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.matching import match_weights
 from framework.weights.weight_file import Weights, read_weights
@@ -32,7 +33,7 @@ def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
     set_current_device(cfg)
     model = Component(MODELS, cfg.MODEL)
     needs_classes = model.takes("classes") or (model.takes("num_classes") and not cfg.MODEL.NUM_CLASSES)
-    if (classes is None and needs_classes) or (task_of(cfg).keypoints and model.takes("num_keypoints")):
+    if (classes is None and needs_classes) or ("keypoints" in build_task(cfg).fields and model.takes("num_keypoints")):
         found = build_training_set(cfg).vocabulary
         return build_starting_model(cfg, Vocabulary(list(classes or found.classes), found.keypoints))
     return build_starting_model(cfg, Vocabulary(list(classes or ())))
@@ -81,7 +82,7 @@ def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool) -> nn
         supplied["backbone"] = _build_backbone(cfg, pretrained)
     elif cfg.MODEL.BACKBONE.WEIGHTS:
         logger.info(f"MODEL.BACKBONE is not used: {component} takes no backbone.")
-    model = component.build(**supplied)
+    model = component.build(cfg, **supplied)
     if not isinstance(model, nn.Module):
         raise UserError(f"{cfg.MODEL.where('NAME')}: {component} gave a {type(model).__name__}, not an nn.Module.")
     return model
@@ -97,8 +98,8 @@ def _probe(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
 
 def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
     """The constructors of the neck and the heads, which only the model can give their shapes."""
-    task, defaults = task_of(cfg), get_cfg().MODEL
-    switched_on = {"ROI_MASK_HEAD": task.masks, "ROI_KEYPOINT_HEAD": task.keypoints}
+    task, defaults = build_task(cfg), get_cfg().MODEL
+    switched_on = {"ROI_MASK_HEAD": "masks" in task.fields, "ROI_KEYPOINT_HEAD": "keypoints" in task.fields}
     makers, unused = {}, []
     _check_args(model)
     for key, registry in PARTS.items():
@@ -107,7 +108,7 @@ def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
             if (slot := part.entry.options.get("part") or key) != key:
                 raise UserError(f"{cfg.MODEL[key].where('NAME')}: {part} is for MODEL.{slot}.")
             _check_args(part)
-            makers[maker_name(key)] = part.build
+            makers[maker_name(key)] = functools.partial(part.build, cfg)
         elif switched_on.get(key) and getattr(model.entry.target, "boxes_only", False):
             raise UserError(f"{model} predicts boxes alone. MODEL.MASK_ON and MODEL.KEYPOINT_ON are for the R-CNNs.")
         elif cfg.MODEL[key] != defaults[key]:
@@ -136,7 +137,7 @@ def _is_changed_after_weights(backbone: Config) -> bool:
 def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:
     choice = cfg.MODEL.BACKBONE
     component = Component(BACKBONES, choice)
-    backbone = component.build()
+    backbone = component.build(cfg)
     if pretrained and choice.WEIGHTS:
         weights = None
         try:

@@ -10,7 +10,7 @@ def maker_name(part: str) -> str:
     return f"make_{part.lower()}"
 
 
-TASKS = Registry("task", built_in=())
+TASKS = Registry("task", built_in=("tasks.classification.task", "tasks.detection.task", "tasks.multi_label.task"))
 NECKS = Registry(
     "neck", built_in=("modeling.detectors.fpn",), supplied=("in_channels", "levels"), options={"check_arg": None}
 )
@@ -35,6 +35,7 @@ MODELS = Registry(
         "modeling.detectors.fcos",
         "modeling.detectors.rcnn",
         "modeling.classifiers.small_cnns",
+        "tasks.multi_label.model",
     ),
     supplied=("num_classes", "classes", "num_keypoints", "detections_per_image", "backbone", *map(maker_name, PARTS)),
     options={"task": "classification", "channels_last": False, "masks": False, "keypoints": False, "check_arg": None},
@@ -52,10 +53,12 @@ DATASETS = Registry(
         "tasks.detection.dataset",
         "tasks.classification.cifar10",
         "tasks.classification.mnist",
+        "tasks.multi_label.dataset",
         "data.datasets.shapes",
+        "data.datasets.build",
     ),
     supplied=("root", "training_classes"),
-    options={"folder": "", "_supplied": (), "_replaces_root": ""},
+    options={"folder": "", "replaces_root": "", "recognises": None, "alternative_to": "", "validation_split": "val"},
 )
 READERS = Registry(
     "reader",
@@ -89,15 +92,27 @@ READERS = Registry(
 TRANSFORMS = Registry(
     "transform",
     built_in=("data.transforms.geometric", "data.transforms.photo"),
-    supplied=("input_size", "short_sides", "longest_side", "mirrored_labels"),
-    # `_size`: the image comes out with the "same" size, or a "fixed" one. `_outlines`: it takes masks as Outlines.
-    options={"_size": "", "_outlines": False},
+    supplied=("mirrored_labels",),
+    from_keys={
+        "input_size": "INPUT.SIZE",
+        "short_sides": "INPUT.MIN_SIZE_TRAIN",
+        "longest_side": "INPUT.MAX_SIZE_TRAIN",
+    },
+    options={
+        "output_size": "",
+        "deterministic": False,
+        "spare_resolution": None,
+        "moves_outlines": False,
+        "mirrors": False,
+        "batched": "",
+    },
     called_with=("sample",),
 )
 BATCH_TRANSFORMS = Registry(
     "batch transform",
     built_in=("data.transforms.batched",),
-    supplied=("input_size",),
+    from_keys={"input_size": "INPUT.SIZE"},
+    options={"mirrors": False},
     called_with=("images", "draws"),
 )
 OPTIMIZERS = Registry(
@@ -139,9 +154,8 @@ HOOKS = Registry(
 )
 EVALUATORS = Registry(
     "evaluator",
-    built_in=("tasks.classification.accuracy", "tasks.detection.coco_evaluator"),
+    built_in=("tasks.classification.accuracy", "tasks.detection.coco_evaluator", "tasks.multi_label.evaluator"),
     supplied=("num_classes", "classes"),
-    options={"_supplied": ()},
 )
 
 REGISTRIES = {

@@ -37,7 +37,7 @@ class Component:
     Attributes:
         args: the converted `ARGS`. A nested component is among them as a plain dict of its NAME and ARGS.
         nested: for each parameter that takes components, those that it gets.
-        built: what `build` last returned.
+        built, arguments: what `build` last returned, and what it called the constructor with.
     """
 
     def __init__(self, registry: Registry, choice: Config, built_in: bool = False) -> None:
@@ -53,6 +53,7 @@ class Component:
         if not self.signature.fits_call:
             raise UserError(f"{self.entry.source}, {self}, has to start with ({', '.join(registry.called_with)}).")
         self.built: Any = None
+        self.arguments: dict[str, Any] = {}
         self.nested: dict[str, list[Component]] = {}
         self.args = {str(name): self._check(str(name), value) for name, value in choice.ARGS.items()}
         for name in self.signature.nested.keys() - self.args.keys():
@@ -92,7 +93,7 @@ class Component:
             built = [component.build(cfg, **supplied) for component in components]
             arguments[name] = built if self.signature.nested[name][1] else built[0]
         self._require(arguments)
-        target = self.entry.target
+        target, self.arguments = self.entry.target, arguments
         self.built = functools.partial(target, **arguments) if self.signature.is_bare_function else target(**arguments)
         return self.built
 

@@ -1,53 +1,51 @@
-"""What a config's model does, as the data and the evaluation need to know it."""
+"""Building the task that a config's model is registered for. Importing this does not import torch."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from framework.config.node import Config
-from framework.registry import BACKBONES, MODELS, PARTS, TRANSFORMS, Registry, maker_name
+from framework.config.node import Config, make_choice
+from framework.errors import UserError, suggest
+from framework.registry import BACKBONES, MODELS, PARTS, TASKS, TRANSFORMS, Registry, maker_name
 from framework.registry.component import Component
+from framework.tasks.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from framework.tasks.task import Task
 
 
-@dataclass(frozen=True)
-class Task:
-    """A classifier has none of these."""
+def build_task(cfg: Config, vocabulary: Vocabulary | None = None) -> Task:
+    """Returns the task of the config's model. `vocabulary` is the model's, once the data or the weights give it."""
+    from framework.tasks.task import Task
 
-    detects: bool
-    masks: bool
-    keypoints: bool
-
-
-def task_of(cfg: Config) -> Task:
-    detects = Component(MODELS, cfg.MODEL).entry.options["task"] == "detection"
-    return Task(
-        detects,
-        masks=detects and model_option(cfg, "masks", cfg.MODEL.MASK_ON),
-        keypoints=detects and model_option(cfg, "keypoints", cfg.MODEL.KEYPOINT_ON),
-    )
-
-
-def model_option(cfg: Config, name: str, chosen: bool | None) -> bool:
-    """`chosen` in the config, or else as the model is registered."""
-    return bool(Component(MODELS, cfg.MODEL).entry.options[name] if chosen is None else chosen)
+    model = Component(MODELS, cfg.MODEL)
+    if (name := model.entry.options["task"]) not in TASKS:
+        raise UserError(
+            f"{cfg.MODEL.where('NAME')}: {model} is for the task {name!r}, which is not registered. "
+            f"{suggest(str(name), TASKS.entries())} One of your own needs its file in PLUGINS."
+        )
+    task = Component(TASKS, make_choice(name, "the task")).build(cfg, model_options=model.entry.options)
+    if not isinstance(task, Task):
+        raise UserError(f"The task {name!r} has to be a subclass of framework.Task.")
+    task.name, task.vocabulary = name, vocabulary or Vocabulary()
+    return task
 
 
 def needed_to_predict(cfg: Config) -> Iterator[tuple[Registry, str]]:
-    """The components of the model and of its test transforms. The model comes first, and has to be registered."""
+    """Yields the components that a prediction uses. The model comes first, and has to be registered for the rest."""
     yield MODELS, cfg.MODEL.NAME
     model = Component(MODELS, cfg.MODEL)
-    if model.takes("backbone"):
+    yield TASKS, model.entry.options["task"]
+    yield from ((each.registry, each.entry.name) for each in list(model.walk())[1:])
+    if model.takes("backbone") and "backbone" not in model.args:
         yield BACKBONES, cfg.MODEL.BACKBONE.NAME
     yield from ((registry, cfg.MODEL[key].NAME) for key, registry in PARTS.items() if model.takes(maker_name(key)))
     yield from ((TRANSFORMS, choice.NAME) for choice in cfg.INPUT.TEST_TRANSFORMS)
 
 
 def has_steady_shapes(cfg: Config) -> bool:
-    """Tells whether the training steps convolve the same few shapes again and again.
-
-    A classifier's do. A detector's do only if its images end at one size, and it has no mask or keypoint head: those
-    get another number of regions at every step.
-    """
-    task = task_of(cfg)
-    sizes = [Component(TRANSFORMS, choice).entry.options["_size"] for choice in cfg.INPUT.TRAIN_TRANSFORMS]
+    """Tells whether the training steps convolve the same few shapes again and again."""
+    sizes = [Component(TRANSFORMS, choice).entry.options["output_size"] for choice in cfg.INPUT.TRAIN_TRANSFORMS]
     last = next((size for size in reversed(sizes) if size != "same"), None)
-    return not task.detects or (last == "fixed" and not (task.masks or task.keypoints))
+    return build_task(cfg).has_steady_shapes(last == "fixed")

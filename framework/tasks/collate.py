@@ -1,75 +1,100 @@
-"""Joining samples into a batch, for each task."""
+"""The default ways of joining samples into a batch, and of taking rows out of one."""
 
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate
 
-from framework.data.inverse_transform import FramedTruth
-from framework.errors import UserError, too_little_shared_memory
-from framework.structures import ImageBatch, rounded_up
+from framework.errors import UserError
+from framework.runtime.shared_memory import new_tensor
+from framework.structures import ImageBatch, round_up
 
-Sample = tuple[Tensor, Any]
-Namer = Callable[[int], str]  # from a sample's place in the batch to its name
-Collate = Callable[[Sequence[Sample], Namer, int], tuple[Any, Any]]
-
-
-def collate_classification(samples: Sequence[Sample], name: Namer, num_classes: int) -> tuple[Tensor, Tensor]:
-    """(N, C, H, W) images and (N,) labels."""
-    shape, labels = samples[0][0].shape, []
-    for place, (image, target) in enumerate(samples):
-        if image.shape != shape:
-            raise UserError(
-                f"{name(0)} has the shape {tuple(shape)} and {name(place)} has {tuple(image.shape)}, but a "
-                "classifier's batch needs one. Add `resize` to INPUT.TRAIN_TRANSFORMS and INPUT.TEST_TRANSFORMS."
-            )
-        try:
-            labels.append(operator.index(target))
-        except TypeError:
-            labels.append(-1)
-        if not 0 <= labels[-1] < num_classes:
-            raise UserError(f"{name(place)} has the label {target!r}, not an integer from 0 to {num_classes - 1}.")
-    return padded_batch([image for image, _ in samples]), torch.tensor(labels, dtype=torch.int64)
+# A (C, H, W) image, or a tuple of such views, and its target.
+Sample = tuple[Any, Any]
 
 
-def collate_detection(
-    samples: Sequence[Sample], name: Namer, num_classes: int, multiple: int = 1
-) -> tuple[ImageBatch, list[Any]]:
-    """Images padded to a `multiple` of pixels, and each image's target as it is."""
-    for place, (_, target) in enumerate(samples):
-        labels = (target.truth if isinstance(target, FramedTruth) else target)["labels"].tolist()
-        if wrong := [label for label in labels if not 0 <= label < num_classes]:
-            raise UserError(
-                f"{name(place)} has the label {wrong[0]}, but labels run from 0 to {num_classes - 1}, "
-                "with none for the background."
-            )
-    images = [image for image, _ in samples]
-    sizes = [(image.shape[1], image.shape[2]) for image in images]
-    return ImageBatch(padded_batch(images, multiple), sizes), [target for _, target in samples]
+class ShapeMismatch(UserError):
+    """The images of a batch differ in shape. The loader adds their names."""
 
 
-def new_tensor(*shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """Not filled. In a worker it is in shared memory, so that handing it over copies nothing."""
-    if get_worker_info() is None:
-        return torch.empty(shape, dtype=dtype)
-    size = math.prod(shape) * dtype.itemsize
-    try:
-        return torch.empty(0, dtype=dtype).set_(torch.UntypedStorage._new_shared(size)).view(shape)
-    except RuntimeError as error:
-        # Left to the queue, this would fail on a thread that tells nobody, and the run would hang.
-        raise too_little_shared_memory(f"for {size / 2**20:.0f} MiB more of a batch", error) from None
+def stack_images(images: Sequence[Any]) -> Any:
+    """Returns images of one shape as (N, C, H, W). If each is a tuple of views, it returns a tuple of those."""
+    if isinstance(images[0], tuple):
+        return tuple(map(stack_images, zip(*images, strict=True)))
+    if any(image.shape != images[0].shape for image in images):
+        raise ShapeMismatch(
+            "The images of a batch need one shape. Add `resize` to INPUT.TRAIN_TRANSFORMS and INPUT.TEST_TRANSFORMS."
+        )
+    return pad_images(images)
 
 
-def padded_batch(images: list[Tensor], multiple: int = 1) -> Tensor:
+def pad_images(images: Sequence[Tensor], multiple: int = 1) -> Tensor:
+    """Returns (N, C, H, W), channels-last in memory, padded with zeros to sides that are a `multiple` of pixels."""
     channels, height, width = (max(image.shape[axis] for image in images) for axis in range(3))
-    sides = rounded_up(height, multiple), rounded_up(width, multiple)
+    sides = round_up(height, multiple), round_up(width, multiple)
     batch = new_tensor(len(images), *sides, channels, dtype=images[0].dtype).permute(0, 3, 1, 2)
     for slot, image in zip(batch, images, strict=True):
         if image.shape != slot.shape:
             slot.zero_()
         slot[:, : image.shape[1], : image.shape[2]] = image.as_subclass(Tensor)
     return batch
+
+
+def collate_targets(targets: Sequence[Any]) -> Any:
+    """Stacks targets by PyTorch's default collation. Values of a type that it does not know become a list."""
+    if isinstance(targets[0], Mapping):
+        if odd := next((each for each in targets if each.keys() != targets[0].keys()), None):
+            raise UserError(f"The targets of a batch have different keys: {list(targets[0])} and {list(odd)}.")
+        return {key: collate_targets([target[key] for target in targets]) for key in targets[0]}
+    try:
+        return default_collate([each.as_subclass(Tensor) if isinstance(each, Tensor) else each for each in targets])
+    except TypeError:
+        return list(targets)
+    except RuntimeError as error:
+        raise UserError(
+            f"The targets of a batch cannot be stacked: {error}. Give them one shape, or the task its own `collate`."
+        ) from None
+
+
+def count_images(images: Any) -> int:
+    """Returns the number of samples in a batch's images."""
+    if isinstance(images, ImageBatch):
+        return len(images.sizes)
+    if isinstance(images, Tensor | list):
+        return len(images)
+    if isinstance(images, tuple | Mapping) and images:
+        return count_images(next(iter(images.values() if isinstance(images, Mapping) else images)))
+    raise UserError(
+        f"A batch's images cannot be counted, as they come as a {type(images).__name__}. Give a tensor, an "
+        "ImageBatch, a list with an entry for each image, or a tuple or dict of those."
+    )
+
+
+def select_rows(images: Any, targets: Any, rows: slice) -> tuple[Any, Any]:
+    """Returns the images and targets of some samples. A lone number, such as a mixing factor, is kept as it is."""
+    length = count_images(images)
+    # PyTorch's default collation turns a list in each sample into a list of tensors, which are then columns.
+    may_have_columns = not isinstance(images, ImageBatch | list)
+
+    def select(value: Any) -> Any:
+        if isinstance(value, ImageBatch):
+            return ImageBatch(value.tensors[rows], value.sizes[rows])
+        if isinstance(value, Tensor):
+            if value.ndim and len(value) != length:
+                raise UserError(
+                    f"SOLVER.MICRO_BATCH splits every tensor of a batch by image, but one has the shape "
+                    f"{tuple(value.shape)} in a batch of {length}. Give it a row for each image, with `expand` say."
+                )
+            return value[rows] if value.ndim else value
+        if isinstance(value, Mapping):
+            return {key: select(item) for key, item in value.items()}
+        if not isinstance(value, list | tuple):
+            return value
+        has_columns = may_have_columns and any(isinstance(v, Tensor) and v.shape[:1] == (length,) for v in value)
+        if len(value) == length and not has_columns and not hasattr(value, "_make"):
+            return value[rows]
+        items = [select(item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+
+    return tuple(map(select, images)) if type(images) is tuple else select(images), select(targets)

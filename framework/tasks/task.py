@@ -57,8 +57,8 @@ class Task(TaskCommands):
         has_spatial_targets: whether targets follow the image through geometric transforms. Such an image is always
             decoded at its full size, and cannot go through INPUT.BATCH_TRANSFORMS. With None, they do if they hold a
             `tv_tensors` value.
-        has_variable_shapes: the tensors in a training step may have other shapes each time, so cuDNN's choice of
-            kernels is not worth tuning unless the transforms end at a fixed size.
+        allows_shortcuts: a target is a number, and the methods up to `collate` only check it. The loader may then take
+            whole batches from memory or from its cache. A subclass that overrides one of those has to set it again.
         name: the name that it is registered under. The framework sets it.
         vocabulary: the model's `classes` and `keypoints`. The framework sets it once it has read the data.
     """
@@ -68,7 +68,7 @@ class Task(TaskCommands):
     needs_classes: bool = False
     fields: Collection[str] = ()
     has_spatial_targets: bool | None = None
-    has_variable_shapes: bool = False
+    allows_shortcuts: bool = False
     name: str = ""
     vocabulary: Vocabulary = Vocabulary()
 
@@ -76,6 +76,16 @@ class Task(TaskCommands):
     def classes(self) -> list[str]:
         """The model's class names, by label."""
         return self.vocabulary.classes
+
+    def check_dataset(self, dataset: Any) -> None:
+        """Raises a UserError if a registered dataset, just built, does not suit the task."""
+
+    def has_steady_shapes(self, is_fixed_size: bool) -> bool:
+        """Tells whether training steps repeat the same shapes, so that tuning cuDNN's kernels pays.
+
+        `is_fixed_size` says that the training transforms end at one size.
+        """
+        return True
 
     def prepare_training(self) -> None:
         """Checks or logs the task's settings, once a process, before the first training sample is loaded."""
@@ -126,3 +136,12 @@ class Task(TaskCommands):
     def postprocess(self, outputs: Any, images: Any, targets: Any) -> tuple[Any, Any]:
         """Returns the (predictions, targets) that evaluators get, on the CPU. The arguments are on the device."""
         return map_tensors(to_cpu, (outputs, targets))
+
+    def rank_mistakes(self) -> Any:
+        """Returns an object that finds a test set's worst images for the report, or None if the task has none.
+
+        On rank 0, its `add(indices, predictions, targets)` gets every batch. Its `worst()` then returns, by index, what
+        worst_images.json holds of each image. `threshold` is the lowest score that counts, or None, and
+        `picture_side` the longer side of the pictures to keep.
+        """
+        return None

@@ -57,7 +57,7 @@ def test_a_batchs_targets_come_from_a_worker_in_one_buffer_and_can_be_saved(bloc
     torch.testing.assert_close(torch.load("targets.pth"), own.targets, rtol=0, atol=0)
 
 
-def test_padded_sizes_are_rounded_up_in_micro_batches_too(blocks):
+def test_padded_sizes_are_round_up_in_micro_batches_too(blocks):
     def shapes(multiple):
         sizes = {"MIN_SIZE_TRAIN": list(range(50, 90)), "MAX_SIZE_TRAIN": 128, "TRAIN_TRANSFORMS": "resize_short_side"}
         found = set()

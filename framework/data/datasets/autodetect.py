@@ -1,5 +1,6 @@
-"""`--data` in another layout than the recipe's own dataset reads."""
+"""Choosing another dataset where `--data` is in a layout that the recipe's own does not read."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from framework.annotations.layouts import NoLayout, recognise
@@ -8,52 +9,43 @@ from framework.config.node import Config
 from framework.registry import DATASETS
 from framework.registry.component import Component
 from framework.runtime.log import logger
-from framework.tasks.build import task_of
-
-# What gives away the datasets that have files of their own kind.
-_MARKS = {
-    "coco_first_label": ("annotations/instances_*.json",),
-    "mnist": ("*-ubyte*", "raw/*-ubyte*", "MNIST/raw/*-ubyte*"),
-    "cifar10": ("*_batch*", "cifar-10-batches-py"),
-}
+from framework.tasks.build import build_task
 
 
 def fit_datasets_to(cfg: Config, root: Path) -> None:
-    """Puts the built-in dataset that can read `root` in place of one that cannot."""
-    choices = [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]
-    names = {choice.NAME for choice in choices}
-    if len(names) != 1 or any(map(_has_own_arguments, choices)):
+    """Replaces the config's dataset, in place, with one that can read `root`.
+
+    Only the task's own `dataset`, and one that is registered with `recognises`, may be replaced.
+    """
+    choices, general = [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST], build_task(cfg).dataset
+    if not general or len({choice.NAME for choice in choices}) != 1 or any(map(_has_own_arguments, choices)):
         return
-    (own,) = names
-    if own == "shapes":
-        fitting = "detection" if task_of(cfg).detects else _fitting(cfg, root, "classification")
-    elif own not in (*_MARKS, "classification") or (fitting := _fitting(cfg, root, own)) == own:
+    own = Component(DATASETS, choices[0])
+    if own.entry.name != general and not own.entry.options["recognises"]:
         return
-    logger.info(f"{root} is read by the dataset {fitting!r}, in place of the config's {own!r}.")
+    if (fitting := _choose(own, general, root, cfg.DATASETS.FORMAT)) == own.entry.name:
+        return
+    logger.info(f"{root} is read by the dataset {fitting!r}, in place of the config's {own.entry.name!r}.")
+    validation = DATASETS.entries()[fitting].options["validation_split"]
     for choice in choices:
-        role = role_of(str(choice.ARGS.get("split", "train")))
-        split = "train" if role == "train" else "val" if fitting in ("classification", "detection") else "test"
+        split = "train" if role_of(str(choice.ARGS.get("split", "train"))) == "train" else validation
         choice.merge_from_other_cfg({"NAME": fitting, "ARGS": {"split": split}})
 
 
 def _has_own_arguments(choice: Config) -> bool:
-    """Tells whether any but `split` is not at its default."""
+    """Tells whether any argument but `split` differs from its default."""
     defaults = Component(DATASETS, choice).signature.defaults()
     return any(name != "split" and defaults.get(name, ...) != value for name, value in choice.ARGS.items())
 
 
-def _fitting(cfg: Config, root: Path, own: str) -> str:
-    def is_marked(name: str) -> bool:
-        marked = (path for mark in _MARKS.get(name, ()) for path in root.glob(mark))
-        return root.is_dir() and any(path.is_file() or "_batch" not in path.name for path in marked)
-
-    if marked := next(filter(is_marked, (own, "mnist", "cifar10")), None):
-        return marked
-    try:
-        return (
-            own
-            if own == "classification" or recognise(root, None, cfg.DATASETS.FORMAT).has_objects
-            else "classification"
-        )
-    except NoLayout:
-        return own
+def _choose(own: Component, general: str, root: Path, layout: str) -> str:
+    alternatives = [entry for entry in DATASETS.entries().values() if entry.options["alternative_to"] == general]
+    for entry in (own.entry, *alternatives):
+        if entry.options["recognises"] and entry.options["recognises"](root, layout):
+            return entry.name
+    if own.entry.name == general or not own.takes("root"):
+        return general
+    with suppress(NoLayout):  # then the config's dataset says best what is missing
+        recognise(root, None, layout)
+        return general
+    return own.entry.name

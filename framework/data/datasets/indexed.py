@@ -1,4 +1,4 @@
-"""What the built-in datasets that are read through an index share."""
+"""The base class of the datasets that are read through an index of their annotations."""
 
 import functools
 import hashlib
@@ -6,88 +6,78 @@ import os
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from framework.annotations.builder import Wanted
 from framework.annotations.content import Hashes, image_hashes
-from framework.annotations.holdout import Split, describe_holdout, held_out
-from framework.annotations.image_files import read_image
+from framework.annotations.holdout import Split, describe_holdout
 from framework.annotations.index import Index
 from framework.annotations.layouts import Layout
 from framework.annotations.reading import read_split
 from framework.annotations.splits import role_of
-from framework.data.transforms.outlines import with_bitmaps
+from framework.data.datasets.holdout import HoldOut
+from framework.data.images.image_file import ImageFile
 from framework.runtime.log import logger
-
-# What the builder gives these datasets beside `root`.
-SUPPLIED = ("holdout", "seed", "earlier", "layout")
 
 
 class IndexedDataset:
-    """`holdout` is the share of the training split that serves for validation, where the data has no split for that.
+    """Holds one split of a layout, or one side of its hold-out. A subclass gives `classes` and `target`."""
 
-    `earlier` is the split of the weights that the run starts from, resumes with or scores.
-    """
-
-    def __init__(
-        self, layout: Layout, split: str, wanted: Wanted, holdout: float, seed: int, earlier: Split | None
-    ) -> None:
-        earlier = earlier or Split()
-        name, part = layout.choose(split, holdout > 0)
-        index = _read(layout, name, wanted, tells_repairs=part != "held out")  # else the training set has told them
-        if part == "held out" and earlier.is_evaluated and not earlier.has_seen(image_hashes(index)):
+    def __init__(self, layout: Layout, split: str, wanted: Wanted, holdout: HoldOut | None) -> None:
+        holdout = holdout or HoldOut()
+        name, part = layout.choose(split, holdout.share > 0)
+        index = _read(layout, name, wanted, logs_repairs=part != "held out")  # else the training set has logged them
+        if part == "held out" and holdout.is_new_to_weights(image_hashes(index)):
             name, part = layout.choose(split, False)
-            index = _read(layout, name, wanted, tells_repairs=True)
+            index = _read(layout, name, wanted, logs_repairs=True)
         self.labels_digest = index.digest
         if part != "whole":
             hashes = image_hashes(index)
-            is_held = held_out(index, hashes, holdout, seed, earlier)
+            is_held = holdout.draw(index, hashes)
             positions = np.flatnonzero(is_held == (part == "held out"))
             index, self.hashes = index.of_images(positions), hashes[positions]
             self.labels_digest = hashlib.sha256(f"{index.digest} {part}".encode() + is_held.tobytes()).hexdigest()
         if part == "held out":
-            logger.warning(describe_holdout(layout, len(index), len(is_held), earlier.has_seen(hashes)))
+            logger.warning(describe_holdout(layout, len(index), len(is_held), holdout.earlier.has_seen(hashes)))
         elif role_of(split) == "val" and (layout.is_unsplit or role_of(name) != "val"):
             logger.warning(f"There is no validation split, and none is held out. All of {index.source} is evaluated.")
         self.index = index
-        self._held_hashes = hashes[is_held] if part != "whole" else np.zeros(0, np.int64)
-        self._could_hold_out = layout.lacks_validation
-        # Names its image cache.
-        self.origin = (os.path.abspath(index.source), name, part, part != "whole" and (holdout, seed))
+        # Weights have to remember such images, so that no later hold-out has them.
+        self._is_unsplit_whole = layout.lacks_validation and part == "whole"
+        self.origin = (os.path.abspath(index.source), name, part, part != "whole" and (holdout.share, holdout.seed))
 
     @functools.cached_property
     def hashes(self) -> Hashes:
-        """Of each image's content."""
+        """The hash of each image's content."""
         return image_hashes(self.index)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.labels_digest.encode() + self.hashes.tobytes()).hexdigest()
 
-    def as_trained_on(self) -> Split:
-        """Returns what weights have to remember of this data, so that no later hold-out has its images."""
-        return Split(self.hashes, self._held_hashes) if self._could_hold_out else Split()
+    def undivided_split(self) -> Split:
+        """Returns its images as trained on, if they have no validation split and none of them is held out."""
+        return Split(self.hashes) if self._is_unsplit_whole else Split()
 
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, position: int) -> tuple[Image.Image, Any]:
-        # The image first, since that checks the size that masks are made in.
-        return self.image(position), with_bitmaps(self.target(position))
+    def __getitem__(self, position: int) -> tuple[ImageFile, Any]:
+        position = range(len(self))[position]
+        return self.image_file(position), self.target(position)
+
+    def image_file(self, position: int) -> ImageFile:
+        return ImageFile(self.index.path(position), self.index.size(position))
 
     def target(self, position: int) -> Any:
         raise NotImplementedError
-
-    def image(self, position: int) -> Image.Image:
-        return read_image(self.index.path(position), self.index.size(position))
 
     def file_name(self, position: int) -> str:
         return str(self.index.path(position))
 
 
-def _read(layout: Layout, name: str, wanted: Wanted, tells_repairs: bool) -> Index:
+def _read(layout: Layout, name: str, wanted: Wanted, logs_repairs: bool) -> Index:
     index, findings = read_split(layout, name, wanted)
-    if not tells_repairs:
+    if not logs_repairs:
         findings.repairs.clear()
     findings.announce()
     assert index is not None

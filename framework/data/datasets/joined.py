@@ -1,4 +1,4 @@
-"""Registered datasets, end to end, under one list of classes."""
+"""Registered datasets, joined end to end under one list of classes."""
 
 import bisect
 import functools
@@ -6,127 +6,88 @@ import hashlib
 import itertools
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from torch import Tensor
 
 from framework.annotations.content import Hashes, file_hashes
-from framework.annotations.ground_truth import CHECKED_LABELS, Truth
 from framework.annotations.holdout import Split
-from framework.annotations.image_files import Size
 from framework.annotations.index import Index
-from framework.annotations.packs import Member
+from framework.data.datasets.holdout import HoldOut
 from framework.data.datasets.indexed import IndexedDataset
+from framework.data.images.image_file import as_image_file
+from framework.data.transforms.outlines import with_bitmaps
 from framework.errors import UserError
-from framework.tasks.detection.dataset import DetectionDataset
-from framework.tasks.vocabulary import Vocabulary
+from framework.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class Part:
-    """One registered dataset. `relabel` has the joined label of each of its own, or is None where they are the same."""
+    """One entry of DATASETS.TRAIN or DATASETS.TEST.
+
+    Attributes:
+        samples: the registered dataset.
+        label_map: the joined label of each of its own, or None where they are the same.
+        nested: the datasets that it was given to wrap.
+        holdouts: those that it, and they, were given.
+        origin: tells it from other datasets, whatever its content. It names the image cache.
+    """
 
     name: str
     samples: Any
-    relabel: NDArray[np.int64] | None = None
+    label_map: Tensor | None = None
+    nested: Sequence[Any] = ()
+    holdouts: Sequence[HoldOut] = ()
+    origin: object = None
 
-    @functools.cached_property
-    def is_its_files(self) -> bool:
-        """Whether a sample is just an index's file and target. A subclass may load it in its own way."""
-        kind = type(self.samples)
-        return all(getattr(kind, name, None) is getattr(IndexedDataset, name) for name in ("__getitem__", "image"))
+    @property
+    def indexed(self) -> list[IndexedDataset]:
+        """The datasets in it that have an index."""
+        return [each for each in (self.samples, *self.nested) if isinstance(each, IndexedDataset)]
 
-    def file_name(self, position: int) -> str | None:
-        """Returns the sample's file, where its dataset can tell."""
-        if hasattr(self.samples, "file_name"):
-            return str(self.samples.file_name(position))
-        # torchvision's ImageFolder and its kin keep (path, label) pairs here.
-        if hasattr(self.samples, "imgs") and hasattr(self.samples, "samples"):
-            return str(self.samples.samples[position][0])
-        return None
-
-    def hash_files(self) -> str:
-        """Returns a digest of the content of the samples' files, or "" if the dataset names none."""
-        if not (first := self.file_name(0)):
-            return ""
-        paths = [os.path.abspath(self.file_name(position) or "") for position in range(len(self.samples))]
-        return hashlib.sha256(file_hashes(paths, first).tobytes()).hexdigest()
-
-    def labels(self, own: Any) -> Any:
-        if self.relabel is None:
-            return own
-        own = np.asarray(own)
-        if own.size and not (own.dtype.kind in "iu" and 0 <= own.min() <= own.max() < len(self.relabel)):
-            raise UserError(f"it has the label {own.tolist()}, not an integer from 0 to {len(self.relabel) - 1}.")
-        return self.relabel[own.astype(np.int64)]
-
-    def relabelled(self, sample: Any) -> Any:
-        if self.relabel is None or not isinstance(sample, tuple | list) or len(sample) != 2:
-            return sample
-        image, target = sample
-        if isinstance(target, Mapping):
-            return image, {key: self.labels(value) if key == "labels" else value for key, value in target.items()}
-        return image, operator.index(self.labels(target))
+    def fingerprint(self) -> str:
+        """Returns the datasets' own fingerprints, or else digests of their files. It is empty if they have neither."""
+        return "".join(getattr(each, "fingerprint", "") or _hash_files(each) for each in (self.samples, *self.nested))
 
 
 class Dataset:
-    def __init__(self, parts: Sequence[Part], vocabulary: Vocabulary, earlier: Split | None = None) -> None:
-        self.earlier = earlier or Split()
-        self.parts, self.vocabulary, self.classes = parts, vocabulary, vocabulary.classes
+    """Joins the parts of a training set, or holds the one part of a test set.
+
+    Attributes:
+        task: the run's task, with this dataset's vocabulary.
+        earlier: the split that its hold-out was drawn under.
+    """
+
+    def __init__(self, parts: Sequence[Part], task: Task, earlier: Split | None = None) -> None:
+        self.parts, self.task, self.earlier = parts, task, earlier or Split()
+        self.vocabulary, self.classes = task.vocabulary, task.classes
         self._starts = [0, *itertools.accumulate(len(part.samples) for part in parts)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Any:
-        part, position = self._find(index)
-        return part.relabelled(part.samples[position])
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        """Returns a sample to look at, before any transform: its file is decoded, and its masks are rasterised."""
+        part, position = self.locate(index)
+        image, target = part.samples[position]
+        image = file.open() if (file := as_image_file(image)) else image
+        return image, with_bitmaps(target if part.label_map is None else self.task.relabel(target, part.label_map))
 
-    def file(self, index: int) -> tuple[Path | Member, Size | None] | None:
-        """The sample's image and the size that is recorded for it, where its dataset has an index."""
-        part, position = self._find(index)
-        if not part.is_its_files:
-            return None
-        return part.samples.index.path(position), part.samples.index.size(position)
-
-    def target(self, index: int) -> Any:
-        """Of a sample that has a `file`, without reading that."""
-        part, position = self._find(index)
-        return part.relabelled((None, part.samples.target(position)))[1]
-
-    def truth(self, index: int) -> Truth | None:
-        """For scoring, where the dataset has an index: with the crowd regions, areas and ids that training omits."""
-        part, position = self._find(index)
-        if not isinstance(part.samples, DetectionDataset):
-            return None
-        truth = part.relabelled((None, part.samples.truth.of_image(position)))[1]
-        return truth | {key: part.labels(truth[key]) for key in CHECKED_LABELS if key in truth}
-
-    def per_object_fields(self, index: int) -> Sequence[str]:
-        """Returns the sample's further fields that have an entry for each box."""
-        fields = getattr(self._find(index)[0].samples, "per_object_fields", ())
-        return [fields] if isinstance(fields, str) else fields
+    def locate(self, index: int) -> tuple[Part, int]:
+        """Returns the part that holds a sample, and the sample's position in it."""
+        index = range(len(self))[index]
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self.parts[number], index - self._starts[number]
 
     def describe(self, index: int) -> str:
-        """For messages: the sample's file, where its dataset can tell."""
-        part, position = self._find(index)
-        return part.file_name(position) or f"sample {position} of the dataset {part.name!r}"
-
-    @property
-    def indexes(self) -> list[Index]:
-        """Of the parts that have one."""
-        return [part.samples.index for part in self.parts if isinstance(part.samples, IndexedDataset)]
-
-    def aspect_groups(self) -> NDArray[np.int64]:
-        """For each sample, 1 if it is taller than wide, 0 if not, and 2 if its dataset does not tell."""
-        return np.array([operator.gt(*size) if size else 2 for size in self.sizes()], dtype=np.int64)
+        """Names a sample for a message: by its file, where its dataset can tell."""
+        part, position = self.locate(index)
+        return _file_name(part.samples, position) or f"sample {position} of the dataset {part.name!r}"
 
     def sizes(self) -> list[tuple[int, ...] | None]:
-        """Each sample's height and width, or None if its dataset does not tell."""
+        """Returns each sample's height and width, or None where its dataset does not tell."""
         return [
             tuple(map(int, part.samples.size_of(position))) if hasattr(part.samples, "size_of") else None
             for part in self.parts
@@ -134,34 +95,39 @@ class Dataset:
         ]
 
     def image_labels(self) -> list[list[int]]:
-        """The labels in each sample, without loading it."""
+        """Returns the labels in each sample, without loading it."""
+        labels = []
         for part in self.parts:
             if not hasattr(part.samples, "labels_of"):
                 raise UserError(
                     f"DATALOADER.REPEAT_THRESHOLD needs the labels in each image, but the dataset {part.name!r} has "
                     "no method `labels_of(index)`."
                 )
-        return [
-            list(map(int, part.labels(part.samples.labels_of(position))))
-            for part in self.parts
-            for position in range(len(part.samples))
-        ]
+            joined = int if part.label_map is None else part.label_map.tolist().__getitem__
+            labels += [list(map(joined, part.samples.labels_of(position))) for position in range(len(part.samples))]
+        return labels
+
+    @property
+    def indexes(self) -> list[Index]:
+        """The annotation indexes of the parts that have one."""
+        return [each.index for part in self.parts for each in part.indexed]
 
     @property
     def hashes(self) -> list[Hashes]:
-        """Of the images of each of `indexes`."""
-        return [part.samples.hashes for part in self.parts if isinstance(part.samples, IndexedDataset)]
+        """The hashes of the images of each of `indexes`."""
+        return [each.hashes for part in self.parts for each in part.indexed]
 
     @property
     def split(self) -> Split:
-        """Which images weights have been trained on and validated on, once they are trained on this."""
-        own = (part.samples.as_trained_on() for part in self.parts if isinstance(part.samples, IndexedDataset))
-        return functools.reduce(operator.or_, own, self.earlier | Split())
+        """The images that weights have been trained on and validated on, once they are trained on this."""
+        splits = [each.drawn for part in self.parts for each in part.holdouts]
+        splits += [each.undivided_split() for part in self.parts for each in part.indexed]
+        return functools.reduce(operator.or_, splits, self.earlier | Split())
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Changes with the classes, a part's length or files, or the `fingerprint` that a part may have."""
-        return self._digest([getattr(part.samples, "fingerprint", "") or part.hash_files() for part in self.parts])
+        """A digest that changes with the classes, and with a part's length, files or own `fingerprint`."""
+        return self._digest([part.fingerprint() for part in self.parts])
 
     @property
     def fingerprint_of_format_1(self) -> str:
@@ -175,7 +141,19 @@ class Dataset:
         facts = [self.classes, *zip((len(part.samples) for part in self.parts), of_parts, strict=True)]
         return hashlib.sha256(ascii(facts + self.vocabulary.keypoints).encode()).hexdigest()
 
-    def _find(self, index: int) -> tuple[Part, int]:
-        index = range(len(self))[index]
-        number = bisect.bisect_right(self._starts, index) - 1
-        return self.parts[number], index - self._starts[number]
+
+def _file_name(samples: Any, position: int) -> str | None:
+    if hasattr(samples, "file_name"):
+        return str(samples.file_name(position))
+    # torchvision's ImageFolder and its kin keep (path, label) pairs here.
+    if hasattr(samples, "imgs") and hasattr(samples, "samples"):
+        return str(samples.samples[position][0])
+    return None
+
+
+def _hash_files(samples: Any) -> str:
+    """Returns a digest of the content of a dataset's files, or "" if it names none."""
+    if not (first := _file_name(samples, 0)):
+        return ""
+    paths = [os.path.abspath(_file_name(samples, position) or "") for position in range(len(samples))]
+    return hashlib.sha256(file_hashes(paths, first).tobytes()).hexdigest()

@@ -1,7 +1,7 @@
 """A dataset of coloured shapes that are drawn as they are asked for."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -9,17 +9,19 @@ from PIL import Image
 
 from framework.data.datasets.generated import SHAPES, draw_scene
 from framework.errors import UserError
-from framework.registry import DATASETS
+from framework.registry import DATASETS, Supplied
+from framework.tasks.task import Task
 
 _LENGTHS = {"train": 512, "val": 96, "test": 96}
 _SMALLEST_SIDE = 8
 
 
-@DATASETS.register("shapes", _supplied=("detects", "with_masks", "with_keypoints"))
+@DATASETS.register("shapes", recognises=lambda root, layout: False)
 class Shapes:
     """Generated discs, squares, triangles and crosses, to try a model with no data. `--data` takes its place.
 
-    A classifier's image has one of them, and a detector's up to three. Keypoints lie on a ring in the box.
+    An image has one of them and its label or, for a task with `fields`, up to three and a dict of those.
+    Keypoints lie on a ring in the box.
     """
 
     classes = SHAPES
@@ -29,16 +31,13 @@ class Shapes:
         split: str = "train",
         size: tuple[int, int] = (96, 128),
         keypoints: int = 4,
-        detects: bool = False,
-        with_masks: bool = False,
-        with_keypoints: bool = False,
+        task: Annotated[Task | None, Supplied()] = None,
     ) -> None:
         if split not in _LENGTHS or min(size) < _SMALLEST_SIDE:
             raise UserError(f"shapes has the splits {', '.join(_LENGTHS)}, with sides from {_SMALLEST_SIDE} pixels.")
         self.fingerprint = f"{split} {size}"
         self.keypoint_names = [f"point {number}" for number in range(keypoints)]
-        self._split, self._size, self._detects = split, size, detects
-        self._parts = ["boxes", "labels", *["masks"] * with_masks, *["keypoints"] * with_keypoints]
+        self._split, self._size, self._fields = split, size, list(task.fields if task else ())
 
     def __len__(self) -> int:
         return _LENGTHS[self._split]
@@ -47,8 +46,8 @@ class Shapes:
         return self._size
 
     def __getitem__(self, index: int) -> tuple[Image.Image, Any]:
-        image, shapes = draw_scene(self._split, range(len(self))[index], self._size, self._detects)
-        if not self._detects:
+        image, shapes = draw_scene(self._split, range(len(self))[index], self._size, several=bool(self._fields))
+        if not self._fields:
             return image, shapes[0].label
         columns = {
             "boxes": [[each.x, each.y, each.x + each.side, each.y + each.side] for each in shapes],
@@ -56,7 +55,7 @@ class Shapes:
             "masks": [np.array(each.mask) for each in shapes],
             "keypoints": [self._ring(each.x, each.y, each.side) for each in shapes],
         }
-        return image, {key: torch.from_numpy(np.array(columns[key])) for key in self._parts}
+        return image, {key: torch.from_numpy(np.array(columns[key])) for key in self._fields}
 
     def _ring(self, x: int, y: int, side: int) -> list[tuple[float, float, float]]:
         angles = [2 * math.pi * number / len(self.keypoint_names) for number in range(len(self.keypoint_names))]

@@ -1,9 +1,10 @@
-"""Decoded images in one memory-mapped file, which the processes of a host share.
+"""The image cache: decoded images in one memory-mapped file, which the processes of a host share.
 
 The file holds a digest of its sources, then each image's (height, width, channels) as int32, and then the pixels. An
 image that is not in it has a shape of zeros, and is read from its own file, with whatever error that gives.
 """
 
+import hashlib
 import mmap
 import os
 from collections.abc import Sequence
@@ -15,7 +16,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.tasks.collate import new_tensor
+from framework.annotations.packs import Member
+from framework.data.images.decoder import Decoder
+from framework.data.images.image_file import ImageFile
+from framework.runtime.shared_memory import new_tensor
 
 FORMAT = 1
 DIGEST_BYTES = 32
@@ -30,31 +34,45 @@ def read_shapes(content: Any, images: int) -> NDArray[np.int64]:
     return np.frombuffer(content, SHAPE_TYPE, 3 * images, DIGEST_BYTES).reshape(-1, 3).astype(np.int64)
 
 
-class ImageCache:
-    """Raises an OSError or a ValueError unless `file` is whole, and was made from the sources that have `digest`."""
+def key_of(file: ImageFile | None) -> int:
+    """Returns the number by which the cache knows a file. A dataset may give it at any index."""
+    name = file and (file.path.content_hash if isinstance(file.path, Member) else str(file.path), file.size)
+    return int.from_bytes(hashlib.blake2b(ascii(name).encode(), digest_size=8).digest(), signed=True)
 
-    def __init__(self, file: Path, digest: bytes, images: int) -> None:
-        self._arguments = file, digest, images
+
+class ImageCache:
+    """Maps a cache's file. It raises an OSError or a ValueError unless that is intact, and has this `digest`.
+
+    Args:
+        keys: `key_of` each of the dataset's images.
+        decoder: the one whose results it holds.
+    """
+
+    def __init__(self, file: Path, digest: bytes, keys: NDArray[np.int64], decoder: Decoder) -> None:
+        self._arguments, self.decoder = (file, digest, keys, decoder), decoder
         with file.open("rb") as opened:
             content = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-        self._bytes, self._shapes = np.frombuffer(content, np.uint8), read_shapes(content, images)
-        self._starts = pixels_start(images) + np.append(0, self._shapes.prod(1).cumsum())
+        self._bytes, self._shapes = np.frombuffer(content, np.uint8), read_shapes(content, len(keys))
+        self._starts = pixels_start(len(keys)) + np.append(0, self._shapes.prod(1).cumsum())
+        self._keys, self._indices = np.unique(keys, return_index=True)
         if content[:DIGEST_BYTES] != digest or self._starts[-1] != len(content):
             raise ValueError(f"{file} has changed while it was in use. Start the run again.")
         if os.access(file, os.W_OK):
             os.utime(file)  # one that is in use is not dropped
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker that is not forked maps the file for itself."""
+        """Has a worker that is not forked map the file for itself."""
         return ImageCache, self._arguments
 
-    def image(self, index: int) -> Tensor | None:
-        """uint8 (C, H, W), and a copy, since a transform may work in place."""
-        pixels = self._pixels(index)
-        return torch.from_numpy(pixels.copy()).permute(2, 0, 1) if pixels.size else None
+    def image(self, file: ImageFile) -> Tensor | None:
+        """Returns uint8 (C, H, W), or None if it is not here. It is a copy, since a transform may work in place."""
+        key = key_of(file)
+        place = min(int(self._keys.searchsorted(key)), len(self._keys) - 1)
+        pixels = self._pixels(self._indices[place])
+        return torch.from_numpy(pixels.copy()).permute(2, 0, 1) if self._keys[place] == key and pixels.size else None
 
     def batch(self, indices: Sequence[int]) -> Tensor | None:
-        """uint8 (N, C, H, W), if they are all here and of one size."""
+        """Returns some of the dataset's images as uint8 (N, C, H, W), if they are all here and of one size."""
         shapes = self._shapes[indices]
         if not shapes.all() or (shapes != shapes[0]).any():
             return None

@@ -1,6 +1,7 @@
 """Finding a dataset's image cache, and building it if it is missing or out of date."""
 
 import hashlib
+import itertools
 import math
 import os
 import shutil
@@ -8,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import PIL
@@ -23,9 +23,13 @@ from framework.data.datasets.joined import Dataset
 from framework.data.images import cache as image_cache
 from framework.data.images.cache import ImageCache
 from framework.data.images.decoder import Decoder
+from framework.data.images.image_file import ImageFile
+from framework.data.images.listing import Files, list_files
 from framework.data.loader.packing import unpack_targets
 from framework.data.loader.workers import Workers
+from framework.data.mapper import Mapper
 from framework.data.sampler import BatchPlan, evaluation_plans
+from framework.data.shortcuts import offers
 from framework.distributed.cores import usable_cores
 from framework.errors import UserError
 from framework.io.files import atomic_write, partial_path
@@ -40,12 +44,69 @@ _SAMPLED = 1000  # images, from which its size is estimated
 _POLL_SECONDS = 0.2
 
 
-def cache_if_it_fits(dataset: Dataset, decoder: Decoder, purpose: str, may_fork: bool) -> ImageCache | None:
-    """Returns the cache if it takes under a quarter of the free disk and can be written, and logs the outcome."""
-    file, sampled = _file_of(dataset, decoder), range(0, len(dataset), -(-len(dataset) // _SAMPLED))
-    needed = sum(_bytes_of(dataset, index, decoder) for index in sampled) * len(dataset) / len(sampled)
+_REMEDY = f"Name a folder on another disk in {CACHE_VARIABLE}, or set DATALOADER.CACHE false."
+
+
+def find_cache(dataset: Dataset, mapper: Mapper, purpose: str, is_required: bool, may_fork: bool) -> ImageCache | None:
+    """Returns the cache of a dataset's image files, or None if it has none.
+
+    Unless it `is_required`, it is used only if it takes under a quarter of the free disk, and can be written.
+    """
+    listed, is_whole = list_files(dataset, mapper, may_fork)
+    for part, own in zip(dataset.parts, listed, strict=True):
+        if is_required and not any(own) and not offers(part.samples, "get_batch", "__getitem__"):
+            logger.warning(f"DATALOADER.CACHE leaves out the dataset {part.name!r}, which loads its images itself.")
+    files, decoder = list(itertools.chain(*listed)), mapper.decoder if is_whole else mapper.shrinking_decoder
+    if not any(files):
+        return None
+    identity = image_cache.FORMAT, [part.origin for part in dataset.parts], decoder.describe()
+    source = _Source(files, decoder, cache_file("images", identity, ".pixels"), purpose)
+    return _open_or_build(source, may_fork) if is_required else _open_if_it_fits(source, may_fork)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """What a cache is made from, and its `file`. Called with a plan, it decodes those images for a worker."""
+
+    images: Files
+    decoder: Decoder
+    file: Path
+    purpose: str
+
+    def __call__(self, plan: BatchPlan) -> Batch:
+        """Returns each image, (H, W, C), among a batch's targets: those travel in one buffer whatever their sizes."""
+        return Batch(None, [self._decode(self.images[index]) for index in plan.indices], plan.size)
+
+    def _decode(self, image: ImageFile | None) -> torch.Tensor:
+        with suppress(UserError):
+            if image:
+                return self.decoder(image).permute(1, 2, 0)
+        return torch.empty(0, 0, 0, dtype=torch.uint8)
+
+    def count_bytes(self, images: Files) -> int:
+        """Returns how much these take decoded. Of a decoder that transforms them, it is an estimate."""
+        if self.decoder.fixed:
+            decoded = filter(None, (self._decode(image).numel() for image in filter(None, images)))
+            return next(decoded, 0) * sum(map(bool, images))
+        return sum(map(self._bytes_of, filter(None, images)))
+
+    def _bytes_of(self, file: ImageFile) -> int:
+        size, reduction = file.size, 1
+        if size is None or self.decoder.first:
+            try:
+                with opened(file.path) as image:
+                    size = shown_size(image, size, file.path)
+                    reduction = self.decoder.reduction(size) if image.format in ("JPEG", "MPO") else 1
+            except UserError:
+                return 0
+        return self.decoder.channels * math.prod(-(-side // reduction) for side in size)
+
+
+def _open_if_it_fits(source: _Source, may_fork: bool) -> ImageCache | None:
+    file, sampled = source.file, source.images[:: -(-len(source.images) // _SAMPLED)]
+    needed = source.count_bytes(sampled) * len(source.images) / len(sampled)
     free = shutil.disk_usage(next(filter(os.path.exists, file.absolute().parents))).free
-    size, is_off = f"{needed / 2**30:,.2f} GiB", f"The image cache is off for {purpose}"
+    size, is_off = f"{needed / 2**30:,.2f} GiB", f"The image cache is off for {source.purpose}"
     # One that is there already, or that another process is building, has had its room.
     if needed >= _DEFAULT_SHARE * free and not any(map(os.path.exists, (file, partial_path(file)))):
         logger.info(
@@ -54,56 +115,49 @@ def cache_if_it_fits(dataset: Dataset, decoder: Decoder, purpose: str, may_fork:
         )
         return None
     try:
-        cache = cache_of(dataset, decoder, purpose, may_fork)
+        cache = _open_or_build(source, may_fork)
     except UserError as error:
         logger.info(f"{is_off}. {error}")
         return None
-    logger.info(f"The image cache is on for {purpose}: {size} in {file.parent}. DATALOADER.CACHE false turns it off.")
+    logger.info(
+        f"The image cache is on for {source.purpose}: {size} in {file.parent}. DATALOADER.CACHE false turns it off."
+    )
     return cache
 
 
-def cache_of(dataset: Dataset, decoder: Decoder, purpose: str, may_fork: bool) -> ImageCache:
-    """One process builds it, on all the host's cores if it may fork, while the others wait."""
-    file, digest = _file_of(dataset, decoder), _digest(dataset)
+def _open_or_build(source: _Source, may_fork: bool) -> ImageCache:
+    """Returns the cache. One process builds it, on all the host's cores if it may fork, while the others wait."""
+    file, digest = source.file, _digest(source.images)
+    keys = np.fromiter(map(image_cache.key_of, source.images), np.int64)
     with suppress(OSError, ValueError):
-        return ImageCache(file, digest, len(dataset))
+        return ImageCache(file, digest, keys, source.decoder)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with _turn_to_build(file, len(dataset)):
+        with _turn_to_build(file, len(keys)):
             with suppress(FileNotFoundError, ValueError):
-                return ImageCache(file, digest, len(dataset))
-            _build(file, digest, dataset, decoder, purpose, may_fork)
-            return ImageCache(file, digest, len(dataset))
+                return ImageCache(file, digest, keys, source.decoder)
+            _build(source, digest, may_fork)
+            return ImageCache(file, digest, keys, source.decoder)
     except OSError as error:
         raise UserError(f"DATALOADER.CACHE: {file.parent}: {error.strerror}. {_REMEDY}") from None
 
 
-_REMEDY = f"Name a folder on another disk in {CACHE_VARIABLE}, or set DATALOADER.CACHE false."
-
-
-def _file_of(dataset: Dataset, decoder: Decoder) -> Path:
-    origins = [getattr(part.samples, "origin", part.name) for part in dataset.parts]
-    return cache_file("images", (image_cache.FORMAT, origins, decoder.describe()), ".pixels")
-
-
-def _digest(dataset: Dataset) -> bytes:
-    """Of all that the pixels depend on. A file's ctime gives away a copy that kept its size and its mtime."""
+def _digest(files: Files) -> bytes:
+    """Hashes all that the pixels depend on. A file's ctime gives away a copy that kept its size and its mtime."""
     digest = hashlib.sha256(ascii((PIL.__version__, torch.__version__, torchvision.__version__)).encode())
-    for index in range(len(dataset)):
-        source, stamp = dataset.file(index), None
-        if source and isinstance(source[0], Member):
-            digest.update(ascii((source[0].content_hash, source[1])).encode())
-            continue
-        path: Any = source and source[0]
-        with suppress(OSError):
-            stamp = source and ((status := os.stat(path)).st_size, status.st_mtime_ns, status.st_ctime_ns)
-        digest.update(ascii((source and (os.path.abspath(path), source[1]), stamp)).encode())
+    for file in files:
+        facts: object = image_cache.key_of(file)
+        if file and not isinstance(file.path, Member):
+            with suppress(OSError):
+                status = os.stat(file.path)
+                facts = os.path.abspath(file.path), file.size, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        digest.update(ascii(facts).encode())
     return digest.digest()
 
 
 @contextmanager
 def _turn_to_build(file: Path, images: int) -> Iterator[None]:
-    """A process that waits shows the builder's progress, since the builder may be a rank that prints nothing."""
+    """Holds the lock. A process that waits shows the builder's progress, since that may be a rank that prints none."""
     lock = FileLock(file.with_suffix(".lock"))
     with progress_bar(_LABEL, images, unit="image") as bar:
         while not lock.is_locked:
@@ -118,16 +172,13 @@ def _turn_to_build(file: Path, images: int) -> Iterator[None]:
         lock.release()
 
 
-def _build(file: Path, digest: bytes, dataset: Dataset, decoder: Decoder, purpose: str, may_fork: bool) -> None:
-    images = len(dataset)
+def _build(source: _Source, digest: bytes, may_fork: bool) -> None:
+    file, images, purpose = source.file, len(source.images), source.purpose
     # First, to make room. A run that has the old one mapped keeps it.
     for old in (file, partial_path(file)):
         old.unlink(missing_ok=True)
     drop_unused(file.parent)
-    needed, free = (
-        sum(_bytes_of(dataset, index, decoder) for index in range(images)),
-        shutil.disk_usage(file.parent).free,
-    )
+    needed, free = source.count_bytes(source.images), shutil.disk_usage(file.parent).free
     if needed + _SPARE_BYTES > free:
         raise UserError(
             f"DATALOADER.CACHE: the images of {purpose} take {needed / 2**30:,.1f} GiB, and 1 more is to stay "
@@ -135,7 +186,7 @@ def _build(file: Path, digest: bytes, dataset: Dataset, decoder: Decoder, purpos
         )
     logger.info(f"Decoding the {images:,} images of {purpose} into {file}, once: {needed / 2**20:,.0f} MiB.")
     plans = evaluation_plans([()] * images, max(1, _PIECE_BYTES * images // max(needed, _PIECE_BYTES)), 0)
-    workers = Workers(_Piece(dataset, decoder), min(usable_cores(), len(plans)) if may_fork else 0)
+    workers = Workers(source, min(usable_cores(), len(plans)) if may_fork else 0)
     with (
         closing(workers),
         atomic_write(file) as partial,
@@ -149,37 +200,3 @@ def _build(file: Path, digest: bytes, dataset: Dataset, decoder: Decoder, purpos
             output.seek(image_cache.pixels_start(plan.first))
             output.write(np.array([each.shape for each in pieces], image_cache.SHAPE_TYPE).tobytes())
             bar.update(plan.size)
-
-
-def _bytes_of(dataset: Dataset, index: int, decoder: Decoder) -> int:
-    if (source := dataset.file(index)) is None:
-        return 0
-    if decoder.fixed_size:
-        return decoder.channels * math.prod(decoder.fixed_size)
-    path, size = source
-    reduction = 1
-    if size is None or decoder.shrinker:
-        try:
-            with opened(path) as image:
-                size = shown_size(image, size, path)
-                reduction = decoder.reduction(size) if image.format in ("JPEG", "MPO") else 1
-        except UserError:
-            return 0
-    return decoder.channels * math.prod(-(-side // reduction) for side in size)
-
-
-@dataclass(frozen=True)
-class _Piece:
-    """Some images, each (H, W, C), as a batch's targets: those travel in one buffer whatever their sizes."""
-
-    dataset: Dataset
-    decoder: Decoder
-
-    def __call__(self, plan: BatchPlan) -> Batch:
-        return Batch(None, list(map(self._pixels, plan.indices)), plan.size)
-
-    def _pixels(self, index: int) -> torch.Tensor:
-        with suppress(UserError):
-            if source := self.dataset.file(index):
-                return self.decoder(*source).permute(1, 2, 0)
-        return torch.empty(0, 0, 0, dtype=torch.uint8)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +11,17 @@ from torch import Tensor
 from framework.data.sampler import BatchPlan
 from framework.errors import UserError
 from framework.runtime.log import logger
-from framework.structures import ImageBatch
+from framework.structures import ImageBatch, map_leaves
 
 BatchTransform = Callable[[Tensor, Tensor], Tensor]  # from images and their draws
 
 
 @dataclass(frozen=True, eq=False)
 class PixelFormat:
-    """`mean` and `std` are per channel, on the scale of 0 to 255. `source` names the images in a message."""
+    """Augments and normalises a batch's images on their device.
+
+    `mean` and `std` are per channel, on the scale of 0 to 255. `source` names the images in a message.
+    """
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -25,21 +29,24 @@ class PixelFormat:
     source: str
     transforms: Sequence[BatchTransform] = ()
 
-    def apply(self, images: Tensor | ImageBatch, draws: Sequence[Tensor] = ()) -> Tensor | ImageBatch:
+    def apply(self, images: Any, draws: Sequence[Tensor] = ()) -> Any:
         """Normalises uint8 images, after `transforms` if there are `draws`. Floats are taken as normalised already."""
         if isinstance(images, Tensor):
-            return self._scaled(self.augmented(images, draws)) if draws else self._normalised(images)
-        tensors = self._normalised(images.tensors)
+            return self._scale(self.augment(images, draws)) if draws else self._normalise(images)
+        if not isinstance(images, ImageBatch):  # views, or whatever a task's own `collate` nests them in
+            return map_leaves(Tensor | ImageBatch, lambda view: self.apply(view, draws), images)
+        tensors = self._normalise(images.tensors)
         for image, (height, width) in zip(tensors, images.sizes, strict=True):
             image[:, height:] = 0
             image[:, :, width:] = 0
         return ImageBatch(tensors, images.sizes)
 
     def draws(self, plan: BatchPlan) -> list[Tensor]:
+        """Returns the random numbers that each of `transforms` gets for a batch."""
         return [plan.draws("on device", number) for number in range(len(self.transforms))]
 
-    def augmented(self, images: Tensor, draws: Sequence[Tensor]) -> Tensor:
-        """Floats from 0 to 255."""
+    def augment(self, images: Tensor, draws: Sequence[Tensor]) -> Tensor:
+        """Applies `transforms`, and returns floats from 0 to 255."""
         if images.is_floating_point():
             raise UserError(f"INPUT.BATCH_TRANSFORMS take uint8 images, but those of {self.source} are floats.")
         images, count = self._floats(images), images.shape[:2]
@@ -51,16 +58,16 @@ class PixelFormat:
                 )
         return self._floats(images)
 
-    def _normalised(self, images: Tensor) -> Tensor:
+    def _normalise(self, images: Tensor) -> Tensor:
         if images.is_floating_point():
             _warn_once_of_floats(self)
             return self._floats(images)
-        return self._scaled(self._floats(images))
+        return self._scale(self._floats(images))
 
     def _floats(self, images: Tensor) -> Tensor:
         return torch.empty_like(images, dtype=torch.float32, memory_format=self.memory_format).copy_(images)
 
-    def _scaled(self, floats: Tensor) -> Tensor:
+    def _scale(self, floats: Tensor) -> Tensor:
         mean, std = _per_channel(self.mean, floats.device), _per_channel(self.std, floats.device)
         if floats.is_cpu and not floats.is_contiguous():
             # Against a whole row, the CPU's innermost loop is long enough for vector instructions.
@@ -78,5 +85,5 @@ def _warn_once_of_floats(pixel_format: PixelFormat) -> None:
 
 @functools.cache
 def _per_channel(values: tuple[float, ...], device: torch.device) -> Tensor:
-    """Cached, because making a tensor on a GPU waits for the copy."""
+    """Returns (C, 1, 1). It is cached, because making a tensor on a GPU waits for the copy."""
     return torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1)

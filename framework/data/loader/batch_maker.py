@@ -1,65 +1,76 @@
-"""Making the batch that a plan describes."""
+"""Making the batch that a plan describes: sample by sample, or by one of two shortcuts that skip the mapper."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.utils.data import get_worker_info
 
 from framework.annotations.image_files import DamagedImage
 from framework.data.datasets.joined import Dataset
-from framework.data.images.cache import ImageCache
+from framework.data.images.convert import size_of
+from framework.data.images.normalize import BatchTransform
+from framework.data.mapper import Mapper
 from framework.data.sampler import BatchPlan
-from framework.errors import UserError
+from framework.data.shortcuts import offers
+from framework.errors import UserError, some_of
+from framework.registry import BATCH_TRANSFORMS
 from framework.runtime.seeding import derive_seed, reseed
+from framework.runtime.shared_memory import new_tensor
 from framework.structures import Batch
-from framework.tasks.collate import Collate, Sample
+from framework.tasks.collate import Sample, ShapeMismatch
 
 _MOST_SUBSTITUTES = 30
+_SAMPLE_METHODS = ("before_transforms", "apply_transform", "after_transforms", "collate")
 
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """The result depends on the plan alone, whichever process makes it.
+    """Maps a plan's samples and collates them. The result depends on the plan alone, whichever process makes it.
 
-    With `substitutes`, another sample takes a damaged image's place, and the batch's `damaged` names it.
+    In `training`, another sample takes a damaged image's place, and the batch's `damaged` names that.
     """
 
     dataset: Dataset
-    make_sample: Callable[[Dataset, int], Sample]
-    collate: Collate
-    substitutes: bool = False
+    mapper: Mapper
+    training: bool = False
 
     def __call__(self, plan: BatchPlan) -> Batch:
         damaged: list[str] = []
         places = enumerate(plan.indices, plan.first)
-        indices, samples = zip(
-            *(self._whole((*plan.stream, place), index, damaged) for place, index in places), strict=True
-        )
-        images, targets = self.collate(
-            samples, lambda place: self.dataset.describe(indices[place]), len(self.dataset.classes)
-        )
+        loaded = [self._load_or_substitute((*plan.stream, place), index, damaged) for place, index in places]
+        try:
+            images, targets = self.mapper.task.collate([sample for _, sample in loaded], self.training)
+        except ShapeMismatch as error:
+            by_size = {size_of(image): index for index, (image, _) in reversed(loaded)}
+            named = (f"{self.dataset.describe(index)} has {size}" for size, index in by_size.items())
+            raise UserError(f"{error} As (height, width), {some_of(named, 2)}.") from None
         batch = Batch(images, targets, plan.size, plan.weight)
         batch.damaged = damaged
         return batch
 
-    def _whole(self, position: tuple[int | str, ...], index: int, damaged: list[str]) -> tuple[int, Sample]:
-        for attempt in range(_MOST_SUBSTITUTES * self.substitutes):
+    def _load_or_substitute(
+        self, position: tuple[int | str, ...], index: int, damaged: list[str]
+    ) -> tuple[int, Sample]:
+        for attempt in range(_MOST_SUBSTITUTES if self.training else 0):
             with suppress(DamagedImage):
-                return index, self._sample(position, index)
+                return index, self._load(position, index)
             damaged.append(self.dataset.describe(index))
             index = derive_seed(*position, "substitute", attempt) % len(self.dataset)
-        return index, self._sample(position, index)
+        return index, self._load(position, index)
 
-    def _sample(self, position: tuple[int | str, ...], index: int) -> Sample:
+    def _load(self, position: tuple[int | str, ...], index: int) -> Sample:
         reseed(*position)
         try:
-            return self.make_sample(self.dataset, index)
+            return self.mapper(self.dataset, index)
         except UserError as error:
             name = self.dataset.describe(index)
             if name in str(error):
                 raise
-            raise UserError(f"{name}: {error}") from None
+            raise (DamagedImage if isinstance(error, DamagedImage) else UserError)(f"{name}: {error}") from None
         except StopIteration as error:  # let through, it would pass for the end of the data
             raise RuntimeError(f"Loading {self.dataset.describe(index)} raised StopIteration.") from error
         except Exception as error:
@@ -68,14 +79,58 @@ class BatchMaker:
 
 
 @dataclass(frozen=True)
-class CachedBatches:
-    """For a classifier whose transforms are all done in its cache: the batch of `otherwise`, in one copy."""
+class CachedBatchMaker:
+    """Copies a batch straight from the image cache, where that holds the images after all their transforms."""
 
-    cache: ImageCache
-    otherwise: BatchMaker
+    fallback: BatchMaker
 
     def __call__(self, plan: BatchPlan) -> Batch:
-        if (images := self.cache.batch(plan.indices)) is None:
-            return self.otherwise(plan)
-        labels = torch.tensor(list(map(self.otherwise.dataset.target, plan.indices)))
-        return Batch(images, labels, plan.size, plan.weight)
+        dataset, cache = self.fallback.dataset, self.fallback.mapper.cache
+        if cache is None or (images := cache.batch(plan.indices)) is None:
+            return self.fallback(plan)
+        targets = torch.tensor(list(map(dataset.parts[0].samples.target, plan.indices)))
+        return Batch(images, targets, plan.size, plan.weight)
+
+
+@dataclass(frozen=True)
+class SlicingBatchMaker:
+    """Takes a batch from a dataset in memory, and augments all its images at once.
+
+    A sample's augmentation depends on its place in the run alone, as it does in BatchMaker.
+    """
+
+    get_batch: Callable[[list[int]], tuple[Any, Any]]
+    transforms: Sequence[BatchTransform]
+
+    def __call__(self, plan: BatchPlan) -> Batch:
+        images, targets = self.get_batch(plan.indices)
+        for number, transform in enumerate(self.transforms):
+            images = transform(images, plan.draws("batched", number))
+        if get_worker_info():
+            images = new_tensor(*images.shape).copy_(images)
+        return Batch(images, targets, plan.size, plan.weight)
+
+
+def choose_batch_maker(dataset: Dataset, mapper: Mapper, training: bool) -> Callable[[BatchPlan], Batch]:
+    """Returns the fastest maker that the task, the dataset and the transforms allow."""
+    general, (part, *others) = BatchMaker(dataset, mapper, training), dataset.parts
+    if others or part.label_map is not None or not offers(mapper.task, "allows_shortcuts", *_SAMPLE_METHODS):
+        return general
+    if offers(part.samples, "get_batch", "__getitem__"):
+        batched = list(map(_batched_form, mapper.transforms))
+        if all(batched) and part.samples.get_batch([0])[0].shape[1] == mapper.decoder.channels:
+            return SlicingBatchMaker(part.samples.get_batch, batched)
+    is_all_cached = mapper.cache and len(mapper.cache.decoder.fixed) == len(mapper.transforms)
+    if is_all_cached and offers(part.samples, "image_file", "__getitem__") and hasattr(part.samples, "target"):
+        return CachedBatchMaker(general)
+    return general
+
+
+def _batched_form(transform: Any) -> Any:
+    """Returns the batch transform that does the same to the images, or None if there is none."""
+    name = transform.options["batched"]
+    if not name or transform.arguments.get("mirrored_labels"):  # a batch transform leaves the labels
+        return None
+    entry = BATCH_TRANSFORMS.entries(only_built_in=True).get(name) or BATCH_TRANSFORMS.entries()[name]
+    own = {key: value for key, value in transform.arguments.items() if key not in ("mirrored_labels", "task")}
+    return functools.partial(entry.target, **own)

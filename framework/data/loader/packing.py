@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.structures import Batch, map_leaves, rounded_up
+from framework.structures import Batch, map_leaves, round_up
 
 _ALIGNMENT = 64  # bytes: enough for every type, and for vector loads
 
@@ -76,7 +76,7 @@ class _Planner:
     def _slot(self, tensor: Tensor) -> _Slot:
         slot = _Slot(self.size, tuple(tensor.shape), tensor.dtype)
         self.contents.append((slot, tensor))
-        self.size += rounded_up(tensor.nbytes, _ALIGNMENT)
+        self.size += round_up(tensor.nbytes, _ALIGNMENT)
         return slot
 
     def _mask_slots(self, masks: Tensor) -> _MaskSlots:

@@ -12,7 +12,8 @@ from framework.data.loader.loaders import EvaluationLoader, TrainingLoader
 from framework.data.loader.packing import Packed, pack, unpack, unpack_targets
 from framework.data.loader.read_ahead import ReadAhead
 from framework.errors import UserError
-from framework.structures import Batch, ImageBatch, map_tensors
+from framework.structures import Batch, map_tensors
+from framework.tasks.collate import count_images
 
 
 class Prefetcher:
@@ -143,4 +144,4 @@ def _as_batch(batch: Any) -> Batch:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         raise UserError(f"A batch is a pair (images, targets), but the iterator gave a {type(batch).__name__}.")
     images, targets = batch
-    return Batch(images, targets, len(images.tensors if isinstance(images, ImageBatch) else images))
+    return Batch(images, targets, count_images(images))

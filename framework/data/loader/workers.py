@@ -13,9 +13,9 @@ from framework.data.loader.packing import pack
 from framework.data.sampler import BatchPlan
 from framework.errors import UserError
 from framework.runtime.seeding import preserve_random_state
+from framework.runtime.shared_memory import new_tensor
 from framework.runtime.signals import shield_workers
 from framework.structures import Batch
-from framework.tasks.collate import new_tensor
 
 _Result = Batch | UserError
 
@@ -46,7 +46,7 @@ def _as_it_is(batch: object) -> object:
 
 
 class Workers:
-    """`count` processes that last until `close`. With none, batches are made on the caller's thread.
+    """Makes batches in `count` processes that last until `close`. With none, batches are made on the caller's thread.
 
     `is_exact` says that `make` uses neither the global generators nor floats.
     """
@@ -91,13 +91,13 @@ class Workers:
         self._loader = self._shut_down = None
 
     def _received(self, result: _Result) -> Batch:
-        """A method, so that the workers last while anything iterates over their batches."""
+        """Raises a worker's error. It is a method, so that the workers last while anything iterates over their batches."""
         if isinstance(result, UserError):
             raise result
         return result
 
     def _make_as_a_worker(self, plan: BatchPlan) -> Batch:
-        """A worker has one thread, and a sum of floats depends on how many share it."""
+        """Makes a batch on one thread, as a worker does: a sum of floats depends on how many share it."""
         with preserve_random_state(), ExitStack() as undo:
             if (threads := torch.get_num_threads()) > 1:
                 undo.callback(torch.set_num_threads, threads)

@@ -16,7 +16,7 @@ from framework.errors import UserError
 from framework.registry import BATCH_TRANSFORMS
 
 
-@BATCH_TRANSFORMS.register("flip")
+@BATCH_TRANSFORMS.register("flip", mirrors=True)
 def flip(images: Tensor, draws: Tensor, p: float = 0.5) -> Tensor:
     """Mirrors left and right with the probability `p`."""
     return torch.where(_each(draws[:, 0] < p), images.flip(-1), images)
@@ -96,7 +96,7 @@ def _each(values: Tensor) -> Tensor:
 
 
 def _centres(count: int, images: Tensor) -> Tensor:
-    """Of the pixels along a side of length 1."""
+    """Returns the centres of the pixels along a side of length 1."""
     return (torch.arange(count, device=images.device) + 0.5) / count
 
 

@@ -1,7 +1,7 @@
-"""The built-in transforms. Each takes an image's boxes, masks and keypoints along, and serves for a classifier too."""
+"""The transforms that serve every task. Each takes the `tv_tensors` of a target along with its image."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -10,32 +10,48 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 from framework.annotations.tones import GREY
+from framework.data.images.convert import size_of
 from framework.data.transforms.outlines import Outlines
 from framework.errors import UserError
-from framework.registry import TRANSFORMS
+from framework.registry import TRANSFORMS, Supplied
+from framework.structures import find_leaves, map_leaves
 from framework.tasks.collate import Sample
+from framework.tasks.task import Task
 
 _MAX_SHIFT = 1024
+SPATIAL = tv_tensors.TVTensor | Outlines  # the parts of a target that follow the image
 
 
-@TRANSFORMS.register("resize", _size="fixed", _outlines=True)
+def resize_resolution(size: tuple[int, int], input_size: list[int]) -> float:
+    """Returns how many pixels of an image of `size` go to one of the resized image's, along a side, at the least."""
+    return min(side / wanted for side, wanted in zip(size, height_and_width(input_size), strict=True))
+
+
+@TRANSFORMS.register(
+    "resize", output_size="fixed", moves_outlines=True, deterministic=True, spare_resolution=resize_resolution
+)
 def resize(sample: Sample, input_size: list[int]) -> Sample:
     """Resizes to exactly INPUT.SIZE, a height and a width; one number gives a square."""
-    return _resized(sample, *height_and_width(input_size))
+    return resize_sample(sample, *height_and_width(input_size))
 
 
-@TRANSFORMS.register("resize_short_side", _outlines=True)
+@TRANSFORMS.register("resize_short_side", moves_outlines=True)
 def resize_short_side(sample: Sample, short_sides: list[int], longest_side: int) -> Sample:
     """Scales the short side to one of INPUT.MIN_SIZE_*, or less where the long one would pass INPUT.MAX_SIZE_*."""
     if not short_sides or min(*short_sides, longest_side) < 1:
         raise UserError(f"resize_short_side needs sizes above 0, not {short_sides} and {longest_side}.")
-    size = sample[0].shape[-2:]
+    size = size_of(sample[0])
     short_side = short_sides[int(torch.randint(len(short_sides), ()))]
-    return _scaled(sample, min(short_side / min(size), longest_side / max(size)))
+    return scale_sample(sample, min(short_side / min(size), longest_side / max(size)))
 
 
-@TRANSFORMS.register("flip", _size="same", _outlines=True)
-def flip(sample: Sample, p: float = 0.5, mirrored_labels: Mapping[int, int] | None = None) -> Sample:
+@TRANSFORMS.register("flip", output_size="same", moves_outlines=True, mirrors=True, batched="flip")
+def flip(
+    sample: Sample,
+    p: float = 0.5,
+    mirrored_labels: Mapping[int, int] | None = None,
+    task: Annotated[Task | None, Supplied()] = None,
+) -> Sample:
     """Mirrors left and right with the probability `p`. Left and right keypoints, and classes, change places."""
 
     def mirrored(part: Tensor) -> Tensor:
@@ -46,31 +62,30 @@ def flip(sample: Sample, p: float = 0.5, mirrored_labels: Mapping[int, int] | No
 
     if torch.rand(()) >= p:
         return sample
-    image, target = _moved(sample, mirrored, Outlines.flip)
-    if not mirrored_labels:
+    image, target = _move(sample, mirrored, Outlines.flip)
+    if not (mirrored_labels and task):
         return image, target
-    labels = torch.as_tensor(target["labels"] if isinstance(target, dict) else target)
-    labels = labels.clone().apply_(lambda label: mirrored_labels.get(label, label))
-    return image, target | {"labels": labels} if isinstance(target, dict) else labels.tolist()
+    label_map = torch.tensor([mirrored_labels.get(label, label) for label in range(len(task.classes))])
+    return image, task.relabel(target, label_map)
 
 
-@TRANSFORMS.register("crop", _outlines=True)
+@TRANSFORMS.register("crop", moves_outlines=True)
 def crop(sample: Sample, min_fraction: float = 0.7, p: float = 1.0) -> Sample:
     """Cuts out a random part with the probability `p`. Each side keeps from `min_fraction` to all of its length."""
     if not 0 < min_fraction <= 1:
         raise UserError(f"crop's min_fraction is above 0 and at most 1, not {min_fraction}.")
     if torch.rand(()) >= p:
         return sample
-    height, width = (max(1, round(side * _uniform(min_fraction, 1))) for side in sample[0].shape[-2:])
-    return _cropped(sample, height, width)
+    height, width = (max(1, round(side * _uniform(min_fraction, 1))) for side in size_of(sample[0]))
+    return _crop_at_random(sample, height, width)
 
 
-@TRANSFORMS.register("shift", _size="same", _outlines=True)
+@TRANSFORMS.register("shift", output_size="same", moves_outlines=True, batched="shift")
 def shift(sample: Sample, pixels: int = 4) -> Sample:
     """Moves the image by up to `pixels` each way, and fills the gap with black."""
-    height, width = sample[0].shape[-2:]
+    height, width = size_of(sample[0])
     shift_choices(pixels)
-    return _cropped(_padded(sample, [pixels] * 4), height, width)
+    return _crop_at_random(pad_sample(sample, [pixels] * 4), height, width)
 
 
 def shift_choices(pixels: int) -> int:
@@ -79,20 +94,20 @@ def shift_choices(pixels: int) -> int:
     return 2 * pixels + 1
 
 
-@TRANSFORMS.register("large_scale_jitter", _size="fixed", _outlines=True)
+@TRANSFORMS.register("large_scale_jitter", output_size="fixed", moves_outlines=True)
 def large_scale_jitter(sample: Sample, input_size: list[int], min_scale: float = 0.1, max_scale: float = 2.0) -> Sample:
     """Fits the image into INPUT.SIZE times a random scale, and then crops it, or pads it with grey, to INPUT.SIZE."""
     if not 0 < min_scale <= max_scale:
         raise UserError(f"large_scale_jitter needs 0 < min_scale <= max_scale, not {min_scale} and {max_scale}.")
     height, width = height_and_width(input_size)
-    fit = min(height / sample[0].shape[-2], width / sample[0].shape[-1])
-    sample = _scaled(sample, fit * _uniform(min_scale, max_scale))
-    sample = _cropped(sample, min(height, sample[0].shape[-2]), min(width, sample[0].shape[-1]))
-    padding = [0, 0, width - sample[0].shape[-1], height - sample[0].shape[-2]]
-    return _padded(sample, padding, 0 if sample[0].is_floating_point() else GREY)
+    fit = min(height / size_of(sample[0])[0], width / size_of(sample[0])[1])
+    sample = scale_sample(sample, fit * _uniform(min_scale, max_scale))
+    sample = _crop_at_random(sample, min(height, size_of(sample[0])[0]), min(width, size_of(sample[0])[1]))
+    padding = [0, 0, width - size_of(sample[0])[1], height - size_of(sample[0])[0]]
+    return pad_sample(sample, padding, GREY)
 
 
-@TRANSFORMS.register("color_jitter", _size="same", _outlines=True)
+@TRANSFORMS.register("color_jitter", output_size="same", moves_outlines=True)
 def color_jitter(brightness: float = 0.2, contrast: float = 0.2, saturation: float = 0.2, hue: float = 0.0) -> Any:
     """Changes brightness, contrast, saturation and hue at random, each by up to that share."""
     try:
@@ -111,48 +126,51 @@ def _uniform(low: float, high: float) -> float:
     return low + (high - low) * float(torch.rand(()))
 
 
-def _moved(sample: Sample, move: Callable[[Tensor], Tensor], move_outlines: Callable[[Outlines], Outlines]) -> Sample:
-    def moved(part: Any) -> Any:
-        if isinstance(part, Outlines):
-            return move_outlines(part)
-        return move(part) if isinstance(part, tv_tensors.TVTensor) else part
-
+def _move(sample: Sample, move: Callable[[Tensor], Tensor], move_outlines: Callable[[Outlines], Outlines]) -> Sample:
+    """Applies one movement to the image or its views, and to all in the target that follows the image."""
     image, target = sample
-    return move(image), {key: moved(part) for key, part in target.items()} if isinstance(target, dict) else target
+    if find_leaves(SPATIAL, target):
+        target = map_leaves(SPATIAL, lambda part: (move_outlines if isinstance(part, Outlines) else move)(part), target)
+    return map_leaves(Tensor, move, image), target
 
 
-def _padded(sample: Sample, padding: list[int], fill: int = 0) -> Sample:
-    """`padding` is for the left, top, right and bottom. `fill` is for the image alone."""
-    image, (left, top, right, bottom) = sample[0], padding
-    return _moved(
+def pad_sample(sample: Sample, padding: list[int], fill: int = 0) -> Sample:
+    """Pads at the left, top, right and bottom. A uint8 image gets `fill`, and all else gets zeros."""
+    (height, width), (left, top, right, bottom) = size_of(sample[0]), padding
+    filled = [id(view) for view in find_leaves(Tensor, sample[0]) if not view.is_floating_point()]
+    return _move(
         sample,
-        lambda part: functional.pad(part, padding, fill=fill if part is image else 0),
-        lambda masks: masks.crop(-top, -left, top + image.shape[-2] + bottom, left + image.shape[-1] + right),
+        lambda part: functional.pad(part, padding, fill=fill if id(part) in filled else 0),
+        lambda masks: masks.crop(-top, -left, top + height + bottom, left + width + right),
     )
 
 
-def _resized(sample: Sample, height: int, width: int) -> Sample:
+def resize_sample(sample: Sample, height: int, width: int) -> Sample:
     def resized(part: Tensor) -> Tensor:
         if isinstance(part, tv_tensors.Mask):
             # torchvision's own choice for masks, `nearest`, moves them by half a pixel against the image.
             exact = functional.InterpolationMode.NEAREST_EXACT
-            return tv_tensors.Mask(functional.resize_image(part.as_subclass(Tensor), [height, width], exact))
+            return tv_tensors.Mask(functional.resize_image(part.as_subclass(Tensor)[None], [height, width], exact)[0])
         return functional.resize(part, [height, width], antialias=True)
 
-    return _moved(sample, resized, lambda masks: masks.resize(height, width))
+    return _move(sample, resized, lambda masks: masks.resize(height, width))
 
 
-def _scaled(sample: Sample, scale: float) -> Sample:
-    return _resized(sample, *(max(1, round(side * scale)) for side in sample[0].shape[-2:]))
+def scale_sample(sample: Sample, scale: float) -> Sample:
+    return resize_sample(sample, *(max(1, round(side * scale)) for side in size_of(sample[0])))
 
 
-def _cropped(sample: Sample, height: int, width: int) -> Sample:
-    """At a random place. The box of an object that is cut shrinks to what is left of its mask."""
-    full_height, full_width = sample[0].shape[-2:]
+def _crop_at_random(sample: Sample, height: int, width: int) -> Sample:
+    full_height, full_width = size_of(sample[0])
     top, left = int(torch.randint(full_height - height + 1, ())), int(torch.randint(full_width - width + 1, ()))
+    return crop_sample(sample, top, left, height, width)
+
+
+def crop_sample(sample: Sample, top: int, left: int, height: int, width: int) -> Sample:
+    """Cuts out a rectangle. The box of an object that is cut shrinks to what is left of its mask."""
     window = top, left, height, width
-    image, target = _moved(sample, lambda part: functional.crop(part, *window), lambda masks: masks.crop(*window))
-    if isinstance(target, dict) and "masks" in target:
+    image, target = _move(sample, lambda part: functional.crop(part, *window), lambda masks: masks.crop(*window))
+    if isinstance(target, dict) and {"boxes", "masks"} <= target.keys():
         low, high = _mask_boxes(sample[1]["masks"]).view(-1, 2, 2).unbind(1)
         is_outside = (low < torch.tensor([left, top])) | (high > torch.tensor([left + width, top + height]))
         is_cut = is_outside.any(1) & high.any(1)

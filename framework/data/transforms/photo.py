@@ -1,4 +1,4 @@
-"""The built-in transforms for classifiers alone."""
+"""The crops and augmentations that are usual for photos whose targets describe the whole image."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +7,27 @@ import torch
 from torchvision.transforms import v2
 
 from framework.annotations.tones import GREY
-from framework.data.transforms.geometric import height_and_width
+from framework.data.images.convert import size_of
+from framework.data.images.decoder import crop_resolution
+from framework.data.transforms.geometric import SPATIAL, height_and_width, resize_resolution
 from framework.errors import UserError
 from framework.registry import TRANSFORMS
+from framework.structures import find_leaves, map_tensors
 from framework.tasks.collate import Sample
 
 CENTER_FRACTION = 0.9
 
 
-@TRANSFORMS.register("random_resized_crop", _size="fixed")
+def _random_crop_resolution(size: tuple[int, int], **arguments: Any) -> float:
+    crop = random_resized_crop(**arguments)
+    return crop_resolution(crop, (min(size), min(size)) if isinstance(crop, StretchedCrop) else size)
+
+
+def _center_crop_resolution(size: tuple[int, int], input_size: list[int], fraction: float = CENTER_FRACTION) -> float:
+    return fraction * resize_resolution(size, input_size)
+
+
+@TRANSFORMS.register("random_resized_crop", output_size="fixed", spare_resolution=_random_crop_resolution)
 def random_resized_crop(input_size: list[int], min_area: float = 0.35, stretch: bool = False) -> Any:
     """Cuts out a random part with at least `min_area` of the image, and resizes it to INPUT.SIZE.
 
@@ -38,13 +50,13 @@ class StretchedCrop(v2.RandomResizedCrop):
         return {"top": top, "left": left, "height": rows, "width": columns}
 
 
-@TRANSFORMS.register("center_crop", _size="fixed")
+@TRANSFORMS.register("center_crop", output_size="fixed", deterministic=True, spare_resolution=_center_crop_resolution)
 def center_crop(sample: Sample, input_size: list[int], fraction: float = CENTER_FRACTION) -> Sample:
     """Cuts out the middle in the shape of INPUT.SIZE, `fraction` as large as fits, and resizes it to INPUT.SIZE."""
     if not 0 < fraction <= 1:
         raise UserError(f"center_crop's fraction is above 0 and at most 1, not {fraction}.")
     size = height_and_width(input_size)
-    scale = fraction * min(side / wanted for side, wanted in zip(sample[0].shape[-2:], size, strict=True))
+    scale = fraction * resize_resolution(size_of(sample[0]), input_size)
     return v2.Resize(size)(v2.CenterCrop([max(1, round(side * scale)) for side in size])(sample))
 
 
@@ -56,7 +68,7 @@ def rand_augment(num_ops: int = 2, magnitude: int = 9) -> Any:
             f"rand_augment takes num_ops from 0 and a magnitude from 0 to 30, not {num_ops} and {magnitude}."
         )
     augment = v2.RandAugment(num_ops, magnitude, interpolation=v2.InterpolationMode.BILINEAR, fill=GREY)
-    return _OfImageAlone("rand_augment", augment)
+    return _ImageOnly("rand_augment", augment)
 
 
 @TRANSFORMS.register("random_erasing")
@@ -64,15 +76,17 @@ def random_erasing(p: float = 0.25, max_area: float = 0.33) -> Any:
     """Paints a random rectangle grey, with the probability `p`."""
     if not (0 <= p <= 1 and 0.02 <= max_area <= 1):
         raise UserError(f"random_erasing takes a p from 0 to 1 and a max_area from 0.02 to 1, not {p} and {max_area}.")
-    return _OfImageAlone("random_erasing", v2.RandomErasing(p, scale=(0.02, max_area), value=GREY))
+    return _ImageOnly("random_erasing", v2.RandomErasing(p, scale=(0.02, max_area), value=GREY))
 
 
-class _OfImageAlone:
+class _ImageOnly:
     def __init__(self, name: str, transform: Callable[[Any], Any]) -> None:
         self._name, self._transform = name, transform
 
     def __call__(self, sample: Sample) -> Sample:
         image, target = sample
-        if isinstance(target, dict) or image.is_floating_point():
-            raise UserError(f"{self._name} is for a classifier's uint8 images. It would leave boxes where they were.")
-        return self._transform(image), target
+        if find_leaves(SPATIAL, target) or find_leaves(torch.Tensor, image)[0].is_floating_point():
+            raise UserError(
+                f"{self._name} is for a classifier's uint8 images. It would leave boxes and masks in place."
+            )
+        return map_tensors(self._transform, image), target

@@ -4,25 +4,28 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 from torch import Tensor
 from torch.nn import functional
 
 from framework.errors import UserError
 from framework.io.files import write_text
-from framework.registry import EVALUATORS
+from framework.registry import EVALUATORS, Supplied
 
 _MOST_IN_MATRIX = 5000  # classes, which make a file of 50 MB
 
 
-@EVALUATORS.register("accuracy", _supplied=("results_folder",))
+@EVALUATORS.register("accuracy")
 class Accuracy:
     """Top-1 and top-5 accuracy in percent, the mean cross-entropy, each class's accuracy, and a confusion matrix."""
 
-    def __init__(self, classes: Sequence[str], results_folder: Path | None = None) -> None:
+    def __init__(self, classes: Sequence[str], results_folder: Annotated[Path | None, Supplied()] = None) -> None:
         self._classes, self._num_classes, self._folder = list(classes), len(classes), results_folder
         counts = Counter(classes)
-        self._names = [f"top1-{name}" + f" ({label})" * (counts[name] > 1) for label, name in enumerate(classes)]
+        self._names = [
+            f"top1-{name} ({label})" if counts[name] > 1 else f"top1-{name}" for label, name in enumerate(classes)
+        ]
         self.metrics = ("top1", "top5", "loss", "mean_class_top1", *self._names)
         self.lower_is_better, self.higher_is_better = ("loss",), [name for name in self.metrics if name != "loss"]
         self._pairs: Counter[tuple[int, int]] = Counter()
@@ -30,7 +33,7 @@ class Accuracy:
         self._loss = 0.0
 
     def process(self, predictions: Tensor, targets: Tensor) -> None:
-        """(N, K) logits and (N,) labels."""
+        """Takes (N, K) logits and (N,) labels."""
         expected = (len(targets), self._num_classes)
         if not isinstance(predictions, Tensor) or predictions.shape != expected:
             given = tuple(predictions.shape) if isinstance(predictions, Tensor) else f"a {type(predictions).__name__}"
@@ -62,7 +65,7 @@ class Accuracy:
         }
 
     def _write_matrix(self, file: Path) -> None:
-        """A row for each true class, and a column for each predicted one."""
+        """Writes a row for each true class, and a column for each predicted one."""
         counts = [[0] * self._num_classes for _ in self._classes]
         for (label, predicted), count in self._pairs.items():
             counts[label][predicted] = count

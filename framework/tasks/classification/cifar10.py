@@ -16,7 +16,11 @@ _FILES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": [
 _CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
-@DATASETS.register("cifar10")
+def _is_cifar10(root: Path, layout: str) -> bool:
+    return (root / _FOLDER).is_dir() or any(path.is_file() for path in root.glob("*_batch*"))
+
+
+@DATASETS.register("cifar10", recognises=_is_cifar10, alternative_to="classification", validation_split="test")
 class Cifar10(InMemory):
     """The `train` or `test` split of the Python batches, in the folder or in its cifar-10-batches-py."""
 

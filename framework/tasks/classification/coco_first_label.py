@@ -2,24 +2,32 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.builder import Wanted
-from framework.annotations.holdout import Split
 from framework.annotations.index import Index
 from framework.annotations.layouts import NoLayout, recognise
-from framework.data.datasets.indexed import SUPPLIED, IndexedDataset
+from framework.data.datasets.holdout import HoldOut
+from framework.data.datasets.indexed import IndexedDataset
 from framework.errors import UserError, some_of
-from framework.registry import DATASETS
+from framework.registry import DATASETS, Supplied
 from framework.runtime.log import logger
 
 MAX_CATEGORY_ID = 100_000
 
 
-@DATASETS.register("coco_first_label", folder="coco", _supplied=SUPPLIED)
+def _has_objects(root: Path, layout: str) -> bool:
+    with suppress(NoLayout):
+        return any(root.glob("annotations/instances_*.json")) or recognise(root, None, layout).has_objects
+    return False
+
+
+@DATASETS.register("coco_first_label", folder="coco", recognises=_has_objects)
 class CocoFirstLabel(IndexedDataset):
     """COCO images, each labelled with the category id of its first annotation, or 0 if it has none.
 
@@ -34,10 +42,8 @@ class CocoFirstLabel(IndexedDataset):
         images: Path | None = None,
         annotations: Path | None = None,
         training_classes: Sequence[str] | None = None,
-        holdout: float = 0.0,
-        seed: int = 0,
-        earlier: Split | None = None,
-        layout: str = "",
+        holdout: Annotated[HoldOut | None, Supplied()] = None,
+        layout: Annotated[str, Supplied("DATASETS.FORMAT")] = "",
     ) -> None:
         hint = f"`visionrig download coco` fetches COCO, and --data names a folder with annotations/ and {split}/."
         if annotations and not annotations.is_file():
@@ -51,7 +57,7 @@ class CocoFirstLabel(IndexedDataset):
         # The recipe's own year says nothing of other data.
         is_dated = any(re.search(r"\d{4}$", name) for name in found.splits) and not found.data.file
         split = "all" if annotations else split if is_dated else split.removesuffix("2017")
-        super().__init__(found, split, Wanted(shapes=False, images=images), holdout, seed, earlier)
+        super().__init__(found, split, Wanted(shapes=False, images=images), holdout)
         self.classes = list(training_classes) if training_classes else _raw_classes(self.index, self.index.source)
         self._labels = _first_labels(self.index, self.classes, self.index.source)
         rule = "an image's label is the category of its first annotation, or 0 if it has none"

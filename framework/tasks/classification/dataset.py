@@ -1,19 +1,22 @@
 """The built-in dataset for classifiers."""
 
 from pathlib import Path
+from typing import Annotated
+
+import numpy as np
 
 from framework.annotations.builder import Wanted
 from framework.annotations.ground_truth import Labels
-from framework.annotations.holdout import Split
 from framework.annotations.label_counts import require_one_label
 from framework.annotations.layouts import recognise
-from framework.data.datasets.indexed import SUPPLIED, IndexedDataset
+from framework.data.datasets.holdout import HoldOut
+from framework.data.datasets.indexed import IndexedDataset
 from framework.errors import UserError
-from framework.registry import DATASETS
+from framework.registry import DATASETS, Supplied
 from framework.runtime.log import logger
 
 
-@DATASETS.register("classification", _supplied=SUPPLIED)
+@DATASETS.register("classification")
 class ClassificationDataset(IndexedDataset):
     """An image and its class: a split of a folder in any layout of classes."""
 
@@ -22,10 +25,8 @@ class ClassificationDataset(IndexedDataset):
         root: Path,
         split: str = "train",
         images: Path | None = None,
-        holdout: float = 0.0,
-        seed: int = 0,
-        earlier: Split | None = None,
-        layout: str = "",
+        holdout: Annotated[HoldOut | None, Supplied()] = None,
+        layout: Annotated[str, Supplied("DATASETS.FORMAT")] = "",
     ) -> None:
         found = recognise(root, "classification", layout)
         if found.has_objects:
@@ -33,10 +34,11 @@ class ClassificationDataset(IndexedDataset):
                 f"{root} has boxes, in the layout {found.entry.name}, and no class for each image. "
                 "Choose a detector's recipe, such as fcos_r18_small."
             )
-        super().__init__(found, split, Wanted(shapes=False, images=images), holdout, seed, earlier)
+        super().__init__(found, split, Wanted(shapes=False, images=images), holdout)
         require_one_label(self.index)
         labels = Labels(self.index)
         self.classes, self.labels = labels.classes, labels.labels
+        self.used_classes = [self.classes[label] for label in np.unique(self.labels)]
         logger.info(f"{self.index.source}: {len(self):,} images.")
 
     def target(self, position: int) -> int:

@@ -19,7 +19,11 @@ _FOLDERS = (".", "MNIST/raw", "raw")
 _PREFIXES = {"train": "train", "test": "t10k"}
 
 
-@DATASETS.register("mnist")
+def _is_mnist(root: Path, layout: str) -> bool:
+    return any(any((root / folder).glob("*-ubyte*")) for folder in _FOLDERS)
+
+
+@DATASETS.register("mnist", recognises=_is_mnist, alternative_to="classification", validation_split="test")
 class Mnist(InMemory):
     """The `train` or `test` split of MNIST's IDX files, plain or gzipped, in the folder or in its MNIST/raw."""
 
@@ -31,7 +35,7 @@ class Mnist(InMemory):
 
 
 def _find(root: Path, name: str) -> Path:
-    """Archive tools leave `train-images.idx3-ubyte`, or put the file into a folder of its own name."""
+    """Finds one of the files. Archive tools leave `train-images.idx3-ubyte`, or put the file into a folder of its own name."""
     pattern = re.compile(name.replace("-idx", "[-.]idx") + r"(\.gz)?", re.IGNORECASE)
     for folder in _FOLDERS:
         for path in sorted([*(root / folder).glob("*"), *(root / folder).glob("*ubyte/*")]):

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from framework.annotations.boxes import from_corners
 from framework.annotations.ground_truth import Truth
@@ -14,33 +14,41 @@ from framework.data.datasets.joined import Dataset
 from framework.errors import UserError, some_of
 from framework.evaluation.coco.metrics import Scorer
 from framework.io.files import write_text
-from framework.registry import EVALUATORS
+from framework.registry import EVALUATORS, Supplied
 from framework.runtime.log import logger
-from framework.tasks.build import Task
 from framework.tasks.detection.dataset import DetectionDataset
 from framework.tasks.detection.postprocess import Detections
+from framework.tasks.task import Task
 
 _KEY_OF_KIND = {"segm": "masks", "keypoints": "keypoints"}
 
 
-@EVALUATORS.register("coco", _supplied=("test_set", "task", "results_folder", "cap", "sigmas"))
+@EVALUATORS.register("coco")
 class CocoEvaluator:
     """COCO's AP and AR for boxes, masks and keypoints. It also writes the detections in COCO's results format."""
 
     def __init__(
-        self, test_set: Dataset, task: Task, results_folder: Path, sigmas: Sequence[float], cap: int | None = None
+        self,
+        test_set: Annotated[Dataset, Supplied()],
+        task: Annotated[Task, Supplied()],
+        results_folder: Annotated[Path, Supplied()],
+        sigmas: Annotated[Sequence[float], Supplied("TEST.KEYPOINT_OKS_SIGMAS")],
+        cap: Annotated[int | None, Supplied("TEST.DETECTIONS_PER_IMAGE")] = None,
     ) -> None:
         self._folder, self._keypoint_names = results_folder, test_set.vocabulary.keypoints
-        self._source = source if isinstance(source := test_set.parts[0].samples, DetectionDataset) else None
+        # The file whose category ids the detections get: the dataset's own, or that of the one that it wraps.
+        sources = [each for each in test_set.parts[0].indexed if isinstance(each, DetectionDataset)]
+        own_classes = list(getattr(test_set.parts[0].samples, "classes", ()))
+        self._source = sources[0] if len(sources) == 1 and sources[0].classes == own_classes else None
         self._ids = _category_ids(test_set, self._source)
         self._scorer = Scorer(
             test_set.classes,
             {category_id: label for label, category_id in enumerate(self._ids) if category_id is not None},
             cap,
-            oks_sigmas(self._keypoint_names, sigmas, "TEST.KEYPOINT_OKS_SIGMAS") if task.keypoints else (),
+            oks_sigmas(self._keypoint_names, sigmas, "TEST.KEYPOINT_OKS_SIGMAS") if "keypoints" in task.fields else (),
         )
         # The first is the task's headline.
-        kinds = ["keypoints"] * task.keypoints + ["segm"] * task.masks + ["bbox"]
+        kinds = [*(kind for kind in ("keypoints", "segm") if _KEY_OF_KIND[kind] in task.fields), "bbox"]
         self._records: dict[str, list[Record]] = {kind: [] for kind in kinds}
         self._truths: list[Truth] = []
         self._unscored: set[str] = set()
@@ -122,7 +130,7 @@ class CocoEvaluator:
 
 
 def _category_ids(test_set: Dataset, source: DetectionDataset | None) -> list[int | None]:
-    """For each of the model's labels. A class that the file does not declare has no id, and no objects to find."""
+    """Returns the id of each of the model's labels. A class that the file does not declare has none."""
     if source is None:
         return list(range(len(test_set.classes)))
     by_name = dict(zip(source.classes, source.truth.category_ids, strict=True))

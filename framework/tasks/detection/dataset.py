@@ -1,26 +1,36 @@
 """The built-in dataset for detectors."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 
 from framework.annotations.builder import Wanted
 from framework.annotations.ground_truth import GroundTruth
-from framework.annotations.holdout import Split
 from framework.annotations.layouts import recognise
 from framework.annotations.repairs import clipped_corners
-from framework.data.datasets.indexed import SUPPLIED, IndexedDataset
+from framework.data.datasets.holdout import HoldOut
+from framework.data.datasets.indexed import IndexedDataset
 from framework.data.transforms.outlines import Outlines
 from framework.errors import UserError
-from framework.registry import DATASETS
+from framework.registry import DATASETS, Supplied
 from framework.runtime.log import logger
+from framework.tasks.task import Task
 
 
-@DATASETS.register(
-    "detection", folder="coco", _supplied=("with_masks", "with_keypoints", *SUPPLIED), _replaces_root="annotations"
-)
+class IndexedTarget(dict[str, Any]):
+    """A target that remembers where it is from, so that evaluation can look its full ground truth up."""
+
+    source: "DetectionDataset"
+    position: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Has a copy be a plain dict, and not drag the whole index along."""
+        return dict, (dict(self),)
+
+
+@DATASETS.register("detection", folder="coco", replaces_root="annotations")
 class DetectionDataset(IndexedDataset):
     """Boxes, masks and keypoints: a split of a folder in any layout of boxes, or one file as `annotations`."""
 
@@ -31,13 +41,12 @@ class DetectionDataset(IndexedDataset):
         annotations: Path | None = None,
         images: Path | None = None,
         crowd_as_instances: bool = False,
-        with_masks: bool = False,
-        with_keypoints: bool = False,
-        holdout: float = 0.0,
-        seed: int = 0,
-        earlier: Split | None = None,
-        layout: str = "",
+        task: Annotated[Task | None, Supplied()] = None,
+        holdout: Annotated[HoldOut | None, Supplied()] = None,
+        layout: Annotated[str, Supplied("DATASETS.FORMAT")] = "",
     ) -> None:
+        self.fields = ["boxes", "labels", *(key for key in ("masks", "keypoints") if task and key in task.fields)]
+        with_masks, with_keypoints = "masks" in self.fields, "keypoints" in self.fields
         if images and not images.is_dir():
             raise UserError(f"There is no image folder {images}.")
         if annotations and not annotations.is_file():
@@ -54,14 +63,12 @@ class DetectionDataset(IndexedDataset):
                     f"The split {split!r} is asked for, but `annotations` names the file {annotations}. Keep one."
                 )
             split = "all"
-        super().__init__(
-            found, split, Wanted(True, with_masks, with_keypoints, crowd_as_instances, images), holdout, seed, earlier
-        )
+        super().__init__(found, split, Wanted(True, with_masks, with_keypoints, crowd_as_instances, images), holdout)
         index = self.index
         self.truth = GroundTruth(self.index)
         self.classes, self.labels = self.truth.classes, self.truth.labels
         self.keypoint_names = self.truth.shapes.keypoint_names
-        self._has_keypoints = with_keypoints
+        self.used_classes = [self.classes[label] for label in np.unique(self.labels)]
         self.is_annotated = bool(len(self.truth.labels))
         if self.is_annotated and with_masks and not self.truth.has_masks:
             raise UserError(f"{index.source} has no masks, which the model needs. Choose a model for boxes.")
@@ -73,16 +80,17 @@ class DetectionDataset(IndexedDataset):
         """Returns an image's objects, without crowd regions. Its masks are Outlines, yet to be rasterised."""
         shapes, rows, size = self.truth.shapes, self.index.rows(position), self.size_of(position)
         kept = ~shapes.crowd[rows]
-        target: dict[str, Any] = {
-            "boxes": torch.from_numpy(clipped_corners(shapes.boxes[rows][kept], np.array(size))).float(),
-            "labels": torch.from_numpy(self.truth.labels[rows][kept]),
-        }
+        target = IndexedTarget(
+            boxes=torch.from_numpy(clipped_corners(shapes.boxes[rows][kept], np.array(size))).float(),
+            labels=torch.from_numpy(self.truth.labels[rows][kept]),
+        )
+        target.source, target.position = self, position
         if shapes.masks is not None:
             masks = [mask for mask, keep in zip(self.truth.packed_masks(position), kept, strict=True) if keep]
             target["masks"] = Outlines.of_image(masks, size)
         if shapes.keypoints is not None:
             target["keypoints"] = torch.from_numpy(shapes.keypoints[rows][kept]).float()
-        elif self._has_keypoints:
+        elif "keypoints" in self.fields:
             target["keypoints"] = torch.zeros(0, len(self.keypoint_names), 3)
         return target
 

@@ -1,23 +1,22 @@
-"""Ranking a test set's images by how wrong their predictions are, in memory that does not grow with the set."""
+"""Finding the test images that a detector gets most wrong, in memory that does not grow with the set."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from framework.evaluation.worst_file import Item, WorstImage
+from framework.evaluation.worst_file import Item
 from framework.tasks.detection.postprocess import Detections
 
-_CLASSIFIED_KEPT, _DETECTED_KEPT = 12, 6
-_CLASSES_KEPT, _OBJECTS_KEPT = 3, 200  # of one image
+_IMAGES_KEPT = 6
+_OBJECTS_KEPT = 200  # of one image
 _LEAST_OVERLAP = 0.5
 _THRESHOLDS = np.array([0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
 
 
 class _Worst:
-    """The entries of the highest badness. Of equals, the first in the dataset, in whatever order they come."""
+    """Keeps the entries of the highest badness. Of equals, the first in the dataset, in whatever order they come."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -28,35 +27,6 @@ class _Worst:
             self.entries.append((badness, position, details))
             self.entries.sort(key=lambda entry: (-entry[0], entry[1]))
             del self.entries[self._count :]
-
-
-class ClassifierMistakes:
-    """An image is as bad as its true class is unlikely."""
-
-    threshold = None
-
-    def __init__(self, classes: list[str]) -> None:
-        self._classes, self._worst = classes, _Worst(_CLASSIFIED_KEPT)
-
-    def add(self, positions: list[int], logits: Any, labels: Tensor) -> None:
-        # With an evaluator of its own, a model may predict anything.
-        if not isinstance(logits, Tensor) or logits.shape != (len(positions), len(self._classes)):
-            return
-        logs = logits.float().log_softmax(1).nan_to_num(nan=-np.inf).numpy()
-        losses = -logs[np.arange(len(logs)), labels.numpy()]
-        for row in np.argsort(-losses, kind="stable")[:_CLASSIFIED_KEPT].tolist():
-            self._worst.offer(float(losses[row]), positions[row], (int(labels[row]), logs[row].copy()))
-
-    def worst(self) -> dict[int, WorstImage]:
-        """By position in the dataset. They have no name or picture yet."""
-        return {position: self._described(*details) for _, position, details in self._worst.entries}
-
-    def _described(self, truth: int, logs: NDArray[np.float32]) -> WorstImage:
-        def item(label: int) -> Item:
-            return Item(self._classes[label], "right" if label == truth else "wrong", float(np.exp(logs[label])))
-
-        likeliest = np.argsort(-logs, kind="stable")[:_CLASSES_KEPT].tolist()
-        return WorstImage("", [item(truth)], [item(label) for label in likeliest])
 
 
 @dataclass(frozen=True)
@@ -79,15 +49,17 @@ class _Matching:
 
 
 class DetectorMistakes:
-    """An image is as bad as its count of missed objects and false boxes, and among equals as its boxes are loose.
+    """Ranks images by their count of missed objects and false boxes, and among equals by how loose their boxes are.
 
     Scores mean something else for each model, so they are cut where the whole set's F1 is best. That is known only
     at the end, so the worst images at each of a few thresholds are kept.
     """
 
+    picture_side = 560
+
     def __init__(self, classes: list[str]) -> None:
         self._classes = classes
-        self._worst = [_Worst(_DETECTED_KEPT) for _ in _THRESHOLDS]
+        self._worst = [_Worst(_IMAGES_KEPT) for _ in _THRESHOLDS]
         self._objects = 0
         self._right, self._false = np.zeros((2, len(_THRESHOLDS)))
 
@@ -97,7 +69,7 @@ class DetectorMistakes:
 
     def add(self, positions: list[int], predictions: list[Detections], truths: list[dict[str, Any]]) -> None:
         for position, found, truth in zip(positions, predictions, truths, strict=True):
-            matching, objects = _matched(found, truth), int((~_ignored(truth)).sum())
+            matching, objects = _match(found, truth), int((~_ignored(truth)).sum())
             counts = _scores(found)[matching.order] >= _THRESHOLDS[:, None]
             right, false = (counts & (matching.partners >= 0)).sum(1), (counts & matching.is_false).sum(1)
             looseness = (right - (counts * matching.overlaps).sum(1)) / np.maximum(right, 1)  # under 1
@@ -107,34 +79,33 @@ class DetectorMistakes:
             for worst, badness in zip(self._worst, (objects - right + false + looseness).tolist(), strict=True):
                 worst.offer(badness, position, matching)
 
-    def worst(self) -> dict[int, WorstImage]:
-        """By position in the dataset. They have no name or picture yet. Without annotations there are none."""
+    def worst(self) -> dict[int, dict[str, Any]]:
+        """Returns the worst images' objects and detections, by index in the dataset. Without annotations there are none."""
         entries = self._worst[self._best()].entries if self._objects else []
-        return {position: self._described(matching) for _, position, matching in entries}
+        return {position: self._describe(matching) for _, position, matching in entries}
 
     def _best(self) -> int:
-        """Where nothing is right, the lowest threshold shows at least what the model does see."""
+        """Returns the position of the best threshold. Where nothing is right, the lowest threshold is taken."""
         f1 = self._right / np.maximum(self._objects + self._right + self._false, 1)
         return int(f1.argmax()) if f1.any() else len(f1) - 1
 
-    def _described(self, matching: _Matching) -> WorstImage:
+    def _describe(self, matching: _Matching) -> dict[str, Any]:
         found, truth = matching.found, matching.truth
         count = int((_scores(found) >= self.threshold).sum())
         partners, is_false, ignored = matching.partners[:count], matching.is_false[:count], _ignored(truth)
         is_missed = ~ignored & ~np.isin(np.arange(len(ignored)), partners)
         detections = matching.order[:count]
-        return WorstImage(
-            "",
-            self._items(truth, np.arange(len(ignored)), is_missed, ignored),
-            self._items(found, detections, is_false, ~is_false & (partners < 0)),
-            int(is_missed.sum()),
-            int(is_false.sum()),
-        )
+        return {
+            "truth": self._items(truth, np.arange(len(ignored)), is_missed, ignored),
+            "predicted": self._items(found, detections, is_false, ~is_false & (partners < 0)),
+            "missed": int(is_missed.sum()),
+            "false": int(is_false.sum()),
+        }
 
     def _items(
         self, objects: dict[str, Any], rows: NDArray[np.intp], wrong: NDArray[np.bool_], ignored: NDArray[np.bool_]
     ) -> list[Item]:
-        """The mistakes first."""
+        """Lists some objects, the mistakes first."""
         items = []
         for place in np.argsort(~wrong, kind="stable")[:_OBJECTS_KEPT].tolist():
             row = int(rows[place])
@@ -154,7 +125,7 @@ class DetectorMistakes:
 
 
 def _scores(found: Detections) -> NDArray[np.float64]:
-    """Rounded, since 0.9 in float32 is under 0.9."""
+    """Returns the scores rounded, since 0.9 in float32 is under 0.9."""
     return found["scores"].double().numpy().reshape(-1).round(6)
 
 
@@ -162,8 +133,8 @@ def _ignored(truth: dict[str, Any]) -> NDArray[np.bool_]:
     return truth["iscrowd"].numpy() | truth["difficult"].numpy()
 
 
-def _matched(found: Detections, truth: dict[str, Any]) -> _Matching:
-    """As COCO does at IoU 0.5. Higher scores choose first, so one matching holds for every threshold."""
+def _match(found: Detections, truth: dict[str, Any]) -> _Matching:
+    """Matches as COCO does at IoU 0.5. Higher scores choose first, so one matching holds for every threshold."""
     scores, ignored = _scores(found), _ignored(truth)
     order = np.argsort(-scores, kind="stable")[: int((scores >= _THRESHOLDS[-1]).sum())]
     ious = _ious(found["boxes"].numpy()[order], truth["boxes"].numpy(), truth["iscrowd"].numpy())
@@ -179,7 +150,7 @@ def _matched(found: Detections, truth: dict[str, Any]) -> _Matching:
 
 
 def _ious(boxes: NDArray[Any], objects: NDArray[Any], is_crowd: NDArray[np.bool_]) -> NDArray[Any]:
-    """(boxes, objects). With a crowd region, it is the share of the box that lies inside."""
+    """Returns (boxes, objects) overlaps. With a crowd region, it is the share of the box that lies inside."""
     (left, top, right, bottom), (x1, y1, x2, y2) = boxes.T[..., None], objects.T
     widths, heights = np.minimum(right, x2) - np.maximum(left, x1), np.minimum(bottom, y2) - np.maximum(top, y1)
     shared, own = np.maximum(widths, 0) * np.maximum(heights, 0), (right - left) * (bottom - top)

@@ -10,28 +10,33 @@ from torch import Tensor
 from torch.nn import functional
 
 from framework.annotations.masks import Rle, encode
-from framework.data.inverse_transform import Frame
+from framework.data.inverse_transform import InverseTransform
 from framework.errors import UserError
 from framework.structures import ImageBatch
 
 Detections = dict[str, Any]
 
 
-def restored(predictions: Any, images: ImageBatch, frames: list[Frame], num_classes: int) -> list[Detections]:
-    """`predictions` are on the CPU. Masks become RLE, which is small enough to send to another process."""
-    if not isinstance(predictions, list | tuple) or len(predictions) != len(frames):
+def postprocess(
+    predictions: Any, images: ImageBatch, inverses: list[InverseTransform], num_classes: int
+) -> list[Detections]:
+    """Maps predictions, which are on the CPU, from the input's pixels to the original images'.
+
+    Masks become RLE, which is small enough to send to another process.
+    """
+    if not isinstance(predictions, list | tuple) or len(predictions) != len(inverses):
         raise UserError(
-            f"In evaluation a detector returns a list with a dict for each of the {len(frames)} images, "
+            f"In evaluation a detector returns a list with a dict for each of the {len(inverses)} images, "
             f"not this {type(predictions).__name__}."
         )
     padded = (images.tensors.shape[-2], images.tensors.shape[-1])
     return [
-        _restored(_checked(found, num_classes), frame, (size, padded))
-        for found, frame, size in zip(predictions, frames, images.sizes, strict=True)
+        _map_back(_check(found, num_classes), inverse, (size, padded))
+        for found, inverse, size in zip(predictions, inverses, images.sizes, strict=True)
     ]
 
 
-def _checked(found: Any, num_classes: int) -> Detections:
+def _check(found: Any, num_classes: int) -> Detections:
     if not isinstance(found, Mapping) or not all(
         isinstance(found.get(key), Tensor) for key in ("boxes", "labels", "scores")
     ):
@@ -52,26 +57,29 @@ def _checked(found: Any, num_classes: int) -> Detections:
     return dict(found)
 
 
-def _restored(found: Detections, frame: Frame, input_sizes: tuple[tuple[int, int], ...]) -> Detections:
-    boxes = frame.restored(found["boxes"].float().reshape(-1, 4))
-    found |= {"boxes": boxes.clamp(min=0).minimum(torch.tensor(frame.size[::-1] * 2)), "labels": found["labels"].long()}
+def _map_back(found: Detections, inverse: InverseTransform, input_sizes: tuple[tuple[int, int], ...]) -> Detections:
+    boxes = inverse.points(found["boxes"].float().reshape(-1, 4))
+    found |= {
+        "boxes": boxes.clamp(min=0).minimum(torch.tensor(inverse.size[::-1] * 2)),
+        "labels": found["labels"].long(),
+    }
     if "keypoints" in found and len(boxes):
         points = found["keypoints"].float()
         flags = points[..., 2:] if points.shape[-1] == 3 else torch.ones_like(points[..., :1])
-        found["keypoints"] = torch.cat([frame.restored(points[..., :2]), flags], -1)
+        found["keypoints"] = torch.cat([inverse.points(points[..., :2]), flags], -1)
     if "box_masks" in found:
-        found["masks"] = [_pasted(*pair, frame.size) for pair in zip(found.pop("box_masks"), boxes, strict=True)]
+        found["masks"] = [_paste(*pair, inverse.size) for pair in zip(found.pop("box_masks"), boxes, strict=True)]
     elif "masks" in found:
         size = tuple(found["masks"].shape[-2:])
         if len(boxes) and size not in input_sizes:
             raise UserError(f"The detector's masks have the size {size}, and not its input's, {input_sizes[0]}.")
-        whole = frame.restored(torch.tensor([0.0, 0.0, *size[::-1]])) if len(boxes) else boxes
-        found["masks"] = [_pasted(mask, whole, frame.size) for mask in found["masks"]]
+        whole = inverse.points(torch.tensor([0.0, 0.0, *size[::-1]])) if len(boxes) else boxes
+        found["masks"] = [_paste(mask, whole, inverse.size) for mask in found["masks"]]
     return found
 
 
-def _pasted(mask: Tensor, box: Tensor, size: tuple[int, int]) -> Rle:
-    """From probabilities that span `box`. They are resampled once, at the centres of the image's own pixels."""
+def _paste(mask: Tensor, box: Tensor, size: tuple[int, int]) -> Rle:
+    """Returns a mask from probabilities that span `box`. They are resampled once, at the image's own pixels."""
     x1, y1, x2, y2 = box.tolist()
     left, right = max(math.floor(x1), 0), min(math.ceil(x2), size[1])
     top, bottom = max(math.floor(y1), 0), min(math.ceil(y2), size[0])

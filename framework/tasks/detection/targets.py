@@ -23,8 +23,8 @@ _MIN_SIDE = 0.01  # in pixels
 _PER_OBJECT = ("boxes", "labels", "masks", "polygons", "keypoints", "visibility", "iscrowd", "area", "difficult")
 
 
-def checked(target: Any, size: Size) -> Target:
-    """A copy of a dataset's target as plain tensors, with boxes as corners."""
+def check_target(target: Any, size: Size) -> Target:
+    """Returns a copy of a dataset's target as plain tensors, with boxes as corners."""
     if not isinstance(target, Mapping) or not {"boxes", "labels"} <= target.keys():
         given = f"has the keys {list(target)}" if isinstance(target, Mapping) else f"is a {type(target).__name__}"
         raise UserError(f"a detector's target is a dict with `boxes` and `labels`, but this one {given}.")
@@ -59,17 +59,18 @@ def checked(target: Any, size: Size) -> Target:
     return target
 
 
-def for_transforms(target: Any, size: Size, per_object: Collection[str] = ()) -> Target:
-    target = checked(target, size)
+def wrap_target(target: Any, size: Size, per_object: Collection[str] = ()) -> Target:
+    """Returns a dataset's target as the transforms get it, without its crowd regions."""
+    target = check_target(target, size)
     if "iscrowd" in target:
-        target = _keeping(target, ~target["iscrowd"], per_object)
+        target = _select_objects(target, ~target["iscrowd"], per_object)
     if "keypoints" in target:
         target["visibility"] = target["keypoints"][..., 2]
         target["keypoints"] = target["keypoints"][..., :2]
         # A right angle. Whatever the transforms are, it turns the other way after an odd number of mirrorings.
         height, width = size
         target["handedness"] = torch.tensor([[1.0, 1.0], [2.0, 1.0], [1.0, 2.0]]) * torch.tensor([width, height]) / 3
-    return _wrapped(target, size, "soft")
+    return _wrap(target, size, "soft")
 
 
 def rasterise_masks(target: Target) -> Target:
@@ -78,7 +79,7 @@ def rasterise_masks(target: Target) -> Target:
     return target | {"masks": tv_tensors.Mask(masks.bitmaps())} if isinstance(masks, Outlines) else target
 
 
-def after_transform(before: Target, after: Any, old_size: Size, size: Size) -> Target:
+def check_transformed(before: Target, after: Any, old_size: Size, size: Size) -> Target:
     """Checks that a transform has taken everything along, and wraps again what it has left as plain tensors."""
     if not isinstance(after, Mapping) or not before.keys() <= after.keys():
         raise UserError(f"a transform has to return a dict with the keys that it was given: {list(before)}.")
@@ -98,13 +99,16 @@ def after_transform(before: Target, after: Any, old_size: Size, size: Size) -> T
         # Now, because padding could bring a point that has been cut off back onto the canvas.
         points = _tensor(target["keypoints"])
         target["visibility"] = target["visibility"] * _inside(points, size)
-    return _wrapped(target, size, getattr(before["boxes"], "clamping_mode", "soft"))
+    return _wrap(target, size, getattr(before["boxes"], "clamping_mode", "soft"))
 
 
-def for_model(
+def unwrap_target(
     target: Target, size: Size, flip_pairs: Sequence[tuple[int, int]], per_object: Collection[str] = ()
 ) -> Target:
-    """Without what has left the image. Left and right keypoints change places if it has been mirrored."""
+    """Returns the target as the model gets it, without the objects that have left the image.
+
+    Left and right keypoints change places if the image has been mirrored.
+    """
     if isinstance(target.get("masks"), Outlines):
         target = with_bitmaps(target) | {"polygons": target["masks"].polygons()}
     target = {key: _tensor(value) if isinstance(value, Tensor) else value for key, value in target.items()}
@@ -121,7 +125,7 @@ def for_model(
                 order[first], order[second] = second, first
             keypoints = keypoints[:, order]
         target["keypoints"] = keypoints
-    return _keeping(target, (boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE).all(1), per_object)
+    return _select_objects(target, (boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE).all(1), per_object)
 
 
 def _inside(points: Tensor, size: Size) -> Tensor:
@@ -132,7 +136,7 @@ def _tensor(values: Any) -> Tensor:
     return values.as_subclass(Tensor) if isinstance(values, Tensor) else torch.from_numpy(np.array(values, ndmin=1))
 
 
-def _wrapped(target: Target, size: Size, clamping_mode: str | None) -> Target:
+def _wrap(target: Target, size: Size, clamping_mode: str | None) -> Target:
     boxes = target["boxes"]
     if isinstance(boxes, tv_tensors.BoundingBoxes):
         boxes = functional.convert_bounding_box_format(boxes, new_format="XYXY")
@@ -144,7 +148,7 @@ def _wrapped(target: Target, size: Size, clamping_mode: str | None) -> Target:
     return target
 
 
-def _keeping(target: Target, kept: Tensor, declared: Collection[str]) -> Target:
+def _select_objects(target: Target, kept: Tensor, declared: Collection[str]) -> Target:
     """Returns the target with only some objects. `declared` are the dataset's own fields with an entry for each."""
     rows, target = kept.nonzero()[:, 0].tolist(), dict(target)
     for key in target.keys() & {*_PER_OBJECT, *declared}:

@@ -1,0 +1,79 @@
+"""The run's hold-out, as a dataset gets it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from framework.annotations.content import Hashes, image_hashes
+from framework.annotations.holdout import Split, held_out
+from framework.annotations.index import Index, pack_ids, pack_names
+from framework.annotations.splits import role_of
+from framework.runtime.log import logger
+
+
+@dataclass
+class HoldOut:
+    """Sets some training images aside for validation, for data that has no validation split.
+
+    Attributes:
+        share, seed: DATASETS.HOLDOUT and DATASETS.HOLDOUT_SEED. The share is 0 if no test set would use the images.
+        earlier: the split of the weights that the run starts from, resumes with or scores. Images stay on its sides.
+        drawn: the split that the dataset has ended up with. Weight files remember it.
+    """
+
+    share: float = 0.0
+    seed: int = 0
+    earlier: Split = field(default_factory=Split)
+    drawn: Split = field(default_factory=Split)
+
+    def select(self, files: Sequence[str | os.PathLike[str]], split: str) -> list[int]:
+        """Returns the positions of those `files` that belong to `split`, which is `train` or `val`.
+
+        An image's side goes by its content, so copies stay together and adding files moves none of the others.
+        """
+        is_validation, index = role_of(split) == "val", _index_of(files)
+        hashes = image_hashes(index)
+        if not self.share or (is_validation and self.is_new_to_weights(hashes)):
+            if is_validation:
+                logger.warning(
+                    f"There is no validation split, and none is held out. All of {index.source} is evaluated."
+                )
+            self.drawn = Split(hashes)
+            return list(range(len(files)))
+        is_held = self.draw(index, hashes)
+        if is_validation:
+            logger.warning(
+                f"{index.source} has no validation split, so {is_held.sum():,} of its {len(files):,} images are held "
+                "out for that, by DATASETS.HOLDOUT and DATASETS.HOLDOUT_SEED."
+            )
+        return np.flatnonzero(is_held == is_validation).tolist()
+
+    def draw(self, index: Index, hashes: Hashes) -> NDArray[np.bool_]:
+        """Returns whether each image of an index is held out."""
+        is_held = held_out(index, hashes, self.share, self.seed, self.earlier)
+        self.drawn = Split(hashes[~is_held], hashes[is_held])
+        return is_held
+
+    def is_new_to_weights(self, hashes: Hashes) -> bool:
+        """Tells whether weights are only being scored, and have not seen these images. Then all are scored."""
+        return self.earlier.is_evaluated and not self.earlier.has_seen(hashes)
+
+
+def _index_of(files: Sequence[str | os.PathLike[str]]) -> Index:
+    """Returns an index in which all the images have one class."""
+    names, count = [os.path.abspath(file) for file in files], len(files)
+    return Index(
+        source=Path(os.path.commonpath(names) if names else "."),
+        folder=None,
+        files=pack_names(names),
+        image_ids=pack_ids(range(count)),
+        sizes=np.zeros((count, 2), np.int32),
+        starts=np.arange(count + 1),
+        category_ids=np.zeros(count, np.int64),
+        categories={0: ""},
+        signatures=np.arange(count, dtype=np.uint64),
+    )

@@ -1,0 +1,35 @@
+"""The reference to an image file that a dataset may return in place of pixels."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from framework.annotations.image_files import Size, read_image
+from framework.annotations.packs import Member
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """Names an image that the framework is to decode: from its cache, or at a reduced size, where it can.
+
+    Attributes:
+        path: the file, or an image inside a shard.
+        size: the (height, width) that the annotations record, if any. The file is checked against it.
+    """
+
+    path: Path | Member
+    size: Size | None = None
+
+    def open(self) -> Image.Image:
+        """Decodes the whole image, turned as its EXIF tag says."""
+        return read_image(self.path, self.size)
+
+
+def as_image_file(image: Any) -> ImageFile | None:
+    """Returns what a dataset gave as an ImageFile, or None if it gave pixels."""
+    if isinstance(image, str | os.PathLike):
+        return ImageFile(Path(image))
+    return image if isinstance(image, ImageFile) else None

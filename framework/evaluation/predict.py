@@ -1,0 +1,15 @@
+"""Running a model on one batch, for evaluation or for a prediction."""
+
+from typing import Any
+
+from torch import nn
+
+from framework.solver.precision import Precision
+from framework.tasks.task import Task
+
+
+def predict_batch(task: Task, model: nn.Module, images: Any, targets: Any, precision: Precision) -> tuple[Any, Any]:
+    """Returns the (predictions, targets) that evaluators get, on the CPU."""
+    with precision.autocast():
+        outputs = task.forward(model, images)
+    return task.postprocess(outputs, images, targets)

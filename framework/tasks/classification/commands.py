@@ -1,0 +1,7 @@
+"""What the commands ask of this task."""
+
+from framework import Task
+
+
+class ClassificationCommands(Task):
+    """The optional methods of the task."""

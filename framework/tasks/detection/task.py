@@ -1,0 +1,149 @@
+"""The detection task."""
+
+import inspect
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from framework.annotations.ground_truth import CHECKED_LABELS
+from framework.data.images.convert import size_of
+from framework.data.inverse_transform import InverseTransform
+from framework.data.transforms.flip_pairs import Pairs, keypoint_pairs
+from framework.errors import UserError
+from framework.registry import TASKS, Supplied
+from framework.solver.cudnn import without_autotuning
+from framework.structures import ImageBatch, map_tensors, round_up, to_cpu
+from framework.tasks.collate import Sample, pad_images
+from framework.tasks.detection import targets
+from framework.tasks.detection.commands import DetectionCommands
+from framework.tasks.detection.ground_truth import TestTarget, ground_truth_of
+from framework.tasks.detection.mistakes import DetectorMistakes
+from framework.tasks.detection.postprocess import postprocess
+from framework.tasks.task import SampleInfo
+
+
+@TASKS.register("detection")
+class Detection(DetectionCommands):
+    """Boxes, with masks or keypoints. The model gets a padded ImageBatch, and a dict of tensors for each image.
+
+    In training, the objects go through the transforms. In evaluation they stay in the image's own pixels, and a probe
+    goes in their place, by which the predictions are mapped back.
+    """
+
+    evaluators = ("coco",)
+    dataset = "detection"
+    needs_classes = True
+    has_spatial_targets = True
+
+    def __init__(
+        self,
+        model_options: Annotated[Mapping[str, Any], Supplied()],
+        masks: Annotated[bool | None, Supplied("MODEL.MASK_ON")],
+        keypoints: Annotated[bool | None, Supplied("MODEL.KEYPOINT_ON")],
+        flip_pairs: Annotated[Pairs, Supplied("INPUT.KEYPOINT_FLIP_PAIRS")],
+        pad_multiple: Annotated[int, Supplied("INPUT.PAD_MULTIPLE")],
+        groups_by_aspect: Annotated[bool, Supplied("DATALOADER.ASPECT_RATIO_GROUPING")],
+    ) -> None:
+        switches = {"masks": masks, "keypoints": keypoints}
+        self._optional = [name for name, is_on in switches.items() if (model_options[name] if is_on is None else is_on)]
+        self.fields = ("boxes", "labels", *self._optional)
+        self._given_pairs, self._pad_multiple, self._groups_by_aspect = flip_pairs, pad_multiple, groups_by_aspect
+        self._flip_pairs: list[tuple[int, int]] = []
+
+    def has_steady_shapes(self, is_fixed_size: bool) -> bool:
+        # A mask or keypoint head gets another number of regions at every step.
+        return is_fixed_size and not self._optional
+
+    def prepare_training(self) -> None:
+        self._flip_pairs = keypoint_pairs(self.vocabulary.keypoints, self._given_pairs)
+
+    def relabel(self, target: Any, label_map: Tensor) -> Any:
+        if not isinstance(target, Mapping):
+            return target  # `before_transforms` says what is wrong with it
+        keys = target.keys() & {"labels", *CHECKED_LABELS}
+        return {**target, **{key: label_map[_check_labels(target[key], len(label_map))] for key in keys}}
+
+    def batch_groups(self, sizes: Callable[[], list[Any]], training: bool) -> Sequence[Hashable] | None:
+        if not training:
+            return sizes()  # padding moves a detector's predictions, so a batch holds images of one size
+        return [operator.gt(*size) if size else 2 for size in sizes()] if self._groups_by_aspect else None
+
+    def before_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
+        image, target = sample
+        if info.mode != "train":
+            return image, InverseTransform.probe(info.size)
+        return image, self._require_fields(targets.wrap_target(target, info.size, _per_object_fields(info)))
+
+    def apply_transform(self, transform: Any, sample: Sample) -> Sample:
+        image, before = sample
+        before = before if transform.options["moves_outlines"] else targets.rasterise_masks(before)
+        moved, after = transform((image, dict(before)))
+        return moved, targets.check_transformed(before, after, size_of(image), size_of(moved))
+
+    def after_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
+        image, target = sample
+        if info.mode == "train":
+            target = targets.unwrap_target(target, size_of(image), self._flip_pairs, _per_object_fields(info))
+            _check_labels(target["labels"], len(self.classes))
+            return image, target
+        truth = self._require_fields(ground_truth_of(info)) if info.mode == "test" else {}
+        if truth and info.label_map is not None:
+            truth = self.relabel(truth, info.label_map)
+            truth = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in truth.items()}
+        _check_labels(truth.get("labels", []), len(self.classes))
+        return image, TestTarget(InverseTransform.from_probe(target, info.size), truth)
+
+    def collate(self, samples: Sequence[Sample], training: bool) -> tuple[ImageBatch, list[Any]]:
+        images = [image for image, _ in samples]
+        padded = pad_images(images, self._pad_multiple if training else 1)
+        return ImageBatch(padded, list(map(size_of, images))), [target for _, target in samples]
+
+    def split(self, images: Any, targets: Any, rows: slice) -> tuple[Any, Any]:
+        images, targets = super().split(images, targets, rows)
+        if isinstance(images, ImageBatch):  # without the padding that only other images needed
+            height, width = (round_up(max(sides), self._pad_multiple) for sides in zip(*images.sizes, strict=True))
+            images = ImageBatch(images.tensors[..., :height, :width], images.sizes)
+        return images, targets
+
+    def forward(self, model: nn.Module, images: Any) -> Any:
+        options = {"box_masks": True} if "box_masks" in inspect.signature(model.forward).parameters else {}
+        with without_autotuning():
+            return model(images, **options)
+
+    def postprocess(self, outputs: Any, images: Any, targets: list[TestTarget]) -> tuple[Any, Any]:
+        """Returns two lists with a dict for each image, both in the original images' pixels."""
+        inverses = [target.inverse for target in targets]
+        truths = [
+            {key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in each.truth.items()}
+            for each in targets
+        ]
+        return postprocess(map_tensors(to_cpu, outputs), images, inverses, len(self.classes)), truths
+
+    def rank_mistakes(self) -> DetectorMistakes:
+        return DetectorMistakes(self.classes)
+
+    def _require_fields(self, target: dict[str, Any]) -> dict[str, Any]:
+        for key in self._optional:
+            # An empty test set of an index has none of its optional fields.
+            if key not in target and ("bbox" not in target or len(target["bbox"])):
+                raise UserError(f"its target has no `{key}`, which the model needs.")
+        return target
+
+
+def _per_object_fields(info: SampleInfo) -> Sequence[str]:
+    """Returns the dataset's further fields that have an entry for each box."""
+    fields = getattr(info.dataset, "per_object_fields", ())
+    return [fields] if isinstance(fields, str) else fields
+
+
+def _check_labels(labels: Any, num_classes: int) -> list[int]:
+    labels = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    if wrong := [label for label in labels if not isinstance(label, int | np.integer) or not 0 <= label < num_classes]:
+        raise UserError(
+            f"it has the label {wrong[0]}, but labels run from 0 to {num_classes - 1}, with none for the background."
+        )
+    return labels
