@@ -153,7 +153,7 @@ def _compute(evaluators: list[Any]) -> Results:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Puts the model in evaluation mode. It then restores each module's own mode, since a hook may have frozen some of them."""
+    """Sets evaluation mode, and then restores each module's own mode, since a hook may have frozen some."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -53,7 +53,7 @@ class WorstImageWriter:
         return (image.height, image.width), content.getvalue()
 
     def _identity(self) -> str:
-        """Hashes the files' names where there are any, since the fingerprint also depends on whether masks were read."""
+        """Hashes the files' names if there are any: the fingerprint also depends on whether masks were read."""
         names = [index.files.buffer for index in self.dataset.indexes]
         return hashlib.sha256(b"".join(names)).hexdigest() if names else self.dataset.fingerprint
 

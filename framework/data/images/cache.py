@@ -36,7 +36,7 @@ def read_shapes(content: Any, images: int) -> NDArray[np.int64]:
 
 def key_of(file: ImageFile | None) -> int:
     """Returns the number by which the cache knows a file. A dataset may give it at any index."""
-    name = file and (file.path.content_hash if isinstance(file.path, Member) else str(file.path), file.size)
+    name = file and (file.path.content_hash if isinstance(file.path, Member) else str(file.path), file.recorded_size)
     return int.from_bytes(hashlib.blake2b(ascii(name).encode(), digest_size=8).digest(), signed=True)
 
 

@@ -91,7 +91,7 @@ class _Source:
         return sum(map(self._bytes_of, filter(None, images)))
 
     def _bytes_of(self, file: ImageFile) -> int:
-        size, reduction = file.size, 1
+        size, reduction = file.recorded_size, 1
         if size is None or self.decoder.first:
             try:
                 with opened(file.path) as image:
@@ -150,7 +150,13 @@ def _digest(files: Files) -> bytes:
         if file and not isinstance(file.path, Member):
             with suppress(OSError):
                 status = os.stat(file.path)
-                facts = os.path.abspath(file.path), file.size, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                facts = (
+                    os.path.abspath(file.path),
+                    file.recorded_size,
+                    status.st_size,
+                    status.st_mtime_ns,
+                    status.st_ctime_ns,
+                )
         digest.update(ascii(facts).encode())
     return digest.digest()
 

@@ -17,15 +17,15 @@ class ImageFile:
 
     Attributes:
         path: the file, or an image inside a shard.
-        size: the (height, width) that the annotations record, if any. The file is checked against it.
+        recorded_size: the (height, width) in the annotations, if any. The file is checked against it.
     """
 
     path: Path | Member
-    size: Size | None = None
+    recorded_size: Size | None = None
 
     def open(self) -> Image.Image:
         """Decodes the whole image, turned as its EXIF tag says."""
-        return read_image(self.path, self.size)
+        return read_image(self.path, self.recorded_size)
 
 
 def as_image_file(image: Any) -> ImageFile | None:

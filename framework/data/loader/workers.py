@@ -91,7 +91,7 @@ class Workers:
         self._loader = self._shut_down = None
 
     def _received(self, result: _Result) -> Batch:
-        """Raises a worker's error. It is a method, so that the workers last while anything iterates over their batches."""
+        """Raises a worker's error. As a method, it keeps the workers alive while their batches are iterated over."""
         if isinstance(result, UserError):
             raise result
         return result

@@ -35,7 +35,7 @@ class Mnist(InMemory):
 
 
 def _find(root: Path, name: str) -> Path:
-    """Finds one of the files. Archive tools leave `train-images.idx3-ubyte`, or put the file into a folder of its own name."""
+    """Finds a file. Archive tools leave `train-images.idx3-ubyte`, or put it into a folder of its own name."""
     pattern = re.compile(name.replace("-idx", "[-.]idx") + r"(\.gz)?", re.IGNORECASE)
     for folder in _FOLDERS:
         for path in sorted([*(root / folder).glob("*"), *(root / folder).glob("*ubyte/*")]):

@@ -80,7 +80,7 @@ class DetectorMistakes:
                 worst.offer(badness, position, matching)
 
     def worst(self) -> dict[int, dict[str, Any]]:
-        """Returns the worst images' objects and detections, by index in the dataset. Without annotations there are none."""
+        """Returns the worst images' objects and detections, by index. Without annotations there are none."""
         entries = self._worst[self._best()].entries if self._objects else []
         return {position: self._describe(matching) for _, position, matching in entries}
 
