@@ -19,10 +19,8 @@ def rotated_extent(box: Sequence[float], degrees: float) -> list[float]:
     """Returns the axis-aligned box around a box rotated about its centre. Both are x, y, width, height."""
     x, y, width, height = box
     cos, sin = (abs(each(math.radians(degrees))) for each in (math.cos, math.sin))
-    new_width, new_height = width * cos + height * sin, width * sin + height * cos
-    return [
-        round(each, 9) for each in (x + (width - new_width) / 2, y + (height - new_height) / 2, new_width, new_height)
-    ]
+    out_w, out_h = width * cos + height * sin, width * sin + height * cos
+    return [round(each, 9) for each in (x + (width - out_w) / 2, y + (height - out_h) / 2, out_w, out_h)]
 
 
 def describe_rotated(count: int) -> str:

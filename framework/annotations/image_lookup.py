@@ -75,17 +75,10 @@ class _ImageFinder:
         home = source if source.is_dir() else source.parent
         is_inside = home != self._data.root or self._data.file
         tops = [home, Path(os.path.normpath(home / "..")), self._data.root] if is_inside else [home]
-        shared = [
-            place for top in tops for place in (top, *self._subfolders_named(top, ("images", "jpegimages", "data")))
-        ]
-        own = [
-            place / name
-            for place in shared
-            for name in self._data.listing(place).folders
-            if self._is_split_folder(name)
-        ]
+        shared = [place for top in tops for place in (top, *self._subfolders(top, ("images", "jpegimages", "data")))]
+        own = [place / name for place in shared for name in self._data.listing(place).folders if self._is_split(name)]
         own.sort(key=lambda place: place.name.lower() != self._split.lower().replace("-dev", ""))
-        own += [inner for place in own for inner in self._subfolders_named(place, ("images", "data"))]
+        own += [inner for place in own for inner in self._subfolders(place, ("images", "data"))]
         tried = names[:: len(names) // _NAMES_TRIED + 1]
         places = [home, *own, *shared] if role_of(home.name) else [*own, *shared]
         missed = {place: len(self.absent(tried, place)) for place in dict.fromkeys(places)}
@@ -119,10 +112,10 @@ class _ImageFinder:
             return Path(os.path.normpath(root / ".."))
         return root
 
-    def _subfolders_named(self, folder: Path, names: tuple[str, ...]) -> list[Path]:
+    def _subfolders(self, folder: Path, names: tuple[str, ...]) -> list[Path]:
         return [folder / name for name in self._data.listing(folder).folders if name.lower() in names]
 
-    def _is_split_folder(self, name: str) -> bool:
+    def _is_split(self, name: str) -> bool:
         return name.lower() == self._split.lower() or bool(self._role and role_of(name) == self._role)
 
 

@@ -44,7 +44,7 @@ class Layout:
         found = matching_splits(self.splits, wanted)
         if len(found) > 1:
             raise UserError(
-                f"{self.data.root}: any of {self._describe_splits(found)} could be the split {wanted!r}. {_ADVICE}"
+                f"{self.data.root}: any of {self._describe(found)} could be the split {wanted!r}. {_ADVICE}"
             )
         return found[0] if found else None
 
@@ -69,9 +69,7 @@ class Layout:
         fallbacks = ("test", "train") if lacks_validation and role == "val" else ()
         if found := next(filter(None, map(self.find, (wanted, *fallbacks))), None):
             return found, "whole"
-        raise UserError(
-            f"{self.data.root} has no split {wanted!r}. It has: {self._describe_splits(self.splits)}. {_ADVICE}"
-        )
+        raise UserError(f"{self.data.root} has no split {wanted!r}. It has: {self._describe(self.splits)}. {_ADVICE}")
 
     def describe_others(self, split: str) -> str | None:
         """If `split` is the training split, returns a warning about the splits that no run uses by default."""
@@ -82,10 +80,10 @@ class Layout:
             return None
         return (
             f"{self.data.root}: {len(others)} splits are left out, unless a dataset's `split` names them: "
-            f"{self._describe_splits(others)}."
+            f"{self._describe(others)}."
         )
 
-    def _describe_splits(self, names: Any) -> str:
+    def _describe(self, names: Any) -> str:
         sources = {name: self.splits[name] for name in names}
         shown = {
             n: s.relative_to(self.data.root) if s.is_relative_to(self.data.root) else s for n, s in sources.items()

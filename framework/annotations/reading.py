@@ -20,12 +20,7 @@ from framework.annotations.index import Index, PackedBytes
 from framework.annotations.layouts import Layout
 from framework.annotations.masks import scaled_polygon
 from framework.annotations.readers.tags import tag_separator
-from framework.annotations.repairs import (
-    check_duplicates,
-    detect_corner_boxes,
-    repaired,
-    warn_of_similar_classes,
-)
+from framework.annotations.repairs import check_duplicates, detect_corner_boxes, repaired, warn_of_similar_classes
 from framework.annotations.splits import matching_splits
 from framework.runtime.garbage_collector import pause_gc
 

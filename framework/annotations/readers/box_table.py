@@ -8,7 +8,8 @@ from pathlib import Path
 from framework.annotations.folder import IMAGE_SUFFIXES
 from framework.annotations.readers.coco.fields import flag, number
 from framework.annotations.readers.csv_text import ROWS_LOOKED_AT, Row, heading, read_rows
-from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader, rectangle, shape
+from framework.annotations.readers.geometry import rectangle, shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.errors import UserError
 from framework.registry import READERS
 
@@ -71,9 +72,7 @@ class BoxTable(ToolReader):
 
     def _first_rows(self, file: Path) -> list[Row]:
         try:
-            return _add_missing_headings(
-                read_rows(self.data.sample(file, 4096).decode(errors="replace"))[:ROWS_LOOKED_AT]
-            )
+            return _add_headings(read_rows(self.data.sample(file, 4096).decode(errors="replace"))[:ROWS_LOOKED_AT])
         except csv.Error:
             return []
 
@@ -109,12 +108,12 @@ class BoxTable(ToolReader):
 
     def _rows(self, file: Path) -> list[Row]:
         try:
-            return _add_missing_headings(read_rows(self.data.read_text(file)))
+            return _add_headings(read_rows(self.data.read_text(file)))
         except csv.Error as error:
             raise UserError(f"{file} cannot be read as a table: {error}.") from None
 
 
-def _add_missing_headings(rows: list[Row]) -> list[Row]:
+def _add_headings(rows: list[Row]) -> list[Row]:
     """Adds headings to a Keras RetinaNet table, which has none. Its rows are an image, two corners and a class."""
     cells = next((cells for _, cells in rows[:ROWS_LOOKED_AT] if len(cells) > 1), [""])
     is_retinanets = len(cells) == 6 and cells[0].lower().endswith(IMAGE_SUFFIXES)

@@ -18,21 +18,21 @@ _MASK_COLOURS, _PHOTO_COLOURS = 24, 100
 _KITTI_ROW = re.compile(rb"\s*[A-Za-z_]+( +-?[\d.]+){14}\s")
 
 
-def why_not_classes(data: DataFolder, top: Path, with_images: list[str]) -> str | None:
-    """Returns why the folders in `top` are not classes, or None. Those in `with_images` have images."""
-    splits = list(filter(is_role_name, with_images))
+def why_not_classes(data: DataFolder, top: Path, nonempty: list[str]) -> str | None:
+    """Returns why the folders in `top` are not classes, or None. Those in `nonempty` have images."""
+    splits = list(filter(is_role_name, nonempty))
     if len(splits) > 1 or (splits and role_of(splits[0]) != "train"):  # `train` may be a class
-        rest = some_of(set(with_images).difference(splits))
+        rest = some_of(set(nonempty).difference(splits))
         return f"{top} has the splits {some_of(splits)} beside the folders {rest}, so either could be the data."
-    stems = {name: _by_stem(data.listing(top / name).images) for name in with_images}
-    for name in set(data.subfolders(top)).difference(with_images):
+    stems = {name: _by_stem(data.listing(top / name).images) for name in nonempty}
+    for name in set(data.subfolders(top)).difference(nonempty):
         others = _by_stem(data.listing(top / name).others)
         # A folder of label files for one image folder. Files that cover several image folders do not count.
         if any(len(others.keys() & each.keys()) > 0.8 * max(1, len(others)) for each in stems.values()):
             kitti = any(_KITTI_ROW.match(data.sample(file, 4096)) for file in data.files(".txt")[-200:])
             kind = " That is KITTI's layout, which is not read: export it as COCO JSON." if kitti else ""
             return f"{top} has a file for each image in folders such as {name}, so its folders are no classes.{kind}"
-    for photos, masks in itertools.permutations(with_images if len(with_images) <= _MAX_FOLDERS else (), 2):
+    for photos, masks in itertools.permutations(nonempty if len(nonempty) <= _MAX_FOLDERS else (), 2):
         if _words(photos) and _words(photos) <= _PHOTO_WORDS and _words(masks) & _MASK_WORDS:
             return _PHOTOS_AND_MASKS.format(top / photos, top / masks)
         if _are_paired(stems[photos], stems[masks]):
@@ -40,10 +40,10 @@ def why_not_classes(data: DataFolder, top: Path, with_images: list[str]) -> str 
             votes = [_is_mask_of(top / masks / stems[masks][key], top / photos / stems[photos][key]) for key in shared]
             if 2 * sum(votes) >= len(votes):  # some masks are empty
                 return _PHOTOS_AND_MASKS.format(top / photos, top / masks)
-    if len(with_images) == 1 and any(
-        data.listing(top / name).others for name in data.subfolders(top) if name != with_images[0]
+    if len(nonempty) == 1 and any(
+        data.listing(top / name).others for name in data.subfolders(top) if name != nonempty[0]
     ):
-        return f"{top} has images only in {with_images[0]}, so its folders are no classes."
+        return f"{top} has images only in {nonempty[0]}, so its folders are no classes."
     return None
 
 

@@ -12,17 +12,8 @@ from framework.annotations.splits import is_role_name, role_of
 from framework.errors import some_of
 from framework.registry import READERS
 
-# Folders with these names belong to another layout, unless there is just one and it is among other classes.
-_OTHER_LAYOUT_FOLDERS = {
-    "images",
-    "jpegimages",
-    "imgs",
-    "labels",
-    "masks",
-    "annotations",
-    "segmentationclass",
-    "segmentationobject",
-}
+# Folders with these names are parts of another layout, unless there is just one and it is among other classes.
+_PARTS = {"images", "jpegimages", "imgs", "labels", "masks", "annotations", "segmentationclass", "segmentationobject"}
 
 
 @READERS.register("folders", task="classification", tracks_files=True)
@@ -37,14 +28,14 @@ class ClassFolders:
         if data.file:
             return
         top = self._skip_wrappers(data.root)
-        with_images = self._image_folders(top)
-        splits = {name: self._skip_wrappers(top / name, keeps_a_class=True) for name in with_images if role_of(name)}
+        nonempty = self._image_folders(top)
+        splits = {name: self._skip_wrappers(top / name, keeps_a_class=True) for name in nonempty if role_of(name)}
         # A folder called `train` is a split only if it has class folders. Otherwise it is itself a class.
         self.splits = {name: folder for name, folder in splits.items() if self._has_classes(folder, 1)}
-        self._top, self._extra = top, [name for name in with_images if name not in self.splits]
-        if not self.splits and self._has_classes(top, 2) and not all(map(role_of, with_images)):
-            self.objection = _objection(data, top, with_images)
-            lists = find_split_lists(data, with_images)
+        self._top, self._extra = top, [name for name in nonempty if name not in self.splits]
+        if not self.splits and self._has_classes(top, 2) and not all(map(role_of, nonempty)):
+            self.objection = _objection(data, top, nonempty)
+            lists = find_split_lists(data, nonempty)
             self.splits, self._extra, self._has_split_lists = lists or {"all": top}, [], bool(lists)
         elif training := [folder for name, folder in self.splits.items() if role_of(name) == "train"]:
             self.objection = _objection(data, training[0], self._image_folders(training[0]))
@@ -105,8 +96,8 @@ class ClassFolders:
 
     def _skip_wrappers(self, folder: Path, keeps_a_class: bool = False) -> Path:
         """Descends through folders that only wrap another, as unpacking an archive often leaves."""
-        while len(with_images := self._image_folders(folder)) == 1 and not self._data.listing(folder).images:
-            inner = folder / with_images[0]
+        while len(nonempty := self._image_folders(folder)) == 1 and not self._data.listing(folder).images:
+            inner = folder / nonempty[0]
             is_a_class = self._data.listing(inner).images or (keeps_a_class and len(self._image_folders(inner)) < 2)
             if is_a_class or (is_role_name(inner.name) and not keeps_a_class):
                 break
@@ -114,18 +105,14 @@ class ClassFolders:
         return folder
 
     def _has_classes(self, folder: Path, minimum: int) -> bool:
-        with_images, listing = self._image_folders(folder), self._data.listing(folder)
-        parts = _OTHER_LAYOUT_FOLDERS.intersection(map(str.lower, listing.folders))
-        is_other_layout = len(parts) > 1 or (
-            parts and all(name.lower() in parts or role_of(name) for name in with_images)
-        )
-        is_wrapper = with_images == [folder.name]  # train/train/, from an archive of images that a table labels
-        return (
-            bool(with_images) and len(self._data.subfolders(folder)) >= minimum and not (is_other_layout or is_wrapper)
-        )
+        nonempty, listing = self._image_folders(folder), self._data.listing(folder)
+        parts = _PARTS.intersection(map(str.lower, listing.folders))
+        is_other_layout = len(parts) > 1 or (parts and all(name.lower() in parts or role_of(name) for name in nonempty))
+        is_wrapper = nonempty == [folder.name]  # train/train/, from an archive of images that a table labels
+        return bool(nonempty) and len(self._data.subfolders(folder)) >= minimum and not (is_other_layout or is_wrapper)
 
 
-def _objection(data: DataFolder, top: Path, with_images: list[str]) -> str | None:
+def _objection(data: DataFolder, top: Path, nonempty: list[str]) -> str | None:
     advice = "To read the folders as classes, give `folders` as DATASETS.FORMAT (for check-data, --format)."
-    reason = why_not_classes(data, top, with_images)
+    reason = why_not_classes(data, top, nonempty)
     return reason and f"{reason} {advice}"

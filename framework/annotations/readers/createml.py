@@ -5,7 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader, rectangle, shape
+from framework.annotations.readers.geometry import rectangle, shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.registry import READERS
 
 
@@ -43,10 +44,10 @@ class CreateMl(ToolReader):
     def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         records: list[_Record] = self.read_json(file, list[_Record])
         for record in records:
-            annotated = AnnotatedImage(record.image or record.imagefilename)
+            item = AnnotatedImage(record.image or record.imagefilename)
             for each in (*record.annotations, *record.annotation):
                 x, y, width, height = msgspec.structs.astuple(each.coordinates)
-                annotated.shapes.append(
+                item.shapes.append(
                     shape(each.label, rectangle(x - width / 2, y - height / 2, x + width / 2, y + height / 2))
                 )
-            yield annotated
+            yield item

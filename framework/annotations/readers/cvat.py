@@ -8,15 +8,8 @@ from xml.etree.ElementTree import Element
 
 from framework.annotations import limits
 from framework.annotations.readers.coco.fields import number
-from framework.annotations.readers.tool_reader import (
-    AnnotatedImage,
-    Point,
-    ToolReader,
-    ellipse,
-    rectangle,
-    rotate_points,
-    shape,
-)
+from framework.annotations.readers.geometry import Point, ellipse, rectangle, rotate_points, shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.annotations.readers.xml_file import read_xml
 from framework.registry import READERS
 
@@ -46,21 +39,19 @@ class Cvat(ToolReader):
             name, subset = image.get("name", ""), image.get("subset", "")
             try:
                 height, width = (round(number(image.get(side, 0), side)) for side in ("height", "width"))
-                annotated = AnnotatedImage(
-                    f"{subset}/{name}" if is_project else name, size=(height, width), split=subset
-                )
+                item = AnnotatedImage(f"{subset}/{name}" if is_project else name, size=(height, width), split=subset)
                 for each in image:
                     if points := _points(each):
                         is_outline = each.tag in ("polygon", "ellipse") or bool(_numbers(each, "rotation")[0])
                         group = each.get("group_id", "0") if is_outline else "0"
-                        annotated.shapes.append(
+                        item.shapes.append(
                             shape(each.get("label"), points, is_outline, group=None if group == "0" else group)
                         )
                     elif each.tag != "tag":
-                        annotated.skip_shape(each.tag, _WITHOUT_BOX)
+                        item.skip_shape(each.tag, _WITHOUT_BOX)
             except ValueError as error:
                 raise ValueError(f"the image {name}: {error}") from None
-            yield annotated
+            yield item
 
 
 def _points(element: Element) -> list[Point]:

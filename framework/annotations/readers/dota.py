@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from framework.annotations import limits
-from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader, shape
+from framework.annotations.readers.geometry import shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.registry import READERS
 
 _HEADER_KEYS = ("imagesource:", "gsd:", "acquisition")
@@ -19,7 +20,7 @@ class Dota(ToolReader):
         return [file for file in self.data.files(".txt") if file.absolute().parent.name.lower().startswith("labeltxt")]
 
     def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
-        annotated = AnnotatedImage(self.image_named(file.stem, file) or file.stem)
+        item = AnnotatedImage(self.image_named(file.stem, file) or file.stem)
         for number, line in enumerate(self.data.read_text(file, limits.LABEL_FILE_BYTES).splitlines(), 1):
             if not (words := line.split()) or line.lower().startswith(_HEADER_KEYS):
                 continue
@@ -27,11 +28,11 @@ class Dota(ToolReader):
                 values = list(map(float, words[:8]))
                 *name, flag = words[8:] if len(words) > 9 and words[-1] in ("0", "1", "2") else [*words[8:], "0"]
                 points = zip(values[::2], values[1::2], strict=True)
-                annotated.shapes.append(shape(" ".join(name), points, is_outline=True, difficult=flag != "0"))
+                item.shapes.append(shape(" ".join(name), points, is_outline=True, difficult=flag != "0"))
             except ValueError:
                 raise ValueError(
                     f"line {number}, {reprlib.repr(line)}, is not four corners, a class and a flag, as in "
                     "`10 12 50 12 50 44 10 44 plane 0`"
                 ) from None
-            annotated.notes.append("oriented boxes are trained on as their upright extents, or as masks")
-        yield annotated
+            item.notes.append("oriented boxes are trained on as their upright extents, or as masks")
+        yield item

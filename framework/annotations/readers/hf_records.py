@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from framework.annotations.readers.coco.fields import class_name, flag, numbers
-from framework.annotations.readers.tool_reader import Shape, rectangle, shape
+from framework.annotations.readers.geometry import Shape, rectangle, shape
 
 LABEL_KEYS = ("label", "labels", "fine_label", "class", "cls", "category", "tags", "target")
 OBJECT_KEYS = ("objects", "annotations")
@@ -31,7 +31,7 @@ def label_of(record: Mapping[str, Any], names: Sequence[str]) -> str | list[str]
     value = record.get(first_key(LABEL_KEYS, record) or "")
     if value is None or value == -1:
         return None
-    return [_to_class_name(each, names) for each in value] if isinstance(value, list) else _to_class_name(value, names)
+    return [_name_of(each, names) for each in value] if isinstance(value, list) else _name_of(value, names)
 
 
 def shapes_of(record: Mapping[str, Any], names: Sequence[str]) -> list[Shape]:
@@ -58,7 +58,7 @@ def _parse_object(record: dict[str, Any], names: Sequence[str]) -> Shape:
     corners = (x, y, third, fourth) if key == "boxes" else (x, y, x + third, y + fourth)
     label = record.get(first_key(CATEGORY_KEYS, record) or "")
     found = shape(
-        None if label is None else _to_class_name(label, names), rectangle(*corners), crowd=is_crowd, corners=corners
+        None if label is None else _name_of(label, names), rectangle(*corners), crowd=is_crowd, corners=corners
     )
     polygons = record.get("segmentation")
     if not (isinstance(polygons, list) and polygons and all(polygons)):
@@ -67,7 +67,7 @@ def _parse_object(record: dict[str, Any], names: Sequence[str]) -> Shape:
     return replace(found, parts=[list(zip(part[::2], part[1::2], strict=True)) for part in flat], is_outline=True)
 
 
-def _to_class_name(value: Any, names: Sequence[str]) -> str:
+def _name_of(value: Any, names: Sequence[str]) -> str:
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     if not isinstance(value, str | int) or not class_name(value):
         raise ValueError(f"the label {value!r:.40} is neither a name nor a whole number")

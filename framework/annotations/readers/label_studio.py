@@ -10,24 +10,15 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import msgspec
 
 from framework.annotations.folder import IMAGE_SUFFIXES
-from framework.annotations.readers.tool_reader import (
-    AnnotatedImage,
-    Point,
-    ToolReader,
-    ellipse,
-    rectangle,
-    rotate_points,
-    shape,
-)
+from framework.annotations.readers.geometry import Point, ellipse, rectangle, rotate_points, shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.registry import READERS
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio puts before an uploaded file's name
 
 
 class _Value(msgspec.Struct):
-    """A region, in percent of the image's size. A rectangle rotates about its first corner, an ellipse about its
-    centre.
-    """
+    """A region, in percent of the image. A rectangle rotates about its first corner, an ellipse about its centre."""
 
     x: float = 0
     y: float = 0
@@ -77,23 +68,20 @@ class LabelStudio(ToolReader):
         for task in tasks:
             done = [each for each in task.annotations if not each.was_cancelled]
             if not done:
-                yield AnnotatedImage(
-                    "", notes=["tasks are not annotated or were skipped, and were left out"], is_skipped=True
-                )
+                note = "tasks are not annotated or were skipped, and were left out"
+                yield AnnotatedImage("", notes=[note], is_skipped=True)
                 continue
             results = max(reversed(done), key=lambda each: each.ground_truth).result
-            annotated = AnnotatedImage(_image_of(task, names))
+            item = AnnotatedImage(_image_of(task, names))
             if len(done) > 1:
-                annotated.notes.append(
-                    "tasks have several annotations, of which the ground truth or else the last is used"
-                )
+                item.notes.append("tasks have several annotations, of which the ground truth or else the last is used")
             try:
-                self._add_regions(annotated, results)
+                self._add_regions(item, results)
             except ValueError as error:
-                raise ValueError(f"the task of {annotated.image}: {error}") from None
-            yield annotated
+                raise ValueError(f"the task of {item.image}: {error}") from None
+            yield item
 
-    def _add_regions(self, annotated: AnnotatedImage, results: list[_Result]) -> None:
+    def _add_regions(self, item: AnnotatedImage, results: list[_Result]) -> None:
         # A `Rectangle` with `Labels` gives two results with one id, and only the second has the class.
         labelled = {each.id for each in results if each.type == "labels"}
         for each in results:
@@ -104,10 +92,10 @@ class LabelStudio(ToolReader):
                 labels = [*value.rectanglelabels, *value.polygonlabels, *value.ellipselabels, *value.labels]
                 if len(labels) > 1 or min(size) <= 0:
                     raise ValueError("a region has several labels, or no `original_width` and `original_height`")
-                annotated.size, is_outline = size, value.width is None or bool(value.rotation)
-                annotated.shapes.append(shape(next(iter(labels), None), _points(value, size), is_outline))
+                item.size, is_outline = size, value.width is None or bool(value.rotation)
+                item.shapes.append(shape(next(iter(labels), None), _points(value, size), is_outline))
             elif not is_region and each.type.endswith("labels"):
-                annotated.notes.append(f"regions of the kind {each.type!r} are not read, and were left out")
+                item.notes.append(f"regions of the kind {each.type!r} are not read, and were left out")
 
 
 def _points(value: _Value, size: tuple[int, int]) -> list[Point]:

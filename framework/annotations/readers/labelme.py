@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from framework.annotations.readers.tool_reader import AnnotatedImage, Point, ToolReader, ellipse, shape
+from framework.annotations.readers.geometry import Point, ellipse, shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.registry import READERS
 
 
@@ -33,16 +34,16 @@ class LabelMe(ToolReader):
 
     def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         content: _File = self.read_json(file, _File)
-        annotated = AnnotatedImage(content.image_path, size=(content.image_height or 0, content.image_width or 0))
+        item = AnnotatedImage(content.image_path, size=(content.image_height or 0, content.image_width or 0))
         for each in content.shapes:
             kind, points = each.shape_type or "polygon", each.points
             if kind == "circle" and len(points) == 2:  # its centre, and a point on it
                 kind, points = "polygon", ellipse(*points[0], *[math.dist(*points)] * 2)
             if each.label == "__ignore__":
-                annotated.notes.append("shapes are labelled `__ignore__`, and were left out")
+                item.notes.append("shapes are labelled `__ignore__`, and were left out")
             elif kind in ("polygon", "rectangle", "mask", "rotation", "oriented_rectangle"):
                 is_outline = kind not in ("rectangle", "mask")
-                annotated.shapes.append(shape(each.label, points, is_outline, group=each.group_id))
+                item.shapes.append(shape(each.label, points, is_outline, group=each.group_id))
             else:
-                annotated.skip_shape(kind, ("line", "linestrip", "point", "points"))
-        yield annotated
+                item.skip_shape(kind, ("line", "linestrip", "point", "points"))
+        yield item

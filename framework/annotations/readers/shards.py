@@ -122,16 +122,16 @@ class ShardReader:
         unlabelled = 0
         for number, (member, record) in enumerate(self.records(file), 1):
             require_within_limit(number)
-            annotated = AnnotatedImage(member.name, member=member)
+            item = AnnotatedImage(member.name, member=member)
             try:
                 if self.reads_objects:
-                    annotated.shapes = shapes_of(record, self.names)
+                    item.shapes = shapes_of(record, self.names)
                 else:
-                    annotated.label = label_of(record, self.names)
+                    item.label = label_of(record, self.names)
             except (ValueError, msgspec.MsgspecError) as error:
                 raise ValueError(f"{member}: {error}") from None
-            if self.reads_objects or annotated.label is not None:
-                add_to_index(annotated, index)
+            if self.reads_objects or item.label is not None:
+                add_to_index(item, index)
             else:
                 unlabelled += 1
         return unlabelled

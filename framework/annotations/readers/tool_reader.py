@@ -1,10 +1,9 @@
-"""The base class of the readers for labelling tools' formats, and the geometry that they share."""
+"""The base class of the readers for labelling tools' formats."""
 
 import functools
-import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,32 +14,10 @@ from framework.annotations import limits
 from framework.annotations.builder import IndexBuilder
 from framework.annotations.folder import DataFolder
 from framework.annotations.packs import Member
-from framework.annotations.readers.coco.fields import class_name, read_json
+from framework.annotations.readers.coco.fields import read_json
+from framework.annotations.readers.geometry import Shape, merge_groups
 from framework.annotations.splits import name_splits, role_of, split_of_folder
 from framework.errors import UserError, some_of
-
-Point = tuple[float, float]
-
-_ELLIPSE_POINTS = 32
-
-
-@dataclass(frozen=True)
-class Shape:
-    """One drawn shape. In an image, shapes with the same label and `group` are merged into one object.
-
-    Attributes:
-        parts: lists of points.
-        is_outline: the parts are the polygons of a mask, and not only the corners of a box.
-        corners: the box as x1, y1, x2, y2. If it is empty, the box is the extent of the parts.
-    """
-
-    label: str
-    parts: list[list[Point]]
-    is_outline: bool = False
-    group: object = None
-    difficult: bool = False
-    crowd: bool = False
-    corners: Sequence[float] = ()
 
 
 @dataclass
@@ -88,13 +65,11 @@ class ToolReader:
         files = self.files()
         self._sources: dict[str, tuple[list[Path], str]] = {}
         # Files named after images hold one image's annotations each, and their folders give the splits.
-        self._is_per_image = len(files) > 1 and any(file.stem in self._images_by_stem for file in files)
+        self._is_per_image = len(files) > 1 and any(file.stem in self._by_stem for file in files)
         if self._is_per_image:
             # Include the files that `files` did not recognise, because they are damaged or too long to sniff.
             folders, alike = {file.parent for file in files}, data.files(files[0].suffix.lower())
-            files = sorted(
-                {*files, *(each for each in alike if each.parent in folders and each.stem in self._images_by_stem)}
-            )
+            files = sorted({*files, *(each for each in alike if each.parent in folders and each.stem in self._by_stem)})
             for file in files:
                 self._sources.setdefault(split_of_folder(file.parent, data.root), ([], ""))[0].append(file)
         split_files = () if self._is_per_image else ((file.stem, file) for file in files)
@@ -125,14 +100,14 @@ class ToolReader:
         for file in files:
             try:
                 with index.findings.collecting():
-                    for annotated in (each for each in self.read_file(file) if inner in ("", each.split)):
-                        notes.update(annotated.notes)
-                        if annotated.is_skipped:
+                    for item in (each for each in self.read_file(file) if inner in ("", each.split)):
+                        notes.update(item.notes)
+                        if item.is_skipped:
                             continue
                         if self._is_per_image:
-                            annotated.image = self._image_for(file, annotated.image)
-                            used.add(Path(annotated.image))
-                        add_to_index(annotated, index)
+                            item.image = self._image_for(file, item.image)
+                            used.add(Path(item.image))
+                        add_to_index(item, index)
             except (ValueError, OverflowError, msgspec.ValidationError) as error:
                 index.error(f"{file}: {str(error).rstrip('.')}.")
         index.in_fractions, index.may_be_corners = self.in_fractions, self.may_be_corners
@@ -167,13 +142,13 @@ class ToolReader:
         def nearness(image: Path) -> tuple[bool, int]:
             return image.parent.parts == own, len(set(own) & set(image.parent.parts))
 
-        images = sorted(self._images_by_stem.get(stem, ()), key=nearness, reverse=True)
+        images = sorted(self._by_stem.get(stem, ()), key=nearness, reverse=True)
         if len(images) > 1 and nearness(images[0]) == nearness(images[1]):
             raise ValueError(f"it could be for {images[0]} or for {images[1]}. Rename one of them")
         return images[0].as_posix() if images else None
 
     @functools.cached_property
-    def _images_by_stem(self) -> dict[str, list[Path]]:
+    def _by_stem(self) -> dict[str, list[Path]]:
         images = defaultdict(list)
         for folder, listing in self.data.walk(self.data.root):
             for name in listing.images:
@@ -183,67 +158,20 @@ class ToolReader:
     def _image_for(self, file: Path, recorded: str) -> str:
         """Returns the image of a per-image file. The file's name wins, since the recorded name goes stale."""
         beside = (file.parent.relative_to(self.data.root) / recorded.replace("\\", "/")).as_posix()
-        is_right = Path(beside).stem == file.stem and Path(beside) in self._images_by_stem.get(file.stem, ())
+        is_right = Path(beside).stem == file.stem and Path(beside) in self._by_stem.get(file.stem, ())
         return beside if is_right else self.image_named(file.stem, file) or beside
 
     def _unlabelled_images(self, used: set[Path]) -> list[str]:
         folders = {image.parent for image in used}
         return [
-            each.name
-            for same in self._images_by_stem.values()
-            for each in same
-            if each.parent in folders and each not in used
+            each.name for same in self._by_stem.values() for each in same if each.parent in folders and each not in used
         ]
 
 
-def add_to_index(annotated: AnnotatedImage, index: IndexBuilder) -> None:
-    index.add_image(
-        annotated.member or annotated.image,
-        annotated.label,
-        [side if 0 < side < 2**30 else 0 for side in annotated.size],
-    )
-    for each in _merge_groups(annotated.shapes):
+def add_to_index(item: AnnotatedImage, index: IndexBuilder) -> None:
+    index.add_image(item.member or item.image, item.label, [side if 0 < side < 2**30 else 0 for side in item.size])
+    for each in merge_groups(item.shapes):
         xs, ys = zip(*(point for part in each.parts for point in part), strict=True)
         outline = [[value for point in part for value in point] for part in each.parts if each.is_outline]
         box = each.corners or (min(xs), min(ys), max(xs), max(ys))
         index.add_object(each.label, box, outline, difficult=each.difficult, crowd=each.crowd)
-
-
-def shape(label: object, points: Iterable[Point], is_outline: bool = False, **details: Any) -> Shape:
-    """Returns a Shape of one part, after checking its label and points."""
-    points = list(points)
-    if not (name := "" if label is None else class_name(label)):
-        raise ValueError("a shape has no label. Give it one, or delete it")
-    if not points or not math.isfinite(sum(map(sum, points))):
-        raise ValueError(f"a shape of {name!r} has no points, or some that are not finite")
-    return Shape(name, [points], is_outline, **details)
-
-
-def rectangle(x1: float, y1: float, x2: float, y2: float) -> list[Point]:
-    return [(x1, y1), (x2, y1), (x2, y2), (x1, y2)]
-
-
-def ellipse(x: float, y: float, radius_x: float, radius_y: float) -> list[Point]:
-    """Returns a polygon, from a centre and two radii."""
-    angles = (2 * math.pi * number / _ELLIPSE_POINTS for number in range(_ELLIPSE_POINTS))
-    return [(x + radius_x * math.cos(angle), y + radius_y * math.sin(angle)) for angle in angles]
-
-
-def rotate_points(points: list[Point], degrees: float, about: Point) -> list[Point]:
-    """Rotates points clockwise, as seen on screen, about the point `about`."""
-    if not degrees:
-        return points
-    cos, sin, (x0, y0) = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), about
-    return [(x0 + (x - x0) * cos - (y - y0) * sin, y0 + (x - x0) * sin + (y - y0) * cos) for x, y in points]
-
-
-def _merge_groups(shapes: list[Shape]) -> list[Shape]:
-    objects: dict[object, Shape] = {}
-    for number, each in enumerate(shapes):
-        key = number if each.group is None else (each.label, each.group)
-        if (first := objects.setdefault(key, each)) is not each:
-            # A box that is grouped with a polygon adds nothing to it.
-            is_outline = first.is_outline or each.is_outline
-            parts = [part for one in (first, each) if one.is_outline == is_outline for part in one.parts]
-            objects[key] = Shape(each.label, parts, is_outline)
-    return list(objects.values())

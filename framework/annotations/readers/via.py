@@ -7,15 +7,8 @@ from typing import Any
 
 import msgspec
 
-from framework.annotations.readers.tool_reader import (
-    AnnotatedImage,
-    Point,
-    ToolReader,
-    ellipse,
-    rectangle,
-    rotate_points,
-    shape,
-)
+from framework.annotations.readers.geometry import Point, ellipse, rectangle, rotate_points, shape
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.errors import some_of
 from framework.registry import READERS
 
@@ -64,17 +57,17 @@ class Via(ToolReader):
         entries = msgspec.convert(content.get("_via_img_metadata", content), dict[str, _Entry], strict=False).values()
         attribute = _class_attribute([region for entry in entries for region in entry.region_list()])
         for entry in entries:
-            annotated = AnnotatedImage(entry.filename)
+            item = AnnotatedImage(entry.filename)
             for region in entry.region_list():
                 kind = region.shape_attributes.name
                 try:
                     if points := _points(region.shape_attributes):
-                        annotated.shapes.append(shape(_label(region, attribute), points, kind != "rect"))
+                        item.shapes.append(shape(_label(region, attribute), points, kind != "rect"))
                     else:
-                        annotated.skip_shape(kind, ("point", "polyline"))
+                        item.skip_shape(kind, ("point", "polyline"))
                 except ValueError as error:
                     raise ValueError(f"the image {entry.filename}: {error}") from None
-            yield annotated
+            yield item
 
 
 def _class_attribute(regions: list[_Region]) -> str | None:
@@ -102,7 +95,6 @@ def _points(drawn: _Geometry) -> list[Point]:
     if drawn.name == "circle":
         return ellipse(drawn.cx, drawn.cy, drawn.r, drawn.r)
     if drawn.name == "ellipse":
-        return rotate_points(
-            ellipse(drawn.cx, drawn.cy, drawn.rx, drawn.ry), math.degrees(drawn.theta), (drawn.cx, drawn.cy)
-        )
+        centre = drawn.cx, drawn.cy
+        return rotate_points(ellipse(*centre, drawn.rx, drawn.ry), math.degrees(drawn.theta), centre)
     return list(zip(drawn.all_points_x, drawn.all_points_y, strict=True)) if drawn.name == "polygon" else []

@@ -72,11 +72,7 @@ class Voc:
     def read(self, split: str, index: IndexBuilder) -> None:
         """Adds a split's images and objects. Classes get ids from 1, in alphabetical order."""
         source = self.splits[split]
-        files = (
-            self._xml_files_in(self._folders[split])
-            if split in self._folders
-            else self._xml_files_listed(source, index)
-        )
+        files = self._xml_in(self._folders[split]) if split in self._folders else self._listed_xml(source, index)
         annotations = {}
         for file in files:
             with index.findings.collecting():
@@ -100,11 +96,11 @@ class Voc:
         """Returns whether it is a per-class list such as `cat_train.txt`, which has a flag after each name."""
         return "_" in file.stem and bool(_CLASS_LIST_ROW.match(self._data.sample(file, 256)))
 
-    def _xml_files_in(self, folders: list[Path]) -> list[Path]:
+    def _xml_in(self, folders: list[Path]) -> list[Path]:
         names = ((folder, name) for folder in folders for name in self._data.listing(folder).others)
         return [folder / name for folder, name in names if name.lower().endswith(".xml")]
 
-    def _xml_files_listed(self, image_set: Path, index: IndexBuilder) -> list[Path]:
+    def _listed_xml(self, image_set: Path, index: IndexBuilder) -> list[Path]:
         base = _base_of(image_set)
         folder = _subfolder(self._data, base, _ANNOTATION_FOLDERS) or base / "Annotations"
         split = map(os.path.splitext, self._data.read_lines(image_set))
@@ -114,7 +110,7 @@ class Voc:
             raise UserError(f"{image_set} is empty. It lists the split's images, one a line.")
         if len(stems) < len(listed):
             index.repair(f"{image_set}: {len(listed) - len(stems)} lines repeat an image, and were left out.")
-        files = self._xml_files_in([each for each, _ in self._data.walk(folder)])
+        files = self._xml_in([each for each, _ in self._data.walk(folder)])
         on_disk = {file.stem: file for file in files if file.parent == folder}
         on_disk |= {file.relative_to(folder).as_posix()[:-4]: file for file in files if file.parent != folder}
         found = {stem: on_disk.get(stem) or on_disk.get(PureWindowsPath(stem).name) for stem in stems}
@@ -217,9 +213,8 @@ def _read_annotation(data: DataFolder, file: Path, index: IndexBuilder) -> _Anno
         size = [number(_text(root, f"size/{side}") or 0, side) for side in ("height", "width")]
     except ValueError:
         size = [0, 0]
-    return _Annotation(
-        _text(root, "filename"), [round(side) if 0 < side < 2**30 else 0 for side in size], objects, rotated
-    )
+    pixels = [round(side) if 0 < side < 2**30 else 0 for side in size]
+    return _Annotation(_text(root, "filename"), pixels, objects, rotated)
 
 
 def _text(element: ElementTree.Element, path: str) -> str:
