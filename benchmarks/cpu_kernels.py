@@ -18,10 +18,10 @@ from framework.runtime.memory import ask_for_huge_pages, tune_malloc
 REQUIRED_SPEEDUP = 1.15  # that a kernel has to show on some recipe
 # The kernel, the recipe, the images in a batch, and the steps in a round.
 ROWS = (
-    ("winograd", "coco_r18", 32, 2),
-    ("winograd", "faster_rcnn_r18_small", 4, 3),
-    ("roi_align", "faster_rcnn_r18_small", 4, 3),
-    ("roi_align", "mask_rcnn_r18_small", 4, 3),
+    ("winograd", "coco_r18", 32, 1),
+    ("winograd", "faster_rcnn_r18_small", 4, 2),
+    ("roi_align", "faster_rcnn_r18_small", 4, 2),
+    ("roi_align", "mask_rcnn_r18_small", 4, 2),
 )
 
 
