@@ -1,1 +1,1 @@
-"""Several processes: starting them, what they say to each other, and the model that they share."""
+"""Distributed training: launching processes, collectives, and the DDP and FSDP strategies."""

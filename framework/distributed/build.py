@@ -1,4 +1,4 @@
-"""Choosing the strategy from a config."""
+"""Builds the strategy (one process, DDP or FSDP) that a config asks for."""
 
 import torch
 from torch import nn
@@ -18,13 +18,14 @@ def uses_fsdp(cfg: Config) -> bool:
 
 
 def make_strategy(cfg: Config, model: nn.Module, device: torch.device) -> Strategy:
+    """Compiles the model if MODEL.COMPILE says so, and returns the strategy that runs its micro-batches."""
     if comm.world_size() == 1 < placement().world_size:
         raise UserError(
             "A launcher started several processes, but each would train alone. Call "
             "torch.distributed.init_process_group() before building anything, or use framework.train(cfg)."
         )
     if (mode := cfg.MODEL.COMPILE) and not any(hasattr(layer, "_orig_mod") for layer in layers(model)):
-        # A wrapper, so that evaluation, with its other shapes and mode, compiles nothing.
+        # Not in place: evaluation calls the unwrapped model, so its different shapes cause no compiling.
         model = torch.compile(model, mode=None if mode is True else mode)  # type: ignore[assignment]
     strategy = _choose_strategy(model, device, uses_fsdp(cfg), cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
     return CudaGraphStrategy(strategy) if isinstance(mode, str) else strategy

@@ -1,4 +1,4 @@
-"""Counting the CPU cores that this process may really use."""
+"""Counts the CPU cores that this process may really use."""
 
 import math
 import os

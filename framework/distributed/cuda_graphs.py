@@ -1,4 +1,4 @@
-"""A model that torch.compile replays as CUDA graphs."""
+"""Supports a model that torch.compile replays as CUDA graphs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from framework.distributed.strategy import Strategy
 
 
 class CudaGraphStrategy(Strategy):
-    """`inner`, with what outlives a pass copied out of the graphs' memory, which the next replay overwrites."""
+    """Wraps a strategy, and copies losses and gradients out of the memory that the next replay overwrites."""
 
     def __init__(self, inner: Strategy) -> None:
         self.bare, self._inner = inner.bare, inner
@@ -21,7 +21,7 @@ class CudaGraphStrategy(Strategy):
         fresh = [weight for weight in self.bare.parameters() if weight.grad is None] if number < count - 1 else []
         with self._inner.micro_batch(number, count) as model:
             yield model
-        # A first gradient is the graph's own output, and the later passes would add to it.
+        # A new gradient lives in the graph's memory, and later micro-batches have to accumulate into it.
         for weight in fresh:
             if weight.grad is not None:
                 weight.grad = weight.grad.clone()

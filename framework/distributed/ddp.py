@@ -1,4 +1,4 @@
-"""The strategy `ddp`: each process holds the whole model."""
+"""The `ddp` strategy: DistributedDataParallel, in which every rank holds a full copy of the model."""
 
 import gc
 from collections.abc import Iterator
@@ -15,32 +15,32 @@ from framework.errors import UserError, some_of
 
 
 class DDPStrategy(Strategy):
-    """Keeps the processes' copies of a model equal, and refuses the steps that would silently part them."""
+    """Wraps the model in DDP, and refuses any step that would silently let the ranks' weights diverge."""
 
     def __init__(self, model: nn.Module, device: torch.device, find_unused_parameters: bool) -> None:
         super().__init__(model)
         self._device, self._find_unused = device, find_unused_parameters
         self._ddp = next((layer for layer in layers(model) if isinstance(layer, DistributedDataParallel)), None)
-        self._is_ours = self._ddp is None
+        self._owns_wrapper = self._ddp is None
         self._trained = self._trainable()
         self._ends_accumulation = False
-        self._reached: set[Tensor] | None = None
+        self._used: set[Tensor] | None = None
 
     @contextmanager
     def micro_batch(self, number: int, count: int) -> Iterator[nn.Module]:
-        """Only the last pass shares the gradients."""
+        """Yields the wrapped model. Gradients are all-reduced only in a step's last micro-batch."""
         ddp, calls, is_last = self._current_wrapper(), [], number == count - 1
         self._ends_accumulation = is_last and count > 1 and not ddp.find_unused_parameters
         with ddp.register_forward_pre_hook(lambda *_: calls.append(True)), nullcontext() if is_last else ddp.no_sync():
-            yield ddp if self._is_ours else self._given
-        if self._is_ours and not calls:
+            yield ddp if self._owns_wrapper else self._given
+        if self._owns_wrapper and not calls:
             raise UserError(
                 "The step function did not call `model` itself, so the processes did not share their gradients. "
                 "Move the work on its submodules into the model's forward."
             )
         if ddp.find_unused_parameters or not is_last:
             return
-        # DDP itself notices only at the next forward pass, with the ranks' weights already apart.
+        # DDP itself notices only at the next forward pass, when the ranks' weights have already diverged.
         if unused := [name for name, weight in self._trained.items() if not self._was_used(weight)]:
             raise UserError(
                 f"These parameters got no gradient on rank {comm.rank()}: {some_of(unused)}. To train such a model "
@@ -48,23 +48,25 @@ class DDPStrategy(Strategy):
             )
 
     def backward(self, loss: Tensor) -> None:
-        # After several passes, a gradient may be an earlier one's.
-        self._reached = find_used_parameters(loss) if self._ends_accumulation else None
+        # With gradient accumulation, having a gradient does not show that this micro-batch used the parameter.
+        self._used = find_used_parameters(loss) if self._ends_accumulation else None
         loss.backward()
 
     def _was_used(self, weight: Tensor) -> bool:
-        return weight.grad is not None if self._reached is None else weight in self._reached
+        return weight.grad is not None if self._used is None else weight in self._used
 
     def _trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.bare.named_parameters() if weight.requires_grad}
 
     def _current_wrapper(self) -> DistributedDataParallel:
-        """DDP shares only what was trainable when it was made, so it is made anew after a hook freezes or thaws."""
+        """Returns the DDP wrapper, rebuilt after any freezing or unfreezing: DDP fixes its parameters when made."""
         trainable = self._trainable()
         if self._ddp is not None and trainable.keys() == self._trained.keys():
             return self._ddp
-        if not self._is_ours:
-            raise UserError("Parameters were frozen or thawed inside your own DDP wrapper. Give the Runner the model.")
+        if not self._owns_wrapper:
+            raise UserError(
+                "Parameters were frozen or unfrozen inside your own DDP wrapper. Give the Runner the model."
+            )
         if any(map(is_lazy, trainable.values())):
             raise UserError("Lazy layers cannot be shared by processes. Call the model once in its constructor.")
         self._ddp, self._trained = None, trainable
@@ -90,10 +92,10 @@ class _SumOfWeights(nn.Module):
 
 
 def _settle_buckets(ddp: DistributedDataParallel) -> None:
-    """Gives DDP a first backward pass that is no step, and does not run the model.
+    """Runs a dummy backward pass through DDP, without the model, so that its gradient buckets are final.
 
-    DDP regroups the gradients after its first pass. That changes the order in which three or more ranks' values are
-    added, so the step after a resume would round otherwise than in an undisturbed run.
+    DDP rebuilds its buckets after the first backward pass. That changes the order in which three or more ranks' values
+    are added, so the first step after a resume would round differently from an uninterrupted run's.
     """
     model = ddp.module
     ddp.module = _SumOfWeights(model)

@@ -1,4 +1,4 @@
-"""Choosing this process's device."""
+"""Chooses this process's device, and explains why a GPU cannot be used."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ from framework.errors import UserError
 from framework.runtime.garbage_collector import protect_forked_children
 
 _DEVICE_FILES = Path("/dev")
-_TO_THE_CPU = "To run on the CPU instead, set MODEL.DEVICE cpu (for predict: --device cpu)."
+_CPU_ADVICE = "To run on the CPU instead, set MODEL.DEVICE cpu (for predict: --device cpu)."
 
 
 def choose_device(cfg: Config) -> torch.device:
@@ -52,7 +52,7 @@ def set_current_device(cfg: Config) -> torch.device:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
-    """Makes a GPU the current one for a block alone."""
+    """Returns a context in which `device`, if it is a GPU, is the current one."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -65,7 +65,7 @@ def synchronize(device: torch.device) -> None:
 def _can_use_cuda() -> bool:
     """Tells whether there is an NVIDIA GPU. One that PyTorch cannot use is an error, and never a run on the CPU."""
     # Under a driver that is too old, PyTorch only warns.
-    with warnings.catch_warnings(record=True, action="always") as complaints:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         if torch.cuda.is_available():
             return True
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")  # the last is Slurm's
@@ -78,8 +78,8 @@ def _can_use_cuda() -> bool:
             f"PyTorch {torch.__version__} needs a driver for CUDA {torch.version.cuda}. Update the driver, or install "
             "the build for the CUDA version that `nvidia-smi` shows, from pytorch.org. Check CUDA_VISIBLE_DEVICES too."
         )
-    said = "".join(f" PyTorch says: {each.message}" for each in complaints)
-    raise UserError(f"This machine has an NVIDIA GPU that cannot be used. {cause} {_TO_THE_CPU}{said}")
+    said = "".join(f" PyTorch says: {each.message}" for each in caught)
+    raise UserError(f"This machine has an NVIDIA GPU that cannot be used. {cause} {_CPU_ADVICE}{said}")
 
 
 @functools.cache
@@ -98,5 +98,5 @@ def _require_kernels_for(device: torch.device) -> None:
     if 10 * major + minor < min(built_for, default=0):
         raise UserError(
             f"The {torch.cuda.get_device_name(device)} is sm_{major}{minor}, but PyTorch {torch.__version__} is built "
-            f"for sm_{min(built_for)} and later. Install its build for an older CUDA, from pytorch.org. {_TO_THE_CPU}"
+            f"for sm_{min(built_for)} and later. Install its build for an older CUDA, from pytorch.org. {_CPU_ADVICE}"
         )

@@ -1,4 +1,4 @@
-"""What the environment says about this process, whichever platform started it."""
+"""Reads this process's rank and host from the environment, whichever platform started it."""
 
 import dataclasses
 import os
@@ -7,7 +7,7 @@ from framework.distributed.cores import usable_cores
 from framework.distributed.placement import Placement
 from framework.distributed.platforms import mpi, sagemaker, slurm, torchrun
 
-# The process group's init method, where the launcher is our own.
+# The variable in which --num-procs passes the process group's init method to its ranks.
 RENDEZVOUS = "_VISIONRIG_RENDEZVOUS"
 
 # The innermost launcher first: srun may start torchrun or mpirun's daemons, and SageMaker may start either.
@@ -16,6 +16,7 @@ _CLUSTER_VARIABLES = ("WORLD_SIZE", "SLURM_JOB_ID", "SLURM_PROCID", "OMPI_COMM_W
 
 
 def placement() -> Placement:
+    """Returns this process's placement, from the innermost launcher, or that of a single process."""
     here = next(filter(None, (platform.placement() for platform in _PLATFORMS)), Placement())
     if not here.address and (host := sagemaker.placement()):
         return dataclasses.replace(here, address=host.address)
@@ -23,12 +24,12 @@ def placement() -> Placement:
 
 
 def has_launcher() -> bool:
-    """Whether something has started every process already. SageMaker by itself starts only one a host."""
+    """Tells whether a launcher has started every process already. SageMaker by itself starts only one a host."""
     return any((here := each.placement()) and here.world_size > 1 for each in _PLATFORMS if each is not sagemaker)
 
 
 def is_cluster_launch() -> bool:
-    """Whether torchrun, Slurm, MPI or SageMaker started this process, even as the only one."""
+    """Tells whether torchrun, Slurm, MPI or SageMaker started this process, even as the only one."""
     return any(name in os.environ for name in _CLUSTER_VARIABLES)
 
 

@@ -1,4 +1,4 @@
-"""Waiting for a host that is slow but alive, for longer than DISTRIBUTED.TIMEOUT."""
+"""Waits for a host that is slow but alive, for longer than DISTRIBUTED.TIMEOUT."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.2
 
 @contextmanager
 def wait_for_slow_hosts() -> Iterator[None]:
-    """Ends once every process has finished its block, however long that takes. The block must use no collective.
+    """Waits at the block's end for every rank, however long that takes. The block must use no collective.
 
     A thread keeps telling the others whether this process is done, so only a dead one runs into the timeout.
     """

@@ -1,7 +1,7 @@
-"""`--num-procs`: running a function as the ranks of one machine.
+"""The launcher behind `--num-procs`, which runs a function as several ranks on one machine.
 
-torchrun does this too, but it always exits 1 under a report of its own. Here the first failure is the only
-one printed, and decides the exit status.
+Only the first failure is printed, and it decides the exit status. torchrun always exits 1, under a report of its own.
+torch.multiprocessing and torch.distributed.elastic would make the launcher import torch before any rank starts.
 """
 
 import multiprocessing
@@ -26,12 +26,16 @@ _START_METHOD = "spawn"  # each rank has to import torch under its own OMP_NUM_T
 
 
 def launch(function: Callable[[], object], num_procs: int, report_death: Callable[[str], None]) -> int:
-    """Returns the exit status. The first process to fail ends the others. A signal to stop is passed on to all."""
+    """Runs `function` in `num_procs` processes, and returns the exit status.
+
+    The first rank to fail ends the others, and a stop signal is forwarded to all. `report_death` gets a message for
+    each rank that ends without printing an error itself, such as one that is killed.
+    """
     context: Any = multiprocessing.get_context(_START_METHOD)
     first_status = context.Value("i", 0)
     with tempfile.TemporaryDirectory(prefix="visionrig-") as folder, record_stop_signals() as received:
         processes = [
-            context.Process(target=_run_rank, args=(function, _variables(rank, num_procs, folder), first_status))
+            context.Process(target=_run_rank, args=(function, _rank_environment(rank, num_procs, folder), first_status))
             for rank in range(num_procs)
         ]
         try:
@@ -50,11 +54,11 @@ def launch(function: Callable[[], object], num_procs: int, report_death: Callabl
                     report_death(f"Rank {rank} of this host {ending}.")
             return status.value
         finally:
-            _end(processes)
+            _terminate(processes)
 
 
-def _variables(local_rank: int, num_procs: int, folder: str) -> dict[str, str]:
-    """This process may itself be one of several, one a host."""
+def _rank_environment(local_rank: int, num_procs: int, folder: str) -> dict[str, str]:
+    """Returns a rank's environment variables. The launcher may itself be one of several, one on each host."""
     host = placement()
     variables: dict[str, object] = {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", max(1, cores_per_process(host) // num_procs)),
@@ -71,12 +75,12 @@ def _variables(local_rank: int, num_procs: int, folder: str) -> dict[str, str]:
 
 
 def _wait_for_end_or_failure(processes: list[Any], received: list[int]) -> list[int | None]:
-    is_passed_on = False
+    is_forwarded = False
     while True:
-        if received and not is_passed_on:
-            is_passed_on = True
+        if received and not is_forwarded:
+            is_forwarded = True
             for process in processes:
-                process.terminate()  # not as SIGINT: a terminal sends them its own, and two mean no waiting
+                process.terminate()  # not SIGINT: the terminal sends one too, and a second exits without saving
         codes = [process.exitcode for process in processes]
         if any(codes) or None not in codes:
             return codes
@@ -84,7 +88,7 @@ def _wait_for_end_or_failure(processes: list[Any], received: list[int]) -> list[
         wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=0.2)
 
 
-def _end(processes: list[Any]) -> None:
+def _terminate(processes: list[Any]) -> None:
     alive = [process for process in processes if process.is_alive()]
     for process in alive:
         process.terminate()
@@ -96,8 +100,8 @@ def _end(processes: list[Any]) -> None:
 
 def _run_rank(function: Callable[[], object], variables: dict[str, str], first_status: Any) -> None:
     os.environ.update(variables)
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a rank that is ended would leak
-    threading.Thread(target=_exit_with, args=(multiprocessing.parent_process(),), daemon=True).start()
+    tqdm.set_lock(threading.RLock())  # the default is a semaphore, which a killed rank would leak
+    threading.Thread(target=_exit_with_launcher, args=(multiprocessing.parent_process(),), daemon=True).start()
     try:
         with exit_on_second_interrupt():
             function()
@@ -109,6 +113,6 @@ def _run_rank(function: Callable[[], object], variables: dict[str, str], first_s
         os._exit(1)
 
 
-def _exit_with(launcher: BaseProcess) -> None:
+def _exit_with_launcher(launcher: BaseProcess) -> None:
     launcher.join()
     os._exit(1)

@@ -1,4 +1,4 @@
-"""Choosing the network interface on which gloo listens.
+"""Chooses the network interface on which gloo listens.
 
 By itself gloo listens on the address that its host's name resolves to. On Debian and Ubuntu that is 127.0.1.1, which no
 other host can reach.
@@ -20,7 +20,7 @@ _VARIABLE = "GLOO_SOCKET_IFNAME"
 def choose_gloo_interface(store: dist.Store, here: Placement, master: str) -> None:
     """Points gloo at the interface that leads to the other hosts, if this host's name resolves to loopback.
 
-    Every process calls this. `master` is the name or address of rank 0's host.
+    It is collective. `master` is the name or address of rank 0's host.
     """
     own = _address_towards(master)
     store.set(f"address/{here.rank}", own)

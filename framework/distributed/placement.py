@@ -1,4 +1,4 @@
-"""Where a process stands among the others."""
+"""The `Placement` of a process: its rank, its host, and where rank 0 listens."""
 
 import os
 import zlib
@@ -9,11 +9,12 @@ from framework.errors import UserError
 
 @dataclass(frozen=True)
 class Placement:
-    """`address` and `port` are where rank 0 listens, unless MASTER_ADDR and MASTER_PORT say otherwise.
+    """Holds what a launcher tells a process. MASTER_ADDR and MASTER_PORT override `address` and `port`.
 
     Attributes:
-        cores: those that the platform gives this process, or 0 for an equal share of the host's.
-        has_own_gpus: the platform shows this process only the GPUs that are meant for it.
+        address, port: where rank 0 listens.
+        cores: how many the platform gives this process, or 0 for an equal share of the host's.
+        has_own_gpus: whether the platform shows this process only the GPUs that are meant for it.
     """
 
     rank: int = 0
@@ -27,6 +28,7 @@ class Placement:
 
 
 def number(variable: str, default: int | None = None) -> int:
+    """Reads an integer from an environment variable."""
     try:
         return int(os.environ.get(variable, "" if default is None else default))
     except ValueError:
@@ -34,5 +36,5 @@ def number(variable: str, default: int | None = None) -> int:
 
 
 def port_for(job: str) -> int:
-    """One on which a job's processes agree, and two jobs on a host rarely do. It is below the ephemeral ports."""
+    """Derives a port from a job's id, so that its processes agree on it. It lies below the ephemeral ports."""
     return 15000 + zlib.crc32(job.encode()) % 14000

@@ -1,4 +1,4 @@
-"""Joining the process group, and leaving it."""
+"""Creates and destroys torch.distributed's default process group."""
 
 import importlib
 import os
@@ -44,7 +44,7 @@ def process_group(cfg: Config, device: torch.device) -> Iterator[None]:
         choose_gloo_interface(store, here, master)
     dist.init_process_group(backend, store=store, rank=here.rank, world_size=here.world_size, timeout=limit)
     yield
-    # Not on failure: the others would report a lost connection before this process has printed the cause.
+    # Skipped on failure: the others would report a lost connection before this process has printed the cause.
     comm.barrier()
     dist.destroy_process_group()
     if cfg.DISTRIBUTED.STRATEGY == "fsdp":
@@ -72,7 +72,7 @@ def _backend(name: str, where: str, device: torch.device) -> str:
         raise UserError(f"{where} is nccl, which needs NVIDIA GPUs, but the device is {device}. Give gloo or auto.")
     if name != "auto":
         return name
-    # Flags and figures go over gloo on GPUs too, so that sharing one does not wait for the device.
+    # Flags and metrics go over gloo on GPUs too, so that reducing them does not synchronise the device.
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
 
 
@@ -87,7 +87,7 @@ def _store(here: Placement, address: str, limit: timedelta) -> dist.Store:
     url = os.environ.get(RENDEZVOUS, f"tcp://{host}:{port}")
     store, _, _ = next(dist.rendezvous(url, here.rank, here.world_size, timeout=limit))
     store.set_timeout(limit)
-    # torchrun's own store outlives a restart, with the addresses of the dead in it. Each node counts its restarts
-    # by itself, so the count tells the attempts apart only where there is one node.
+    # torchrun's own store outlives a restart, with the old ranks' addresses in it. Each node counts its
+    # own restarts, so the count tells the attempts apart only where there is one node.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "") if here.local_world_size == here.world_size else ""
     return dist.PrefixStore(f"visionrig{attempt}", store)

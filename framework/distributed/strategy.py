@@ -1,4 +1,4 @@
-"""How the processes share a model: what the loop needs to know of it, and the way of one process."""
+"""The `Strategy` class, through which the training loop runs a model without knowing how it is distributed."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,13 +8,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def layers(model: nn.Module) -> list[nn.Module]:
-    """The model's wrappers, by DDP and torch.compile, from the outside in, and then the model itself."""
+    """Returns the model's DDP and torch.compile wrappers, outermost first, followed by the model itself."""
     inner = model.module if isinstance(model, DistributedDataParallel) else model._modules.get("_orig_mod")
     return [model] if inner is None else [model, *layers(inner)]
 
 
 class Strategy:
-    """One process, which has nothing to share.
+    """Runs a model in a single process, and is the base class of the DDP and FSDP strategies.
 
     Attributes:
         bare: the model without any wrapper.
@@ -24,19 +24,19 @@ class Strategy:
         self.bare, self._given = layers(model)[-1], model
 
     def micro_batch(self, number: int, count: int) -> AbstractContextManager[nn.Module]:
-        """Gives what the step function calls, in one of a step's `count` passes. The block includes `backward`."""
+        """Yields the model to call for micro-batch `number`, from 0, of `count`. Call `backward` inside the block."""
         return nullcontext(self._given)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
     def detach_loss(self, loss: Tensor) -> Tensor:
-        """Its value, for after the pass."""
+        """Returns the loss as a tensor that stays valid after the micro-batch."""
         return loss.detach()
 
 
 def find_used_parameters(loss: Tensor) -> set[Tensor]:
-    """The tensors to which its backward pass will give a gradient."""
+    """Returns the leaf tensors to which `loss.backward()` will give a gradient."""
     waiting: list[Any] = [loss.grad_fn]
     seen: set[Any] = set()
     while waiting:

@@ -1,7 +1,7 @@
-"""BatchNorm with the statistics of all processes' images.
+"""Synchronised BatchNorm, which takes its statistics over all ranks' images.
 
-nn.SyncBatchNorm runs only on GPUs, counts stand-in images, and replaces each layer, which drops whatever a subclass
-adds, such as timm's activation. Here the layers stay, and only their call of `batch_norm` is redirected.
+nn.SyncBatchNorm runs only on GPUs, counts dummy batches, and replaces each layer, which drops whatever a subclass adds,
+such as timm's activation. Here the layers stay, and only their call of `batch_norm` is redirected.
 """
 
 import functools
@@ -16,16 +16,17 @@ from torch.overrides import TorchFunctionMode
 
 from framework.distributed import comm
 
-_own_images_count = True
+_is_included = True
 
 
 def include_in_batch_statistics(counts: bool) -> None:
-    """False while this process runs a stand-in."""
-    global _own_images_count
-    _own_images_count = counts
+    """Sets whether this rank's images count in the statistics. They do not while it runs a dummy batch."""
+    global _is_included
+    _is_included = counts
 
 
 def enable_sync_batchnorm(model: nn.Module) -> None:
+    """Makes every BatchNorm layer of the model synchronised in training, in place."""
     for layer in model.modules():
         if isinstance(layer, _BatchNorm) and not is_synchronised(layer):
             layer.__dict__.update(forward=functools.partial(_forward, layer), _is_synchronised=True)
@@ -36,16 +37,16 @@ def is_synchronised(layer: nn.Module) -> bool:
 
 
 def _forward(layer: nn.Module, values: Tensor) -> Tensor:
-    return _forward_together(layer, values) if layer.training else type(layer).forward(layer, values)
+    return _forward_synchronised(layer, values) if layer.training else type(layer).forward(layer, values)
 
 
 @torch.compiler.disable
-def _forward_together(layer: nn.Module, values: Tensor) -> Tensor:
-    with _Redirection():
+def _forward_synchronised(layer: nn.Module, values: Tensor) -> Tensor:
+    with _RedirectBatchNorm():
         return type(layer).forward(layer, values)
 
 
-class _Redirection(TorchFunctionMode):
+class _RedirectBatchNorm(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (_batch_norm if func is functional.batch_norm else func)(*args, **(kwargs or {}))
 
@@ -62,7 +63,7 @@ def _batch_norm(
 ) -> Tensor:
     with torch.no_grad():
         own, count, mean, variance = _statistics(values)
-        # Only a process with under two values of its own has to wait for the total.
+        # Reading `count` synchronises the device, so only a rank with fewer than two values does it.
         if not training or (own < 2 and count < 2 and running_mean is not None):
             count = None
         elif running_mean is not None and running_var is not None:
@@ -73,21 +74,24 @@ def _batch_norm(
     return _Normalise.apply(values, weight, bias, mean, variance, count, eps)
 
 
-def _other_axes(values: Tensor) -> list[int]:
+def _non_channel_axes(values: Tensor) -> list[int]:
     return [0, *range(2, values.ndim)]
 
 
-def _widened(values: Tensor) -> Tensor:
+def _at_least_fp32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _statistics(values: Tensor) -> tuple[int, Any, Tensor, Tensor]:
-    """How many values a channel has here and in all, and their mean and variance."""
-    own = values.numel() // values.shape[1] * _own_images_count
-    table = _widened(values.new_zeros(comm.world_size(), 3, values.shape[1]))
+    """Returns the number of values a channel on this rank and on all, and the global mean and variance, each (C,)."""
+    own = values.numel() // values.shape[1] * _is_included
+    table = _at_least_fp32(values.new_zeros(comm.world_size(), 3, values.shape[1]))
     if own:
         mine = table[comm.rank()]
-        mine[0], (mine[2], mine[1]) = own, torch.var_mean(_widened(values), _other_axes(values), correction=0)
+        mine[0], (mine[2], mine[1]) = (
+            own,
+            torch.var_mean(_at_least_fp32(values), _non_channel_axes(values), correction=0),
+        )
     dist.all_reduce(table)
     counts, means, variances = table.unbind(1)
     shares = counts / counts.sum(0).clamp(min=1)
@@ -101,19 +105,24 @@ class _Normalise(torch.autograd.Function):
         ctx: Any, values: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, count: Tensor, eps: float
     ) -> Tensor:
         ctx.save_for_backward(values, weight, mean, (variance + eps).rsqrt(), count)
-        ctx.counts = _own_images_count
+        ctx.counts = _is_included
         return functional.batch_norm(values, mean, variance, weight, bias, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, weight, mean, inverse, count = ctx.saved_tensors
-        axes, shape = _other_axes(values), (-1, *[1] * (values.ndim - 2))
-        normalised, gradient = (values - mean.view(shape)) * inverse.view(shape), _widened(gradient)
-        of_weight, of_bias = (gradient * normalised).sum(axes), gradient.sum(axes)
-        sums = torch.stack([of_weight, of_bias])
+        axes, shape = _non_channel_axes(values), (-1, *[1] * (values.ndim - 2))
+        normalised, gradient = (values - mean.view(shape)) * inverse.view(shape), _at_least_fp32(gradient)
+        grad_weight, grad_bias = (gradient * normalised).sum(axes), gradient.sum(axes)
+        sums = torch.stack([grad_weight, grad_bias])
         dist.all_reduce(sums)
         if ctx.counts:
             gradient = gradient - normalised * (sums[0] / count).view(shape) - (sums[1] / count).view(shape)
-        of_values = gradient * (inverse if weight is None else inverse * weight).view(shape)
+        grad_values = gradient * (inverse if weight is None else inverse * weight).view(shape)
         _, needs_weight, needs_bias, *rest = ctx.needs_input_grad
-        return of_values, of_weight if needs_weight else None, of_bias if needs_bias else None, *[None] * len(rest)
+        return (
+            grad_values,
+            grad_weight if needs_weight else None,
+            grad_bias if needs_bias else None,
+            *[None] * len(rest),
+        )

@@ -1,1 +1,1 @@
-"""Files, HTTP, archives and credentials."""
+"""Atomic writes, HTTP downloads, archives, safe unpickling and the masking of credentials."""

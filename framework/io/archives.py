@@ -1,4 +1,4 @@
-"""Unpacking archives, never outside their folder."""
+"""Unpacks zip and tar files. zipfile's sanitising and tarfile's data filter keep every entry inside the folder."""
 
 import lzma
 import tarfile

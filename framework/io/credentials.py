@@ -15,9 +15,9 @@ _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"]+")
 _SECRET_ARGUMENT = re.compile(r"password|secret|token|api[_-]?key", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(r"SECRET|PASSWORD|TOKEN|(^|_)KEY($|_)|CREDENTIAL|CONNECTION_STRING", re.IGNORECASE)
 _ABSOLUTE_PATH = re.compile(r"(file://)?/\.?\w|[A-Za-z]:[\\/]|\\\\\w")
-_SHORTEST = 6  # a shorter value would blank out ordinary words
+_MIN_SECRET_LENGTH = 6  # a shorter value would blank out ordinary words
 
-_in_use: set[str] = set()  # the secrets of the configs that this process has read
+_known_secrets: set[str] = set()  # the secrets of the configs that this process has read
 
 
 def has_credentials(url: str) -> bool:
@@ -29,7 +29,7 @@ def is_secret_name(name: object) -> bool:
 
 
 def is_masked(value: Any) -> bool:
-    """Tells whether a config's value has lost a secret or a path, at any depth."""
+    """Tells whether a secret or a path has been masked in a config's value, at any depth."""
     return _map_text(lambda text, _: "" if MASK in text else text, value) != _map_text(lambda text, _: text, value)
 
 
@@ -56,20 +56,24 @@ def mask_paths(config: Any, keeps_relative: bool = False) -> Any:
 
 
 def note_secrets(config: Any) -> None:
-    """Has `mask_text` hide this config's secret arguments, in case a plugin or a traceback quotes one."""
-    _map_text(lambda text, is_secret: _in_use.add(text) if is_secret and len(text) >= _SHORTEST else None, config)
+    """Makes `mask_text` hide this config's secret arguments, in case a plugin or a traceback quotes one."""
+    _map_text(
+        lambda text, is_secret: _known_secrets.add(text) if is_secret and len(text) >= _MIN_SECRET_LENGTH else None,
+        config,
+    )
 
 
 def mask_text(text: str) -> str:
-    for secret in sorted(_in_use, key=len, reverse=True):
+    """Returns the text without the secrets given to `note_secrets`, or any URL's credentials and query."""
+    for secret in sorted(_known_secrets, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return _mask_urls(text)
 
 
 def without_credentials(text: str, settings: Iterable[tuple[str, object]] = ()) -> str:
-    """Also blanks the values of the environment's variables, and of `settings`, whose names mark them as secret."""
+    """Masks as `mask_text` does, and also the environment variables and `settings` that have secret names."""
     for name, value in (*os.environ.items(), *settings):
-        if isinstance(value, str) and len(value) >= _SHORTEST and _SECRET_VARIABLE.search(name):
+        if isinstance(value, str) and len(value) >= _MIN_SECRET_LENGTH and _SECRET_VARIABLE.search(name):
             text = text.replace(value, MASK)
     return mask_text(text)
 

@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees the old one or the whole new one, and never over someone else's."""
+"""Writes files atomically, and guards against overwriting files that Visionrig did not write."""
 
 import json
 import math
@@ -15,7 +15,7 @@ PICTURE_MARK = "Drawn by Visionrig"  # as a JPEG's comment, or a PNG's `Software
 
 
 def require_ours(path: Path, is_ours: Callable[[Path], bool], remedy: str) -> None:
-    """Refuses to go on if writing `path` would destroy something that `is_ours` does not recognise."""
+    """Raises a UserError, ending in `remedy`, if `path` holds something that `is_ours` does not recognise."""
     if os.path.lexists(path) and not (path.is_file() and (path.stat().st_size == 0 or is_ours(path))):
         raise UserError(f"{path} would be replaced, but nothing shows that it is Visionrig's own output. {remedy}")
 
@@ -39,7 +39,7 @@ def partial_path(path: Path) -> Path:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which becomes `path` if the block ends well."""
+    """Yields a temporary path to write to, and renames it to `path` if the block raises nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
     try:
@@ -56,7 +56,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Makes a rename in it last through a loss of power. Windows and some mounted stores cannot."""
+    """Flushes a folder, so that a rename in it survives a power cut. Windows and some mounted stores cannot."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -74,6 +74,6 @@ def write_text(path: Path, text: str) -> None:
 
 
 def scalars_as_json(scalars: Mapping[str, float | None], indent: int | None = None) -> str:
-    """JSON has no NaN or infinity, so these become null."""
+    """Returns the scalars as JSON and a newline. NaN and infinity, which JSON lacks, become null."""
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in scalars.items()}
     return json.dumps(finite, indent=indent) + "\n"

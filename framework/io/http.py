@@ -1,4 +1,4 @@
-"""Downloading one file so that a broken download is never taken for a whole one."""
+"""Downloads a file over HTTP. It gets its final name only once it is complete."""
 
 import base64
 import hashlib
@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 60
 
 @dataclass(frozen=True)
 class Checksum:
-    """`digest` is in hexadecimal, and may be only the start of one."""
+    """Holds a file's expected hash. `digest` is in hexadecimal, and may be only a prefix."""
 
     algorithm: str
     digest: str
@@ -52,28 +52,28 @@ def fetch(url: str, path: Path, checksum: Checksum | None = None) -> None:
     partial.replace(path)
 
 
-def _receive(url: str, partial: Path, have: int) -> None:
+def _receive(url: str, partial: Path, offset: int) -> None:
     parts = urllib.parse.urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")  # urllib takes no name and password from a URL
     request = urllib.request.Request(parts._replace(netloc=host).geturl())
     if login:
         secret = urllib.parse.unquote_to_bytes(login if ":" in login else f"{login}:")
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(secret).decode()}")
-    if have:
-        request.add_header("Range", f"bytes={have}-")
+    if offset:
+        request.add_header("Range", f"bytes={offset}-")
     try:
         response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
     except urllib.error.HTTPError as error:
-        if have and error.code == http.client.REQUESTED_RANGE_NOT_SATISFIABLE:
+        if offset and error.code == http.client.REQUESTED_RANGE_NOT_SATISFIABLE:
             return  # nothing is left to send
         raise
-    have = have if response.status == http.client.PARTIAL_CONTENT else 0
+    offset = offset if response.status == http.client.PARTIAL_CONTENT else 0
     length = response.headers.get("Content-Length")
-    total = have + int(length) if length else None
+    total = offset + int(length) if length else None
     with (
         response,
-        partial.open("ab" if have else "wb") as file,
-        tqdm.wrapattr(file, "write", total=total, initial=have, desc=partial.stem) as counted,
+        partial.open("ab" if offset else "wb") as file,
+        tqdm.wrapattr(file, "write", total=total, initial=offset, desc=partial.stem) as counted,
     ):
         shutil.copyfileobj(response, counted, 1 << 20)
     if total is not None and partial.stat().st_size != total:

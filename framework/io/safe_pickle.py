@@ -1,4 +1,4 @@
-"""Reading a pickle of plain values and integer arrays, without running anything that it names."""
+"""Reads a pickle of plain values and integer arrays, without running any code that it names."""
 
 import pickle
 import re
@@ -13,7 +13,7 @@ _MAX_BYTES = 2**31
 
 
 class _Dtype:
-    """Stands in for NumPy's, whose own unpickling can make arrays of pointers."""
+    """Replaces NumPy's dtype, whose own unpickling can make arrays of pointers."""
 
     def __init__(self, name: str | bytes, *flags: object) -> None:
         self.name = _text(name)
@@ -37,7 +37,7 @@ def _from_buffer(content: bytes, dtype: _Dtype, shape: tuple[int, ...], order: A
     return np.frombuffer(content, dtype.name).reshape(shape, order=order)
 
 
-_STAND_INS = {
+_SAFE_REPLACEMENTS = {
     "dtype": _Dtype,
     "ndarray": _Array,
     "_reconstruct": _Array,
@@ -48,15 +48,15 @@ _STAND_INS = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in _STAND_INS:
-            return _STAND_INS[name]
+        if module.partition(".")[0] == "numpy" and name in _SAFE_REPLACEMENTS:
+            return _SAFE_REPLACEMENTS[name]
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
             return lambda text, encoding: text.encode("latin-1")
         raise ValueError(f"it holds a Python object ({module}.{name}), and loading that could run any code")
 
 
 def read_pickled_dict(path: Path) -> dict[str, Any]:
-    """Its keys become text, whichever Python wrote them."""
+    """Returns the pickled dict. Its keys become `str`, even if Python 2 wrote them."""
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is over the limit of {_MAX_BYTES:,} bytes")

@@ -1,4 +1,4 @@
-"""A model's blocks: the parts that fsdp gathers, and activation checkpointing recomputes, one at a time."""
+"""Finds a model's blocks: the units that FSDP gathers, and activation checkpointing recomputes, one at a time."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 def find_blocks(model: nn.Module, class_names: Sequence[str]) -> list[nn.Module]:
-    """The modules of those classes. Without names, those that are repeated in lists, as a ResNet's or a ViT's are."""
+    """Returns the modules of the named classes or, with no names, those repeated in lists, as in a ResNet or a ViT."""
     if class_names:
         present = {type(module).__name__ for module in model.modules() if module is not model}
         if unknown := [name for name in class_names if name not in present]:

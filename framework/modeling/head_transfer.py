@@ -1,4 +1,4 @@
-"""Carrying a trained head over to other classes or keypoints, by their names."""
+"""Transfers a trained head's rows to a model with other classes or keypoints, by their names."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,38 +19,41 @@ _BACKGROUND = None  # in place of a name
 def match_by_name(
     match: Match, model: nn.Module, trained: Vocabulary, own: Vocabulary, construct: Callable[[Vocabulary], nn.Module]
 ) -> Match:
-    """Returns the match with the trained rows of each name that both have, and the model's first values for the rest.
+    """Returns `match` with the trained rows for each name in both vocabularies, and initial values for the others.
 
-    `construct` builds the model for other names, which shows the tensors that have a row for each.
+    `construct` builds the model for another vocabulary. Adding one name shows which tensors have a row for each.
     """
     for kind in ("classes", "keypoints"):
-        theirs, ours = getattr(trained, kind), getattr(own, kind)
-        if not (theirs and ours) or theirs == ours:
+        trained_names, own_names = getattr(trained, kind), getattr(own, kind)
+        if not (trained_names and own_names) or trained_names == own_names:
             continue
-        state, resized, first = dict(match.state), dict(match.resized), model.state_dict()
-        axes = _axes_that_grow(model, construct(replace(own, **{kind: [*ours, "(one more)"]})))
-        is_carried = True
-        for name, axis in (axes or _last_layer(model, len(ours))).items():
+        state, resized, initial = dict(match.state), dict(match.resized), model.state_dict()
+        axes = _per_class_axes(model, construct(replace(own, **{kind: [*own_names, "(one more)"]})))
+        is_copied = True
+        for name, axis in (axes or _last_layer(model, len(own_names))).items():
             if (values := state.get(name, resized.pop(name, None))) is not None:
                 layout = getattr(model, "labels_of_rows", None) if kind == "classes" else None
-                source = _names_of_rows(values.shape[axis], theirs, layout)
-                target = _names_of_rows(first[name].shape[axis], ours, layout)
-                state[name] = _carried(values, source, first[name].clone(), target, axis)
-                is_carried &= bool(source and target)
-        new = [name for name in ours if name not in theirs or not is_carried]
+                source = _names_of_rows(values.shape[axis], trained_names, layout)
+                target = _names_of_rows(initial[name].shape[axis], own_names, layout)
+                state[name] = _copy_rows(values, source, initial[name].clone(), target, axis)
+                is_copied &= bool(source and target)
+        new = [name for name in own_names if name not in trained_names or not is_copied]
         reset = f" These start untrained: {some_of(map(repr, new))}." if new else ""
-        logger.info(f"The head keeps its trained rows for {len(ours) - len(new)} of the {len(ours)} {kind}.{reset}")
+        logger.info(
+            f"The head keeps its trained rows for {len(own_names) - len(new)} of the {len(own_names)} {kind}.{reset}"
+        )
         match = replace(match, state=state, resized=resized)
     return match
 
 
-def _axes_that_grow(model: nn.Module, larger: nn.Module) -> dict[str, int]:
-    theirs = larger.state_dict()
+def _per_class_axes(model: nn.Module, larger: nn.Module) -> dict[str, int]:
+    """Returns the axis of each tensor that is longer in `larger`, the same model with one more name."""
+    larger_state = larger.state_dict()
     return {
         name: axis
         for name, values in model.state_dict().items()
-        if isinstance(values, Tensor) and name in theirs and not is_lazy(values)
-        for axis, (size, other) in enumerate(zip(values.shape, theirs[name].shape, strict=False))
+        if isinstance(values, Tensor) and name in larger_state and not is_lazy(values)
+        for axis, (size, other) in enumerate(zip(values.shape, larger_state[name].shape, strict=False))
         if size != other
     }
 
@@ -67,11 +70,13 @@ def _names_of_rows(rows: int, names: Sequence[str], layout: Callable[[int, int],
     return [names[label] if label >= 0 else _BACKGROUND for label in labels]
 
 
-def _carried(trained: Tensor, source: list[str | None], first: Tensor, target: list[str | None], axis: int) -> Tensor:
+def _copy_rows(
+    trained: Tensor, source: list[str | None], initial: Tensor, target: list[str | None], axis: int
+) -> Tensor:
     rows = defaultdict(list)
     for row, name in enumerate(source):
         rows[name].append(row)
     if pairs := [(row, rows[name].pop(0)) for row, name in enumerate(target) if rows[name]]:
-        ours, theirs = torch.tensor(pairs).T
-        first.index_copy_(axis, ours, trained.index_select(axis, theirs).to(first.dtype))
-    return first
+        to_rows, from_rows = torch.tensor(pairs).T
+        initial.index_copy_(axis, to_rows, trained.index_select(axis, from_rows).to(initial.dtype))
+    return initial

@@ -1,4 +1,4 @@
-"""From a model with its weights on the CPU to the one that a process runs."""
+"""Prepares a model for this process: device, memory format, FSDP, synchronised BatchNorm and checkpointing."""
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from framework.runtime.log import logger
 
 
 def prepare_model(cfg: Config, model: nn.Module) -> nn.Module:
-    """The same model on its device, whole or sharded. Its optimizer is made after this."""
+    """Moves or shards a model that was built on the CPU, in place, and returns it. Make its optimizer afterwards."""
     if cfg.MODEL.SYNC_BN and comm.world_size() > 1:
         enable_sync_batchnorm(model)
     if cfg.MODEL.ACTIVATION_CHECKPOINTING:

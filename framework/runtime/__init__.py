@@ -1,1 +1,1 @@
-"""The process itself: its log, signals, random seeds and memory."""
+"""Sets up the process itself: logging, signals, random seeds, memory and limits."""

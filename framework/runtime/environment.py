@@ -1,4 +1,4 @@
-"""What a run's log starts with: enough to set the same run up again."""
+"""Describes the software and hardware of a run, for the first line of its log."""
 
 import platform
 import subprocess
@@ -13,6 +13,7 @@ _GIT_SECONDS = 5
 
 
 def describe_environment(device: torch.device, world_size: int) -> str:
+    """Returns one line with the library versions, the device, the number of processes and the git commit."""
     versions = {
         "Visionrig": __version__,
         "PyTorch": torch.__version__,
@@ -32,7 +33,7 @@ def describe_environment(device: torch.device, world_size: int) -> str:
 
 
 def _commit(folder: Path) -> str:
-    """Empty outside a repository, or without git. It ends in `-dirty` if a tracked file has been changed."""
+    """Returns the folder's git commit, with `-dirty` if a tracked file has changed, or "" if there is none."""
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_GIT_SECONDS).stdout.strip()

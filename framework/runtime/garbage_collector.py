@@ -34,7 +34,7 @@ def protect_forked_children() -> None:
 
 @contextmanager
 def pause_gc() -> Iterator[None]:
-    """While millions of records are made, the garbage collector would go through them again and again."""
+    """Pauses the garbage collector, which would rescan millions of new records again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

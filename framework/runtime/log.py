@@ -1,4 +1,4 @@
-"""Where the `visionrig` logger's lines go: the console and log.txt."""
+"""Sends the `visionrig` logger's lines to the console and to log.txt."""
 
 import logging
 import sys
@@ -22,9 +22,9 @@ def _mask_record(record: logging.LogRecord) -> bool:
 
 logger.addFilter(_mask_record)  # on the logger, so that a user's own handlers get no secret either
 
-# As `extra`, for a line that the progress bar already shows on a terminal.
+# Pass as `extra`, for a line that the progress bar already shows on a terminal.
 SHOWN_BY_BAR = {"shown_by_bar": True}
-# As `extra`, for a warning that rank 0 may know nothing of.
+# Pass as `extra`, for a warning that any rank should print.
 FROM_ANY_RANK = {"from_any_rank": True}
 
 
@@ -45,13 +45,13 @@ class _Console(logging.Handler):
 
 
 class _LogFile(logging.FileHandler):
-    """A kind of its own, so that a file handler of the user's is not taken for it."""
+    """Writes log.txt. It is a class of its own so that a user's FileHandler is not mistaken for it."""
 
     def format(self, record: logging.LogRecord) -> str:
         return mask_text(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported once, by the save that it stops, and not with a traceback for every line."""
+        """Ignores a full disk, which the next save reports once, so that not every line prints a traceback."""
         if not isinstance(sys.exception(), OSError):
             super().handleError(record)
 
@@ -61,14 +61,14 @@ class _LogFile(logging.FileHandler):
 
 
 def progress_bar(label: str, total: int, initial: int = 0, unit: str = "step") -> "tqdm[Any]":
-    """Shown only on a terminal, and only by the process that prints the log."""
+    """Returns a tqdm bar that is shown only on a terminal, and only by the rank that prints the log."""
     shown = sys.stdout.isatty() and logger.isEnabledFor(logging.INFO)
     return tqdm(desc=label, total=total, initial=initial, unit=unit, file=sys.stdout, leave=False, disable=not shown)
 
 
 @contextmanager
-def _attached(handler: logging.Handler) -> Iterator[bool]:
-    """Yields whether it was attached: an inner block leaves alone an outer one's handler of the same kind."""
+def _attach(handler: logging.Handler) -> Iterator[bool]:
+    """Adds the handler for the block, unless one of its class is there already. Yields whether it was added."""
     if any(type(present) is type(handler) for present in logger.handlers):
         yield False
         return
@@ -81,14 +81,14 @@ def _attached(handler: logging.Handler) -> Iterator[bool]:
 
 @contextmanager
 def to_console(rank: int = 0) -> Iterator[None]:
-    """Rank 0 speaks for all: the others would repeat it."""
+    """Prints the log during the block. Ranks other than 0 print only errors and FROM_ANY_RANK warnings."""
     level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.INFO if rank == 0 else logging.WARNING)
     logger.propagate = False
     console = _Console()
     console.addFilter(lambda record: rank == 0 or record.levelno >= logging.ERROR or hasattr(record, "from_any_rank"))
     try:
-        with _attached(console):
+        with _attach(console):
             yield
     finally:
         logger.setLevel(level)
@@ -97,7 +97,7 @@ def to_console(rank: int = 0) -> Iterator[None]:
 
 @contextmanager
 def to_file(folder: Path, rank: int) -> Iterator[None]:
-    """Appends rank 0's lines to log.txt, and what ends the block if it fails."""
+    """Appends rank 0's log to log.txt during the block, with the traceback if the block fails."""
     if rank != 0:
         yield
         return
@@ -107,7 +107,7 @@ def to_file(folder: Path, rank: int) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"OUTPUT_DIR: {folder} cannot be written to: {error.strerror}.") from None
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    with closing(handler), _attached(handler) as is_outermost:
+    with closing(handler), _attach(handler) as is_outermost:
         try:
             yield
         except Interrupted as stop:

@@ -10,7 +10,7 @@ _IS_GLIBC = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 
 
 def ask_for_huge_pages() -> None:
-    """Has PyTorch ask Linux for 2 MiB pages. It reads this once, when it allocates its first tensor.
+    """Makes PyTorch ask Linux for 2 MiB pages. Call it before the first tensor is allocated.
 
     Each step maps its activations afresh. In 4 KiB pages, that is millions of page faults for one large batch.
     """
@@ -19,7 +19,7 @@ def ask_for_huge_pages() -> None:
 
 
 def tune_malloc() -> None:
-    """Has glibc reuse small and middling blocks, and return large ones to the system at once.
+    """Makes glibc reuse small and medium blocks, and return large ones to the system at once.
 
     Keeping the large ones too saves more page faults, but fragments the heap: it took coco_r18's peak
     memory up by two thirds.
@@ -32,6 +32,6 @@ def tune_malloc() -> None:
 
 
 def return_free_memory() -> None:
-    """By itself glibc returns only the top of its heap, so the holes that a large copy leaves stay resident."""
+    """Returns the heap's free pages to the system. By itself glibc returns only those at the top."""
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

@@ -6,7 +6,7 @@ _WANTED_OPEN_FILES = 8192
 
 
 def raise_open_file_limit() -> None:
-    """Each tensor on its way from a worker holds a file descriptor, and many systems allow only 256 or 1,024."""
+    """Raises the limit, often 256 or 1,024: each tensor on its way from a worker holds a file descriptor."""
     if sys.platform == "win32":
         return
     import resource

@@ -1,4 +1,4 @@
-"""Seeds derived from a position in the run, so that no random state has to be saved."""
+"""Derives random seeds from a position in the run, so that no random state has to be saved."""
 
 import hashlib
 import random
@@ -10,7 +10,7 @@ import torch
 
 
 def derive_seed(*position: int | str) -> int:
-    """32 bits, which is all that torch's CPU generator and NumPy's global one use."""
+    """Hashes a position, such as (seed, "model"), to 32 bits: all that torch's and NumPy's generators use."""
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=4).digest(), "little")
 
 
@@ -28,7 +28,7 @@ def reseed(*position: int | str, device: torch.device | None = None) -> None:
 
 @contextmanager
 def preserve_random_state() -> Iterator[None]:
-    """Undoes what the block does to the global CPU generators."""
+    """Restores the global CPU generators of Python, NumPy and torch after the block."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

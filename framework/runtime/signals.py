@@ -1,4 +1,4 @@
-"""The signals that ask a run to save and stop."""
+"""Handles the signals that ask a run to save and stop: SIGTERM, SIGUSR1 and Ctrl-C."""
 
 import os
 import signal
@@ -15,12 +15,12 @@ _ORPHAN_GRACE_SECONDS = 30
 
 # A plugin's forked child must not inherit our handling: it would ignore its pool's SIGTERM, and its Ctrl-C would
 # count as this process's second.
-_undoings: list[Callable[[], object]] = []
+_cleanups: list[Callable[[], object]] = []
 
 
 def _undo_in_child() -> None:
-    while _undoings:
-        _undoings.pop()()
+    while _cleanups:
+        _cleanups.pop()()
 
 
 if hasattr(os, "register_at_fork"):
@@ -28,19 +28,19 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def _undone_after(undo: Callable[[], object]) -> Iterator[None]:
-    _undoings.append(undo)
+def _undo_on_exit_or_fork(undo: Callable[[], object]) -> Iterator[None]:
+    _cleanups.append(undo)
     try:
         yield
     finally:
-        if undo in _undoings:
-            _undoings.remove(undo)
+        if undo in _cleanups:
+            _cleanups.remove(undo)
             undo()
 
 
 @contextmanager
 def record_stop_signals() -> Iterator[list[int]]:
-    """Yields the list of those received, to which each is added. A second Ctrl-C raises as usual."""
+    """Yields a list, to which each stop signal is appended instead of acting. A second Ctrl-C raises as usual."""
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:
@@ -55,13 +55,17 @@ def record_stop_signals() -> Iterator[list[int]]:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    with _undone_after(restore):
+    with _undo_on_exit_or_fork(restore):
         yield received
 
 
 @contextmanager
 def exit_on_second_interrupt() -> Iterator[None]:
-    """On a thread, since Python's handlers do not run while the main one waits inside a collective or a kernel."""
+    """Makes a second Ctrl-C end the process at once.
+
+    A thread watches for it, since Python's handlers do not run while the main thread is inside a collective or a
+    kernel.
+    """
 
     def watch() -> None:
         interrupts = 0
@@ -75,7 +79,7 @@ def exit_on_second_interrupt() -> Iterator[None]:
     writer.setblocking(False)
     threading.Thread(target=watch, daemon=True).start()
     earlier = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    with writer, _undone_after(lambda: signal.set_wakeup_fd(earlier)):
+    with writer, _undo_on_exit_or_fork(lambda: signal.set_wakeup_fd(earlier)):
         yield
 
 
@@ -95,10 +99,10 @@ def stop_with_parent() -> None:
 
 @contextmanager
 def shield_workers() -> Iterator[Callable[[int], None]]:
-    """Yields what each worker that is started in the block has to call first.
+    """Shields the data-loader workers started in the block from stop signals, and yields their `worker_init_fn`.
 
-    A signal to the whole group must not kill the workers under a run that has its step to finish. So they are born
-    with these signals blocked, and end only when their parent tells them to, or is gone.
+    A signal to the whole process group must not kill the workers while the run finishes its step. So they start with
+    these signals blocked, and exit only when their parent terminates them or dies.
     """
     if not hasattr(signal, "sigtimedwait"):
         yield _ignore_interrupts

@@ -1,1 +1,1 @@
-"""Optimizers, learning-rate schedules, clipping and precision."""
+"""Optimizers, learning-rate schedules, gradient clipping and mixed precision."""

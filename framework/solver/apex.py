@@ -98,12 +98,12 @@ def _from_apex(name: str, native: str, arguments: dict[str, Any]) -> Optimizer:
             f"{_INSTALL}\n{instead}"
         ) from None
     weights = [weight for group in arguments["params"] for weight in group["params"]]
-    if not all(map(_suits_kernels, weights)):
+    if not all(map(_is_supported, weights)):
         raise UserError(f"{name} runs only on NVIDIA GPUs, and not under DISTRIBUTED.STRATEGY fsdp. {instead}")
     optimizer = kind(**arguments)
     optimizer.set_grad_none = True  # FusedSGD would zero them, and its momentum would go on moving a frozen weight
     return optimizer
 
 
-def _suits_kernels(weight: Any) -> bool:
+def _is_supported(weight: Any) -> bool:
     return weight.is_cuda and not is_dtensor(weight)

@@ -1,4 +1,4 @@
-"""Building the optimizer and the scheduler from a config."""
+"""Builds the optimizer, the learning-rate scheduler, gradient clipping and the precision from a config."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ from framework.solver.precision import Precision, choose_precision
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
+    """Returns SOLVER.OPTIMIZER over the model's parameters, grouped by learning rate and weight decay."""
     import_plugins(cfg.PLUGINS)
     solver = cfg.SOLVER
     optimizer = Component(OPTIMIZERS, solver.OPTIMIZER)
@@ -43,7 +44,10 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
 
 
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer, iters_per_epoch: int | None = None) -> Any:
-    """An object with `step()`. A Runner tells it the run's length; any other loop gives `iters_per_epoch` here."""
+    """Returns the scheduler of SOLVER.LR_SCHEDULER, whose `step()` is called once a training step.
+
+    A Runner tells it the run's length. With any other loop, give `iters_per_epoch` here.
+    """
     import_plugins(cfg.PLUGINS)
     solver = cfg.SOLVER
     schedule = Component(LR_SCHEDULERS, solver.LR_SCHEDULER)

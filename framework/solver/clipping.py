@@ -9,7 +9,11 @@ from framework.distributed.dtensor import global_norms, is_sharded, local_shard
 
 @dataclass(frozen=True)
 class Clipping:
-    """`kind` is `full_model` for the norm of all gradients, `norm` for each tensor's, `value` for each element."""
+    """Clips a model's gradients in place.
+
+    Attributes:
+        kind: `full_model` limits the norm of all gradients together, `norm` each tensor's, and `value` each element.
+    """
 
     kind: str
     limit: float
@@ -27,7 +31,7 @@ class Clipping:
                 nn.utils.clip_grad_norm_(weight, self.limit, self.norm_type)
 
     def _apply_to_shards(self, model: nn.Module) -> None:
-        """PyTorch's own takes a collective for each tensor's norm, and fails on an empty slice's largest value."""
+        """Clips sharded gradients. PyTorch's own takes a collective a tensor, and fails on an empty shard's maximum."""
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
         sizes = global_norms(gradients, self.norm_type)
         if self.kind == "full_model":

@@ -1,4 +1,4 @@
-"""Which kernels PyTorch may choose."""
+"""Sets PyTorch's backend flags: cuDNN, its autotuning, TF32 and deterministic algorithms."""
 
 import os
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from framework.tasks.build import has_steady_shapes
 
 @contextmanager
 def configure_kernels(cfg: Config, device: torch.device) -> Iterator[None]:
-    """Applies DETERMINISTIC, CUDNN_ENABLED and, on CUDA, CUDNN_BENCHMARK and TF32."""
+    """Applies DETERMINISTIC, CUDNN_ENABLED and, on CUDA, CUDNN_BENCHMARK and TF32 for the block."""
     with ExitStack() as undo:
         if not cfg.CUDNN_ENABLED:
             undo.enter_context(_set(cudnn, "enabled", False))
@@ -35,7 +35,7 @@ def configure_kernels(cfg: Config, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def without_autotuning() -> Iterator[None]:
-    """For passes whose shapes seldom come again: cuDNN would time all its kernels for each."""
+    """Turns cuDNN's benchmark mode off, for inputs whose shapes seldom repeat: it times its kernels for each."""
     with _set(cudnn, "benchmark", False):
         yield
 

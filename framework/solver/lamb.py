@@ -11,7 +11,7 @@ from framework.solver.optimizers import Groups
 
 @OPTIMIZERS.register("lamb")
 class Lamb(LayerwiseOptimizer):
-    """AdamW's update of clipped gradients, scaled for each tensor that has weight decay to that tensor's norm."""
+    """LAMB: AdamW's update of clipped gradients, rescaled to the weight's norm for each tensor with weight decay."""
 
     def __init__(
         self,
@@ -26,18 +26,18 @@ class Lamb(LayerwiseOptimizer):
 
     def _update(self, members: Members, gradient_norms: Tensor) -> None:
         limit = self.defaults["max_grad_norm"]
-        excess = (gradient_norms.norm() / limit).clamp(min=1) if limit else 1
+        clip_divisor = (gradient_norms.norm() / limit).clamp(min=1) if limit else 1
         updates = []
         for weight, group in members:
             state, (beta1, beta2) = self._advance_state(weight, "exp_avg", "exp_avg_sq"), group["betas"]
-            gradient = local_shard(weight.grad) / excess
+            gradient = local_shard(weight.grad) / clip_divisor
             mean = local_shard(state["exp_avg"]).lerp_(gradient, 1 - beta1)
             square = local_shard(state["exp_avg_sq"]).mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-            spread = (square / (1 - beta2 ** state["steps"])).sqrt_().add_(group["eps"])
+            denominator = (square / (1 - beta2 ** state["steps"])).sqrt_().add_(group["eps"])
             updates.append(update := torch.empty_like(weight))
-            torch.div(mean / (1 - beta1 ** state["steps"]), spread, out=local_shard(update))
+            torch.div(mean / (1 - beta1 ** state["steps"]), denominator, out=local_shard(update))
             local_shard(update).add_(local_shard(weight), alpha=group["weight_decay"])
-        of_weights, of_updates = global_norms([*(weight for weight, _ in members), *updates]).chunk(2)
-        ratios = torch.where((of_weights > 0) & (of_updates > 0), of_weights / of_updates, 1)
+        weight_norms, update_norms = global_norms([*(weight for weight, _ in members), *updates]).chunk(2)
+        ratios = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1)
         for (weight, group), update, ratio in zip(members, updates, ratios, strict=True):
             local_shard(weight).sub_(local_shard(update).mul_(ratio if group["weight_decay"] else 1), alpha=group["lr"])

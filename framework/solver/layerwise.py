@@ -1,4 +1,4 @@
-"""LAMB and NovoGrad, which size each tensor's step by a norm of that tensor. They follow apex's formulas."""
+"""The base class of LAMB and NovoGrad, which scale each tensor's update by a norm of that tensor."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,8 @@ Members = list[tuple[Any, dict[str, Any]]]  # each parameter that has a gradient
 
 
 class LayerwiseOptimizer(Optimizer):
+    """Computes every gradient's norm, over all shards under FSDP, and hands them to a subclass's `_update`."""
+
     def __init__(self, params: Groups, **defaults: Any) -> None:
         if not all(0 <= beta < 1 for beta in defaults["betas"]):
             raise ValueError(f"betas run from 0 to under 1, unlike {defaults['betas']}")
@@ -34,6 +36,7 @@ class LayerwiseOptimizer(Optimizer):
         raise NotImplementedError
 
     def _advance_state(self, weight: Tensor, *moments: str) -> dict[str, Any]:
+        """Returns a parameter's state with its step count increased. The `moments` start at zero."""
         state = self.state[weight]
         if not state:
             state.update({name: torch.zeros_like(weight) for name in moments}, steps=0)

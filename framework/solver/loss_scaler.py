@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 
 class LossScaler(torch.amp.GradScaler):
-    """PyTorch's scaler, which can also keep to one scale, and tells whether it skipped a step.
+    """Extends PyTorch's GradScaler with a fixed scale, and a record of whether it skipped the step.
 
     Attributes:
         skipped: 1 if this step's gradients overflowed on any process, and else 0, on the device. None without fp16.
@@ -38,7 +38,10 @@ class LossScaler(torch.amp.GradScaler):
 
 @contextmanager
 def keep_batchnorm_finite(model: nn.Module) -> Iterator[None]:
-    """Skipping a step protects the weights from a forward pass that overflowed, but not BatchNorm's statistics."""
+    """Restores any BatchNorm running statistic that the block makes non-finite.
+
+    Skipping a step protects the weights from a forward pass that overflowed, but not these buffers.
+    """
     statistics = [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
     if not statistics:
         yield

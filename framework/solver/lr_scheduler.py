@@ -1,4 +1,4 @@
-"""Applying a schedule to an optimizer."""
+"""Applies a learning-rate schedule, with warm-up, to an optimizer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,10 @@ from torch.optim import Optimizer
 
 
 class Scheduler:
-    """Sets each group's rate to its base rate times `factor(step, length)` times the warm-up's factor.
+    """Sets each group's learning rate to its base value times `factor(step, length)` times the warm-up's factor.
 
-    It steps as PyTorch's schedulers do, but it can also be put at any step of a run of any length. When
-    something else changes a group's rate, its base rate changes in proportion, so the change lasts.
+    It steps as PyTorch's schedulers do, but can also jump to any step of a run of any length. If something else changes
+    a group's learning rate, the base value changes in proportion, so the change lasts.
     """
 
     def __init__(
@@ -24,7 +24,7 @@ class Scheduler:
         self._step, self._length = 0, 0
 
     def seek(self, step: int, length: int) -> None:
-        """Sets the rates for `step`. Past the end of the run they stay those of its last step."""
+        """Sets the learning rates for `step` of `length`. Past the end they stay those of the last step."""
         if (step, length) == (self._step, self._length):
             return
         self._step, self._length = step, length

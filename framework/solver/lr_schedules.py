@@ -1,4 +1,4 @@
-"""The built-in schedules: the factor on the learning rate at `step`, counted from 0, in a run of `length` steps."""
+"""The built-in schedules. Each returns the learning rate's factor at `step`, from 0, of a run of `length` steps."""
 
 import math
 
@@ -8,19 +8,19 @@ from framework.registry import LR_SCHEDULERS
 
 @LR_SCHEDULERS.register("constant")
 def constant(step: int, length: int) -> float:
-    """The base rate throughout."""
+    """Keeps the learning rate constant."""
     return 1.0
 
 
 @LR_SCHEDULERS.register("multistep")
 def multistep(step: int, length: int, milestones: list[int], gamma: float = 0.1) -> float:
-    """Multiplies the rate by `gamma` at each milestone, counted in steps."""
+    """Multiplies the learning rate by `gamma` at each milestone, counted in steps."""
     return gamma ** sum(step >= milestone for milestone in milestones)
 
 
 @LR_SCHEDULERS.register("cosine")
 def cosine(step: int, length: int, final_factor: float = 0.0) -> float:
-    """Half a cosine, from the base rate to `final_factor` times it."""
+    """Lowers the learning rate along half a cosine, to `final_factor` times its base value."""
     return _anneal(1.0, final_factor, step / length)
 
 
@@ -28,7 +28,7 @@ def cosine(step: int, length: int, final_factor: float = 0.0) -> float:
 def one_cycle(
     step: int, length: int, pct_start: float = 0.3, div_factor: float = 25.0, final_div_factor: float = 1e4
 ) -> float:
-    """Up to the base rate and down again, as PyTorch's OneCycleLR, with momentum left alone."""
+    """Raises the learning rate to its base value and lowers it again, as OneCycleLR does, but not the momentum."""
     if not 0 <= pct_start < 1:
         raise UserError(f"one_cycle's pct_start is a fraction of the run, from 0 to under 1, not {pct_start}.")
     start, peak = 1 / div_factor, pct_start * length - 1

@@ -10,7 +10,7 @@ from framework.solver.optimizers import Groups
 
 @OPTIMIZERS.register("novograd")
 class NovoGrad(LayerwiseOptimizer):
-    """Momentum on gradients that are divided by a running norm of their own tensor."""
+    """NovoGrad: momentum on gradients that are each divided by a running average of their own norm."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The built-in optimizers. Each uses PyTorch's fused kernel where it can, unless `fused` says otherwise."""
+"""SGD, Adam and AdamW. Each uses PyTorch's fused kernel where it can, unless `fused` is false."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ def adamw(
 
 
 def _start_momentum_at_zero(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Gives the steps of unfused SGD.
+    """Creates missing momentum buffers as zeros, so that fused SGD takes the same steps as unfused SGD.
 
     The fused kernel fills all buffers at its first step. So it fails on a weight whose first gradient comes
     later, and goes on from unfilled buffers if a loss scaler skips that step.
@@ -67,7 +67,7 @@ def _start_momentum_at_zero(optimizer: torch.optim.Optimizer, *_: object) -> Non
 
 
 def _fuse(groups: Groups, choice: bool | None) -> bool | None:
-    """None, unlike False, leaves PyTorch free to use its multi-tensor kernels."""
+    """Returns the `fused` argument: True or None. False would also forbid PyTorch's multi-tensor kernels."""
     weights = [weight for group in groups for weight in group["params"]]
     can_fuse = all(weight.is_floating_point() and weight.device.type in ("cpu", "cuda") for weight in weights)
     return True if can_fuse and choice is not False else None

@@ -1,4 +1,4 @@
-"""Sorting a model's parameters into groups by learning rate and weight decay."""
+"""Sorts a model's parameters into groups by learning rate and weight decay."""
 
 import re
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from torch import nn
 
 from framework.errors import UserError
 
-# By name, to take in other libraries' layers as well: BatchNorm2d, LayerNorm, timm's BatchNormAct2d.
+# Matched by name, to include other libraries' layers as well: BatchNorm2d, LayerNorm, timm's BatchNormAct2d.
 _NORM_CLASS = re.compile(r"Norm(Act)?(\dd)?$")
 
 
 @dataclass(frozen=True)
 class Decay:
-    """None leaves it to the optimizer or, for norms and biases, to `default`."""
+    """Holds the weight decays. A `norm` or `bias` of None means `default`, and a `default` of None the optimizer's."""
 
     default: float | None
     norm: float | None
@@ -22,7 +22,10 @@ class Decay:
 
 
 def parameter_groups(model: nn.Module, lr: float, backbone_multiplier: float, decay: Decay) -> list[dict[str, Any]]:
-    """The groups at the base rate come first. Frozen parameters are included, so that a hook can thaw them."""
+    """Returns the optimizer's parameter groups, those at the base learning rate first.
+
+    Frozen parameters are included, so that a hook can unfreeze them.
+    """
     in_backbone = _weights_of(module for name, module in model.named_modules() if name.split(".")[-1] == "backbone")
     in_norm = _weights_of(module for module in model.modules() if _is_norm(module))
     if backbone_multiplier != 1 and not in_backbone:

@@ -1,4 +1,4 @@
-"""The type that the forward pass runs in."""
+"""Mixed precision (AMP): the dtype that the forward pass is autocast to."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Precision:
-    """`loss_scale` is None where it is dynamic."""
+    """Holds a run's precision: `name` is fp32, bf16 or fp16, and `loss_scale` is None for dynamic scaling."""
 
     name: str
     device: torch.device
@@ -23,12 +23,12 @@ class Precision:
         return nullcontext() if self.name == "fp32" else torch.autocast(self.device.type, _HALF_TYPES[self.name])
 
     def make_scaler(self) -> LossScaler:
-        """A loss scaler, which does nothing unless the type is fp16."""
+        """Returns a loss scaler, which does nothing unless the precision is fp16."""
         return LossScaler(self.device, self.name == "fp16", self.loss_scale)
 
 
 def choose_precision(name: str, device: torch.device, loss_scale: float | None = None) -> Precision:
-    """`auto` is the fastest type that the device computes in hardware."""
+    """Returns the named precision, where `auto` is the fastest that the device supports in hardware."""
     if name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
         raise UserError("SOLVER.PRECISION is bf16, which this GPU cannot run. Give fp16 or auto.")
     return Precision(_fastest(device) if name == "auto" else name, device, loss_scale)

@@ -1,1 +1,1 @@
-"""Finding, reading, matching and writing weight files."""
+"""Finds, reads, matches and writes weight files."""

@@ -1,4 +1,4 @@
-"""Telling whether a checkpoint or a weight file is as it was written.
+"""Adds and verifies the checksum of a checkpoint or a weight file.
 
 torch.load checks nothing, and would load a changed byte. The zip's own CRCs leave out its directory, where one bit can
 turn a tensor into garbage. So a CRC of the whole file is added, as the zip's comment.
@@ -30,7 +30,7 @@ def add_checksum(path: Path) -> None:
 
 
 def has_checksum(path: Path) -> bool:
-    """Tells whether Visionrig wrote the file, be it whole or not."""
+    """Tells whether the file ends in Visionrig's checksum, without verifying it."""
     with suppress(OSError), path.open("rb") as file:
         file.seek(-len(_LABEL) - _DIGITS, os.SEEK_END)
         return file.read(len(_LABEL)) == _LABEL
@@ -43,7 +43,7 @@ def size_and_crc(path: Path) -> tuple[int, int]:
 
 
 def is_intact(path: Path) -> bool:
-    """Of a checkpoint's file, or of a sharded one's folder."""
+    """Tells whether a file, or every file of a sharded checkpoint's folder, matches its checksum."""
     if path.is_dir():
         return is_intact(path / STATE) and all(
             (path / name).is_file() and size_and_crc(path / name) == tuple(entry)
@@ -54,11 +54,11 @@ def is_intact(path: Path) -> bool:
         status = path.stat()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    return _passes(path.absolute(), status.st_size, status.st_ctime_ns)
+    return _verify(path.absolute(), status.st_size, status.st_ctime_ns)
 
 
 @functools.lru_cache(maxsize=16)
-def _passes(path: Path, *version: int) -> bool:
+def _verify(path: Path, *version: int) -> bool:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             if content[-len(_LABEL) - _DIGITS : -_DIGITS] == _LABEL:

@@ -1,4 +1,4 @@
-"""Tensors in torch.distributed.checkpoint's format, read without running anything that its metadata names."""
+"""Reads and writes torch.distributed.checkpoint's (DCP) format, without running any code in its metadata."""
 
 import pickle
 import warnings
@@ -23,7 +23,7 @@ _ALLOWED = {
 
 
 def write_shards(tensors: dict[str, Tensor], folder: Path, process_group: Any) -> None:
-    """Every process calls this with its own slices. All raise what any of them ran into."""
+    """Writes each rank's shards. It is collective, and an error on any rank is raised on all."""
     try:
         # Copying ahead would use the first GPU, whichever is this process's, for tensors that are on the CPU already.
         dcp.save(tensors, storage_writer=_Writer(folder, per_thread_copy_ahead=0), process_group=process_group)
@@ -32,9 +32,9 @@ def write_shards(tensors: dict[str, Tensor], folder: Path, process_group: Any) -
 
 
 def read_shards(tensors: dict[str, Tensor], folder: Path) -> None:
-    """Fills whole tensors from every process's slices, in this process alone."""
+    """Fills unsharded `tensors` in place from all ranks' files. It needs no process group."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # that it reads without a process group
+        with warnings.catch_warnings(action="ignore"):  # it warns about reading without a process group
             dcp.load(tensors, storage_reader=_Reader(folder), no_dist=True)
     except (dcp.CheckpointException, Exception) as failure:
         error = next(iter(failure.failures.values()))[0] if isinstance(failure, dcp.CheckpointException) else failure
@@ -55,7 +55,7 @@ class _Writer(dcp.FileSystemWriter):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("pathlib"):  # of the folder as it was written, which is not used
+        if module.startswith("pathlib"):  # the folder's original path, which is not used
             return PurePath
         if (module, name) not in _ALLOWED:
             raise ValueError(f".metadata holds a Python object ({module}.{name}), and loading that could run any code.")

@@ -1,4 +1,4 @@
-"""Downloading weights from the Hugging Face Hub."""
+"""Downloads weights from the Hugging Face Hub."""
 
 import json
 import posixpath

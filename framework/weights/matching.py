@@ -1,4 +1,4 @@
-"""Matching a weight file's tensors to a model's."""
+"""Matches a weight file's tensors to a model's, by name and shape."""
 
 import re
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 @dataclass(frozen=True)
 class Match:
-    """How a file fits a model.
+    """Describes how a weight file fits a model.
 
     Attributes:
         state: what can be loaded, under the model's names.
         missing: the model's tensors that the file lacks.
-        resized: those that it has for another number of outputs, by the model's names.
+        resized: the file's tensors that differ only in their number of outputs, under the model's names.
         unused: the file's tensors that have no place in the model.
         surplus: those of `unused` that belong inside a part of the model, as a deeper ResNet's extra blocks do.
     """
@@ -35,6 +35,7 @@ class Match:
     surplus: list[str]
 
     def require_complete(self, advice: str) -> None:
+        """Raises a UserError, ending in `advice`, unless the file has exactly the model's tensors and shapes."""
         if self.resized:
             raise UserError(f"{self.source} is for another number of classes: {self._shapes(2)}. {advice}")
         if self.missing:
@@ -58,7 +59,7 @@ class Match:
 
 
 def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match:
-    """A key that the model does not have goes through the model's `rename_weight`, if it has one.
+    """Pairs the file's tensors with the model's. An unknown key goes through the model's `rename_weight`, if any.
 
     If the file has the model's tensors under `prefix`, it is a larger model's, and only that part is used.
     """
@@ -85,14 +86,18 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
                 surplus.append(original)
             continue
         name = own_names[key]
-        theirs = _shape(value)
-        ours = theirs if is_lazy(own[name]) else _shape(own[name])
-        if theirs == ours:
+        file_shape = _shape(value)
+        model_shape = file_shape if is_lazy(own[name]) else _shape(own[name])
+        if file_shape == model_shape:
             state[name] = value
-        elif len(theirs) == len(ours) and _inputs(theirs, name in transposed) == _inputs(ours, name in transposed):
+        elif len(file_shape) == len(model_shape) and _input_shape(file_shape, name in transposed) == _input_shape(
+            model_shape, name in transposed
+        ):
             resized[name] = value
         else:
-            raise UserError(f"{weights.source} is for another model: {name} is {theirs} there and {ours} here.")
+            raise UserError(
+                f"{weights.source} is for another model: {name} is {file_shape} there and {model_shape} here."
+            )
     if not state:
         raise UserError(
             f"No tensor of {weights.source} fits the model. The file has {some_of(weights.state, 3)}; "
@@ -106,11 +111,11 @@ def _shape(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, Tensor) else ()
 
 
-def _inputs(shape: tuple[int, ...], is_transposed: bool) -> tuple[int, ...]:
-    """A weight's shape without its number of outputs, which a transposed convolution has second."""
+def _input_shape(shape: tuple[int, ...], is_transposed: bool) -> tuple[int, ...]:
+    """Returns a weight's shape without its number of outputs, which a transposed convolution has second."""
     return shape[:1] + shape[2:] if is_transposed else shape[1:]
 
 
 def _is_counter(name: str) -> bool:
-    """BatchNorm's step counter, which older files and frozen layers do without."""
+    """Tells whether this is BatchNorm's step counter, which older files and frozen layers lack."""
     return name.endswith("num_batches_tracked")

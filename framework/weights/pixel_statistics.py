@@ -1,4 +1,4 @@
-"""The pixel statistics that pretrained weights were trained with."""
+"""Finds the pixel mean and standard deviation that pretrained weights were trained with."""
 
 import json
 import os
@@ -27,11 +27,11 @@ def adopt_pixel_statistics(cfg: Config) -> None:
     """Sets MODEL.PIXEL_MEAN and MODEL.PIXEL_STD to the starting weights' own, in place, unless the config sets one."""
     if not all(is_open(cfg, f"MODEL.{name}") for name in _KEYS):
         return
-    usual = get_cfg().MODEL.PIXEL_MEAN, get_cfg().MODEL.PIXEL_STD
-    found = _find_statistics(cfg) or usual
+    imagenet = get_cfg().MODEL.PIXEL_MEAN, get_cfg().MODEL.PIXEL_STD
+    found = _find_statistics(cfg) or imagenet
     for name, values in zip(_KEYS, found, strict=True):
         cfg.MODEL.settle(name, values, FOUND)
-    if found != usual:
+    if found != imagenet:
         logger.info(f"MODEL.PIXEL_MEAN is {found[0]} and MODEL.PIXEL_STD {found[1]}, as the weights were trained.")
 
 
@@ -49,8 +49,8 @@ def _find_statistics(cfg: Config) -> Statistics | None:
 
 
 def _read_statistics(source: str, key: str) -> Statistics | None:
-    may_be_a_runs = source.endswith(".pth") or not source.startswith(("hf://", "torchvision://"))
-    if may_be_a_runs and (config := read_weights(source, key).config):
+    may_have_config = source.endswith(".pth") or not source.startswith(("hf://", "torchvision://"))
+    if may_have_config and (config := read_weights(source, key).config):
         return list(config["MODEL"]["PIXEL_MEAN"]), list(config["MODEL"]["PIXEL_STD"])
     for file in _description_files(source):
         with suppress(OSError, ValueError, TypeError, AttributeError):
@@ -73,6 +73,7 @@ def _description_files(source: str) -> Iterator[Path]:
 
 
 def parse_statistics(described: dict[str, Any]) -> Statistics | None:
+    """Returns the statistics in a timm or transformers config, scaled to 0 to 255, or None if it has none."""
     mean, std = (described.get(name) or described.get(f"image_{name}") for name in ("mean", "std"))
     if not (mean and std and len(mean) == len(std) == 3 and 0 < min(std) <= max(std) <= 1):
         return None

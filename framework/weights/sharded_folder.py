@@ -1,7 +1,7 @@
-"""A sharded checkpoint: a folder with the shards, and with state.pth, which is written last.
+"""Reads a sharded checkpoint: a folder with the shards, and with state.pth, which is written last.
 
-state.pth is the checkpoint with an outline in place of each tensor that is in the shards. Under `shards` it lists their
-files, each with its size and CRC.
+state.pth is the checkpoint with a meta tensor in place of each tensor that is in the shards. Under `shards` it lists
+their files, each with its size and CRC.
 """
 
 from pathlib import Path, PurePosixPath
@@ -24,7 +24,7 @@ def shard_key(place: Place) -> str:
 
 
 def listed_files(state_file: Path) -> Listing:
-    """By their paths from the checkpoint's folder."""
+    """Returns the size and CRC of each shard file that state.pth lists, by its path inside the checkpoint."""
     content = load_plain(state_file, mmap=True)
     listing = content.get("shards") if isinstance(content, dict) else None
     paths = [PurePosixPath(name) for name in listing or ()]
@@ -34,7 +34,7 @@ def listed_files(state_file: Path) -> Listing:
 
 
 def read_folder(folder: Path, parts: tuple[str, ...] = ("model", "training")) -> dict[str, Any]:
-    """The checkpoint, with the tensors of `parts` whole. `sharded` has the places of those that were in the shards."""
+    """Returns the checkpoint, with the tensors under `parts` unsharded. Its key `sharded` holds their places."""
     from framework.weights.dcp import read_shards
 
     shards = folder / PurePosixPath(next(iter(listed_files(folder / STATE)))).parent

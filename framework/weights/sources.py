@@ -1,4 +1,4 @@
-"""From a `WEIGHTS` value to a file on disk."""
+"""Turns a `WEIGHTS` value into a local file, downloading it if need be."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ def is_local(source: str) -> bool:
 
 
 def locate(source: str) -> Path:
-    """`source` is a path, an http(s) URL, `hf://owner/repo[@revision][/file]` or `torchvision://name`."""
+    """Returns the local file of a path, an http(s) URL, `hf://owner/repo[@revision][/file]` or `torchvision://name`."""
     if is_local(source):
         path = Path(os.path.expanduser(source))
         if not (path.is_file() or (path / STATE).is_file()):
@@ -42,7 +42,7 @@ def locate(source: str) -> Path:
 
 
 def torchvision_url(name: str) -> str:
-    """`resnet50` for a model's default weights, or `ResNet50_Weights.IMAGENET1K_V1` for particular ones."""
+    """Returns the URL of a model's default weights (`resnet50`), or of named ones (`ResNet50_Weights.DEFAULT`)."""
     try:
         return (models.get_weight(name) if "." in name else models.get_model_weights(name)["DEFAULT"]).url
     except (ValueError, KeyError):

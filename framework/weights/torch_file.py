@@ -1,4 +1,4 @@
-"""Files in `torch.save`'s format that hold no code."""
+"""Saves and loads `torch.save` files that hold only tensors and plain values, and so can run no code."""
 
 import pickle
 import re
@@ -29,7 +29,10 @@ def load_plain(path: Path, mmap: bool = False) -> Any:
 
 
 def save_plain(content: dict[str, Any], path: Path, finish: Callable[[Path], None] = lambda partial: None) -> None:
-    """Refuses now what `load_plain` would refuse when it is too late. `finish` gets the file before it has its name."""
+    """Saves atomically, and refuses content that `load_plain` could not load.
+
+    `finish` is called with the temporary file before that is renamed.
+    """
     with atomic_write(path) as partial:
         try:
             with partial.open("wb") as file:
@@ -46,6 +49,7 @@ def save_plain(content: dict[str, Any], path: Path, finish: Callable[[Path], Non
 
 
 def check_format(content: Mapping[str, Any], newest: int, path: Path | str) -> None:
+    """Refuses a file whose format is newer than `newest`."""
     version = content.get("format")
     if isinstance(version, int) and version > newest:
         raise UserError(f"{path} has format {version}, and this Visionrig reads up to {newest}. Upgrade Visionrig.")

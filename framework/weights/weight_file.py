@@ -1,4 +1,4 @@
-"""Reading weight files of any common shape, and writing ours."""
+"""Reads weight files of any common layout, and writes Visionrig's own."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,9 +31,11 @@ _STATE_KEYS = ("model", "state_dict", "model_state_dict")
 
 @dataclass(frozen=True)
 class Weights:
-    """`vocabulary` and `config` are known only for the files that Visionrig writes.
+    """Holds a loaded weight file. Only files that Visionrig wrote have more than `source` and `state`.
 
-    `from_plugins` has the kind and the name of each component that a plugin gave to the model or its test transforms.
+    Attributes:
+        from_plugins: the kind and name of each plugin component in the model or its test transforms.
+        split: how the run divided its data into training and hold-out images.
     """
 
     source: str
@@ -46,14 +48,14 @@ class Weights:
 
 
 def read_weights(source: str, key: str = "") -> Weights:
-    """Reads a file of any source. `key` is the config key that names it, if one does."""
+    """Reads the weights at a path or URL. `key` is the config key that names them, for messages."""
     if key:
         require_unmasked(source, key)
     path = locate(source)
     is_checked = path.is_dir() or has_checksum(path)
     if is_checked:
-        _require_whole(path)
-    content = _content(path)
+        _require_intact(path)
+    content = _read_content(path)
     if not isinstance(content, Mapping):
         raise UserError(f"{source} holds a {type(content).__name__}, not a state dict.")
     state = next((content[key] for key in _STATE_KEYS if isinstance(content.get(key), Mapping)), content)
@@ -65,7 +67,7 @@ def read_weights(source: str, key: str = "") -> Weights:
         return Weights(source, state)
     check_format(content, FORMAT, path)
     if not is_checked:
-        _require_whole(path)
+        _require_intact(path)
     return weights_in(content, source)
 
 
@@ -89,6 +91,7 @@ def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:
 def weight_file_content(
     state: dict[str, Any], config: dict[str, Any], vocabulary: Vocabulary, step: int, split: Split
 ) -> dict[str, Any]:
+    """Returns the dict that a weight file holds."""
     needed = needed_to_predict(stored_cfg(config))
     optional = {
         "keypoints": vocabulary.keypoints,
@@ -100,37 +103,37 @@ def weight_file_content(
 
 
 def gather_state_dict(model: nn.Module) -> dict[str, Any]:
-    """A copy on the CPU, so that its file opens on a machine with no GPU. Every process calls this; rank 0 gets it."""
+    """Returns the unsharded state dict on rank 0, copied to the CPU so that it loads anywhere. It is collective."""
     if not is_sharded(model):
         return host_copy(model.state_dict()) if comm.rank() == 0 else {}
 
-    def gathered(place: Place, tensor: Tensor) -> Any:
+    def gather(place: Place, tensor: Tensor) -> Any:
         tensor = unshard(tensor)
         return tensor.to("cpu", copy=True) if comm.rank() == 0 else None
 
-    return map_placed_tensors(gathered, model.state_dict())
+    return map_placed_tensors(gather, model.state_dict())
 
 
 def write_weights(
     path: Path, model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary, step: int, split: Split
 ) -> None:
-    """Writes a file that is fit to be shared. Every process calls this."""
+    """Writes a weight file, with local paths masked so that it can be shared. It is collective."""
     state = gather_state_dict(model)
     if comm.rank() == 0:
         shared = mask_paths(config, keeps_relative=True)
         save_plain(weight_file_content(state, shared, vocabulary, step, split), path, add_checksum)
 
 
-def _require_whole(path: Path) -> None:
+def _require_intact(path: Path) -> None:
     if not is_intact(path):
         raise UserError(f"{path} is damaged: it does not match its checksum. Copy it again, or use another.")
 
 
-def _content(path: Path) -> Any:
+def _read_content(path: Path) -> Any:
     if path.is_dir():
         return read_folder(path, parts=("model",))
     if path.name.endswith(INDEX_SUFFIX):
-        return {key: value for name in shard_names(path) for key, value in _content(path.with_name(name)).items()}
+        return {key: value for name in shard_names(path) for key, value in _read_content(path.with_name(name)).items()}
     if path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
     content = load_plain(path)

@@ -1,1 +1,1 @@
-"""Mirroring a run in a remote store."""
+"""Mirrors a run to remote storage, such as S3, and downloads it again."""

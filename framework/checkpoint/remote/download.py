@@ -1,4 +1,4 @@
-"""Bringing a run from its remote store to this machine, before it starts."""
+"""Downloads a run from remote storage before it resumes."""
 
 import shutil
 import time
@@ -17,12 +17,18 @@ from framework.weights.checksum import is_intact
 from framework.weights.sharded_folder import STATE, listed_files
 
 _LONGEST_WAIT_SECONDS, _RETRY_SECONDS = 60, 2
-# A wrong key, a missing bucket, and botocore's errors for no key at all. Waiting mends none of them.
-_LASTING = ("PermissionError", "FileNotFoundError", "NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
+# A wrong key, a missing bucket, and botocore's errors for no key at all. Retrying fixes none of them.
+_PERMANENT_ERRORS = (
+    "PermissionError",
+    "FileNotFoundError",
+    "NoCredentialsError",
+    "PartialCredentialsError",
+    "ProfileNotFound",
+)
 
 
 def fetch_run(cfg: Config, store: CheckpointStore, local: RunRecord | None, local_step: int) -> None:
-    """Fetches the newest good checkpoint after `local_step`. Without a `local` run, an outage is an error."""
+    """Downloads the newest intact checkpoint after `local_step`. Without a `local` run, an outage is an error."""
     remote = Remote(cfg.CHECKPOINT.REMOTE)
     deadline = time.monotonic() + min(_LONGEST_WAIT_SECONDS, cfg.CHECKPOINT.REMOTE_TIMEOUT)
     while True:
@@ -32,7 +38,7 @@ def fetch_run(cfg: Config, store: CheckpointStore, local: RunRecord | None, loca
             if isinstance(error, UserError) or is_disk_full(error):
                 raise
             problem = f"CHECKPOINT.REMOTE: {remote.url} cannot be used ({remote.describe(error)})."
-            if type(error).__name__ in _LASTING:
+            if type(error).__name__ in _PERMANENT_ERRORS:
                 raise UserError(f"{problem} Check the URL, that its bucket exists, and the credentials.") from None
         if local:
             logger.warning(f"{problem} The run goes on from this machine's checkpoint.")
@@ -55,7 +61,7 @@ def _fetch(cfg: Config, remote: Remote, store: CheckpointStore, local: RunRecord
             if step <= local_step:
                 break
             if _download(remote, name, staging):
-                # The checkpoint comes last, so that a kill here leaves it all to be fetched again.
+                # The checkpoint is moved in last, so that after a kill here everything is fetched again.
                 _fetch_run_files(remote, output_dir(cfg), overwrite=True)
                 remove(store.folder / name)
                 (staging / name).replace(store.folder / name)
@@ -72,7 +78,7 @@ def _fetch(cfg: Config, remote: Remote, store: CheckpointStore, local: RunRecord
 
 
 def _download(remote: Remote, name: str, folder: Path) -> bool:
-    """Whether it has arrived whole."""
+    """Downloads one checkpoint into `folder`, and returns whether it is intact."""
     first = name if name.endswith(".pth") else f"{name}/{STATE}"
     try:
         remote.get(f"{CHECKPOINTS}/{first}", folder / first)

@@ -1,4 +1,4 @@
-"""The store that CHECKPOINT.REMOTE names. It is laid out as an OUTPUT_DIR, with the run's record in run.json."""
+"""Reads and writes the storage that CHECKPOINT.REMOTE names. It is laid out as an OUTPUT_DIR, plus run.json."""
 
 import functools
 import json
@@ -24,18 +24,18 @@ RUN_FILES = ("config.yaml", "log.txt", "metrics.jsonl", "results.json", "directi
 _OTHER_FILES = re.compile(rf"model_(final|step_\d{{8}})\.pth|{EVENTS}/events\.out\.tfevents\.[\d.]+\.visionrig")
 
 _RECORD, _RECORD_FORMAT = "run.json", 2
-# In these an object appears whole or not at all, there are no folders, and a rename is a copy.
+# In these a write is atomic, there are no folders, and a rename is a copy.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
 
 
 class Remote:
-    """Files are named by their paths from the URL. Any method may raise whatever an outage makes the library raise."""
+    """Wraps an fsspec file system. Names are paths relative to `url`. An outage raises the library's own errors."""
 
     def __init__(self, url: str) -> None:
         self.url = url
 
     def files(self, folder: str = "", depth: int = 0) -> set[str]:
-        """Not by fsspec's `find`, to which a folder that cannot be reached looks empty."""
+        """Lists a folder's files, `depth` folders down. fsspec's `find` would take an unreachable folder for empty."""
         self._fs.invalidate_cache()
         try:
             entries = self._fs.ls(self._path(folder), detail=True)
@@ -63,16 +63,16 @@ class Remote:
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             self._fs.rm_file(self._path(name))
-            if not self._has_objects:
+            if not self._is_object_store:
                 self._remove_empty_folders(posixpath.dirname(name))
 
     def probe(self) -> None:
-        """Fails unless the store can be written to."""
+        """Writes and deletes a small file, to fail early if the storage is not writable."""
         self._write(".visionrig_probe", lambda path: self._fs.pipe_file(path, b"0"))
         self.remove([".visionrig_probe"])
 
     def record(self) -> RunRecord | None:
-        """None if there is no run, or only the start of one that saved nothing."""
+        """Returns the stored run's record, or None if no run has saved a checkpoint or weights here."""
         files, checkpoints = self.files(), complete_checkpoints(self.checkpoint_files())
         if _RECORD not in files:
             taken = {
@@ -104,7 +104,7 @@ class Remote:
         self._write(_RECORD, lambda path: self._fs.pipe_file(path, content))
 
     def describe(self, error: Exception) -> str:
-        """A library's message may quote the keys that it was given."""
+        """Returns the error as text, without any credentials that the library's message quotes."""
         import fsspec
 
         settings = [item for options in fsspec.config.conf.values() for item in options.items()]
@@ -112,7 +112,7 @@ class Remote:
 
     def _write(self, name: str, write: Any) -> None:
         path = self._path(name)
-        if self._has_objects:
+        if self._is_object_store:
             write(path)
             return
         self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
@@ -132,7 +132,7 @@ class Remote:
         return self._location[0]
 
     @property
-    def _has_objects(self) -> bool:
+    def _is_object_store(self) -> bool:
         protocols = self._fs.protocol
         return bool(_OBJECT_STORES.intersection([protocols] if isinstance(protocols, str) else protocols))
 
@@ -166,7 +166,7 @@ def is_checkpoint_file(name: str) -> bool:
 
 
 def complete_checkpoints(files: Collection[str]) -> dict[int, str]:
-    """By step, oldest first, the names of those whose upload came to its end."""
+    """Returns the names of the fully uploaded checkpoints among `files`, by step, oldest first."""
     names = (name.removeprefix(f"{CHECKPOINTS}/") for name in files)
     entries = (name.removesuffix(f"/{STATE}") for name in names if name.endswith(".pth"))
     return dict(sorted((step, name) for name in entries if (step := step_of(name)) is not None))

@@ -1,4 +1,4 @@
-"""A sharded checkpoint's files, held for as long as their upload takes."""
+"""Keeps a sharded checkpoint's files on disk for as long as their upload takes."""
 
 import os
 import shutil
@@ -8,11 +8,11 @@ from pathlib import Path
 
 
 class PendingUpload:
-    """Hard links, which outlast the checkpoint's own deletion. Else a slow store would never get all of one.
+    """Holds hard links to a checkpoint's files, so that a slow upload can finish after the checkpoint is deleted.
 
     Attributes:
-        name: the checkpoint's.
-        files: by their paths from its folder.
+        name: the checkpoint's name.
+        files: the links, by each file's path inside the checkpoint.
     """
 
     def __init__(self, checkpoint: Path, names: Iterable[str], rank: int) -> None:
@@ -30,9 +30,9 @@ class PendingUpload:
 
 
 def discard_stale_uploads(folder: Path, rank: int) -> None:
-    """Those that a killed run has left."""
-    for parcel in folder.glob(f"{_prefix(rank)}*"):
-        shutil.rmtree(parcel, ignore_errors=True)
+    """Deletes the links that a killed run has left."""
+    for links in folder.glob(f"{_prefix(rank)}*"):
+        shutil.rmtree(links, ignore_errors=True)
 
 
 def _prefix(rank: int) -> str:

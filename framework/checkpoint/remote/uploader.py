@@ -1,4 +1,4 @@
-"""One round of bringing the remote store up to date."""
+"""Uploads a run's new files and newest checkpoint, and deletes the outdated remote checkpoints."""
 
 from pathlib import Path
 
@@ -20,54 +20,54 @@ from framework.weights.sharded_folder import STATE, listed_files
 
 
 class AwaitingShards(Exception):
-    """Another host has yet to upload its part."""
+    """Raised while another host has yet to upload its shards."""
 
 
 class Uploader:
-    """Nothing is sent twice, so a round that was cut short is simply run again."""
+    """Uploads files that have changed. It skips those already sent, so an interrupted call can simply be repeated."""
 
     def __init__(self, remote: Remote, record: RunRecord) -> None:
         self._remote, self._record, self._cfg = remote, record, stored_cfg(record.config)
         self._folder, self._store = output_dir(self._cfg), CheckpointStore(checkpoint_dir(self._cfg))
         self._sent: dict[str, tuple[int, int]] = {}
         self._shards: set[str] = set()
-        self._is_ours = False
+        self._is_claimed = False
 
-    def send_shards(self, parcel: PendingUpload) -> None:
-        for name, file in parcel.files.items():
+    def send_shards(self, upload: PendingUpload) -> None:
+        for name, file in upload.files.items():
             if name != STATE:
-                self._send(file, f"{CHECKPOINTS}/{parcel.name}/{name}")
+                self._send(file, f"{CHECKPOINTS}/{upload.name}/{name}")
 
-    def send_run(self, parcel: PendingUpload | None) -> None:
-        """For rank 0. A checkpoint goes after the lines and weights that came before it."""
+    def send_run(self, upload: PendingUpload | None) -> None:
+        """Uploads the logs and weight files, and then the newest checkpoint. Only rank 0 calls this."""
         files = [path for path in self._store.paths().values() if path.suffix]
-        if not self._is_ours:
+        if not self._is_claimed:
             refuse_other_run(self._cfg, self._remote.record(), self._record)
             self._remote.put_record(self._record)
-            self._is_ours = True
+            self._is_claimed = True
         local = (*self._folder.glob("*"), *self._folder.glob(f"{EVENTS}/*"))
         names = sorted(filter(is_run_file, (file.relative_to(self._folder).as_posix() for file in local)), reverse=True)
-        for name in names:  # in this order, earlier final weights are kept before new ones take their place
+        for name in names:  # so that model_step_*.pth is uploaded before model_final.pth is replaced
             self._send(self._folder / name, name)
         self._remote.remove(set(filter(is_run_file, self._remote.files(EVENTS))) - set(names))
-        if parcel:
-            self._prune(parcel.name, self._send_folder(parcel))
+        if upload:
+            self._prune(upload.name, self._send_folder(upload))
         elif files:
             self._send(files[-1], name := f"{CHECKPOINTS}/{files[-1].name}")
             self._prune(files[-1].name, {name})
 
-    def _send_folder(self, parcel: PendingUpload) -> set[str]:
-        """state.pth goes last."""
-        folder = f"{CHECKPOINTS}/{parcel.name}"
-        self.send_shards(parcel)
-        names = {f"{folder}/{name}" for name in listed_files(parcel.files[STATE])}
+    def _send_folder(self, upload: PendingUpload) -> set[str]:
+        """Uploads a sharded checkpoint, and returns its files' names. state.pth goes last, and marks it complete."""
+        folder = f"{CHECKPOINTS}/{upload.name}"
+        self.send_shards(upload)
+        names = {f"{folder}/{name}" for name in listed_files(upload.files[STATE])}
         if missing := names - self._remote.checkpoint_files():
             raise AwaitingShards(f"{min(missing)} has not come from its host")
-        self._send(parcel.files[STATE], f"{folder}/{STATE}")
+        self._send(upload.files[STATE], f"{folder}/{STATE}")
         return names | {f"{folder}/{STATE}"}
 
     def _prune(self, checkpoint: str, newest: set[str]) -> None:
-        """Those of later steps stay, and so do unknown shards of this one: another host may be ahead of this one."""
+        """Deletes outdated checkpoints. Later steps and unknown shards of this one stay: another host may be ahead."""
         step, files = step_of(checkpoint) or 0, self._remote.checkpoint_files()
         kept = [each for each in complete_checkpoints(files) if each <= step][-self._cfg.CHECKPOINT.KEEP :]
 
@@ -79,7 +79,7 @@ class Uploader:
                 return name not in newest and (name.endswith(".pth") or name in self._shards)
             return of_step is not None and of_step < step and of_step not in kept
 
-        # A folder stops being a checkpoint before it loses any shard.
+        # state.pth is deleted first, so that a folder with missing shards never looks complete.
         self._remote.remove(sorted(filter(is_outdated, files), key=lambda name: not name.endswith(".pth")))
         self._shards = newest
 

@@ -1,1 +1,1 @@
-"""A module for each thing that starts processes. Its `placement` reads the environment, or gives None."""
+"""One module a launcher. Each has `placement()`, which returns None unless that launcher started this process."""

@@ -1,4 +1,4 @@
-"""mpirun, of Open MPI or of MPICH and Intel MPI. It only starts the processes: they talk over gloo or NCCL."""
+"""Reads mpirun's variables: Open MPI's, MPICH's or Intel MPI's. The ranks still talk over gloo or NCCL."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A SageMaker training job, as its `SM_*` variables describe it."""
+"""Reads a SageMaker training job's `SM_*` variables."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from framework.errors import UserError
 
 @dataclass(frozen=True)
 class Job:
-    """`checkpoints` is copied to S3 as the job runs, and back to every host when a spot job restarts."""
+    """Describes the job. SageMaker syncs `checkpoints` to S3, and back to every host when a spot job restarts."""
 
     gpus: int
     hyperparameters: dict[str, Any]
@@ -28,10 +28,10 @@ def is_job() -> bool:
 
 def job() -> Job:
     model_dir = _model_dir()
-    names = [name for name in _decoded("SM_CHANNELS", list) if f"SM_CHANNEL_{name.upper()}" in os.environ]
+    names = [name for name in _read_json("SM_CHANNELS", list) if f"SM_CHANNEL_{name.upper()}" in os.environ]
     return Job(
         number("SM_NUM_GPUS", 0),
-        _decoded("SM_HPS", dict),
+        _read_json("SM_HPS", dict),
         {name: Path(os.environ[f"SM_CHANNEL_{name.upper()}"]) for name in names},
         model_dir,
         model_dir.with_name("checkpoints"),
@@ -44,10 +44,10 @@ def output_dir() -> Path:
 
 
 def placement() -> Placement | None:
-    """With no launcher, SageMaker starts one process a host."""
+    """Returns the placement of a job without a launcher, in which SageMaker starts one process on each host."""
     if not is_job():
         return None
-    hosts, host = _decoded("SM_HOSTS", list), os.environ.get("SM_CURRENT_HOST")
+    hosts, host = _read_json("SM_HOSTS", list), os.environ.get("SM_CURRENT_HOST")
     if host not in hosts:
         raise UserError(f"SM_CURRENT_HOST is {host!r}, which is not among SM_HOSTS: {hosts}.")
     return Placement(hosts.index(host), len(hosts), address=hosts[0])
@@ -58,7 +58,7 @@ def network_interface() -> str | None:
 
 
 def asks_for_smddp() -> bool:
-    asked = _decoded("SM_FRAMEWORK_PARAMS", dict).get("sagemaker_distributed_dataparallel_enabled")
+    asked = _read_json("SM_FRAMEWORK_PARAMS", dict).get("sagemaker_distributed_dataparallel_enabled")
     return str(asked).lower() == "true"
 
 
@@ -66,7 +66,7 @@ def _model_dir() -> Path:
     return Path(os.environ.get("SM_MODEL_DIR") or "/opt/ml/model")
 
 
-def _decoded(variable: str, kind: type) -> Any:
+def _read_json(variable: str, kind: type) -> Any:
     try:
         value = json.loads(os.environ.get(variable) or json.dumps(kind()))
     except ValueError:

@@ -1,4 +1,4 @@
-"""Slurm's srun."""
+"""Reads the variables that Slurm's srun sets."""
 
 import os
 import re
@@ -25,12 +25,12 @@ def placement() -> Placement | None:
 
 
 def first_node(nodes: str) -> str:
-    """`rack[2-3]n[08,10],spare` gives `rack2n08`."""
+    """Returns the first name of a Slurm node list: `rack[2-3]n[08,10],spare` gives `rack2n08`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def _tasks_here(tasks: int, nodes: str) -> int:
-    """`4(x2),1` is four on each of the first two nodes, and one on the third."""
+    """Returns this node's number of tasks. Slurm's `4(x2),1` means four on each of two nodes, and one on a third."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     by_node = [int(count) for count, times in runs for _ in range(int(times or 1))]
     node = number("SLURM_NODEID", 0)

@@ -1,4 +1,4 @@
-"""torchrun, and any other launcher that sets RANK and WORLD_SIZE, as `--num-procs` does."""
+"""Reads the variables of torchrun, or of any other launcher that sets RANK and WORLD_SIZE, as `--num-procs` does."""
 
 import os
 
@@ -12,7 +12,7 @@ def placement() -> Placement | None:
 
 
 def launch_id() -> str | None:
-    """If torchrun started this process. It stays the same through restarts."""
+    """Returns torchrun's run id, which stays the same through restarts, or None without torchrun."""
     return os.environ.get("TORCHELASTIC_RUN_ID")
 
 
@@ -21,7 +21,7 @@ def may_be_restarted() -> bool:
 
 
 def elastic_advice() -> str | None:
-    """A warning where torchrun's settings would fail once the nodes change."""
+    """Returns a warning if torchrun's settings would make a restart on other nodes fail."""
     if may_be_restarted() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return (
             "On several nodes, or if one may join, restarts fail with these settings of torchrun. Give it "

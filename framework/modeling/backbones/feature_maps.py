@@ -1,4 +1,4 @@
-"""Taking feature maps of given strides from any backbone."""
+"""Takes feature maps of given strides from any backbone."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,19 +15,24 @@ _PROBE_SIZE = (128, 192)
 
 @dataclass(frozen=True)
 class FeatureSelection:
-    """For each stride, which of the backbone's maps serves, and its channels."""
+    """Records, for each of `strides`, the index of the backbone's map to use and that map's channels."""
 
     strides: list[int]
-    picks: list[int]
+    indices: list[int]
     channels: list[int]
 
     def read(self, backbone: nn.Module, images: Tensor) -> list[Tensor]:
-        """A map of another stride, as all of a plain ViT's are, is resized."""
+        """Runs the backbone, and returns an (N, C, H / stride, W / stride) map for each stride.
+
+        A map of another stride, as all of a plain ViT's are, is resized.
+        """
         maps = _feature_maps(backbone, images)
         sizes = [(images.shape[-2] // stride, images.shape[-1] // stride) for stride in self.strides]
         return [
-            maps[pick] if maps[pick].shape[-2:] == size else functional.interpolate(maps[pick], size, mode="bilinear")
-            for pick, size in zip(self.picks, sizes, strict=True)
+            maps[index]
+            if maps[index].shape[-2:] == size
+            else functional.interpolate(maps[index], size, mode="bilinear")
+            for index, size in zip(self.indices, sizes, strict=True)
         ]
 
 
@@ -48,10 +53,10 @@ def select_feature_maps(backbone: nn.Module, strides: Sequence[int]) -> FeatureS
             ) from None
         found = [math.log2(_PROBE_SIZE[0] / each.shape[-2]) for each in maps]
         places = range(len(maps) - 1, -1, -1)
-        picks = [min(places, key=lambda place: abs(found[place] - math.log2(stride))) for stride in strides]
-        _freeze_unused(backbone, torch.stack([maps[pick].sum() for pick in picks]).sum())
+        indices = [min(places, key=lambda place: abs(found[place] - math.log2(stride))) for stride in strides]
+        _freeze_unused(backbone, torch.stack([maps[index].sum() for index in indices]).sum())
     backbone.train()
-    return FeatureSelection(list(strides), picks, [maps[pick].shape[1] for pick in picks])
+    return FeatureSelection(list(strides), indices, [maps[index].shape[1] for index in indices])
 
 
 def _feature_maps(backbone: nn.Module, images: Tensor) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Freezing a backbone's first stages, and its BatchNorm layers."""
+"""Freezes a backbone's first stages, and its BatchNorm layers."""
 
 import functools
 from typing import Any
@@ -8,7 +8,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def freeze(backbone: nn.Module, stages: int, batch_norm: bool) -> None:
-    """The stem counts as the first stage. A frozen BatchNorm learns nothing, and uses its running statistics."""
+    """Freezes the first `stages` stages, of which the stem is the first, and with `batch_norm` every BatchNorm layer.
+
+    A frozen BatchNorm learns nothing, and uses its running statistics in training too.
+    """
     frozen = {weight for stage in _stages(backbone)[:stages] for weight in stage} if stages else set()
     for layer in backbone.modules():
         if isinstance(layer, _BatchNorm) and (batch_norm or layer.weight in frozen):

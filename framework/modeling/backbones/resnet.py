@@ -33,7 +33,7 @@ class ResNet(nn.Sequential):
     head_name = "fc"
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
-        """The outputs of the four stages, at strides of 4 to 32."""
+        """Returns the outputs of the four stages, at strides of 4 to 32."""
         maps = []
         for name, layer in self.named_children():
             images = layer(images)
@@ -42,11 +42,12 @@ class ResNet(nn.Sequential):
         return maps
 
     def stage_parameters(self) -> list[list[nn.Parameter]]:
+        """Returns the parameters of the stem and of each stage, which FREEZE_AT counts."""
         stages = [("conv1", "bn1"), *((name,) for name in _CHILDREN[4:])]
         return [[weight for name in names for weight in self.get_submodule(name).parameters()] for names in stages]
 
     def rename_weight(self, key: str) -> str:
-        """Scripts often keep the children as `base_model = nn.Sequential(*children)`, which numbers them."""
+        """Maps the numbered keys of a script's `base_model = nn.Sequential(*children)` to torchvision's names."""
         numbered = re.fullmatch(r"base_model\.([0-7])\.(.+)", key)
         return f"{_CHILDREN[int(numbered[1])]}.{numbered[2]}" if numbered else key
 

@@ -52,7 +52,7 @@ def timm_backbone(name: str, **options: Any) -> nn.Module:
 
 
 def _feature_maps(model: Any, images: Tensor) -> list[Tensor]:
-    """timm's own `features_only` renames the layers, after which the model's weight files would not fit."""
+    """Returns the model's feature maps. timm's `features_only` would rename layers, so no weight file would fit."""
     if hasattr(model, "forward_intermediates"):
         return model.forward_intermediates(images, norm=True, output_fmt="NCHW", intermediates_only=True)
     maps: list[Tensor] = []

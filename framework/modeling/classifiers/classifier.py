@@ -26,6 +26,7 @@ class Classifier(nn.Module):
         self.head = nn.Linear(channels, num_classes)
 
     def forward(self, images: Tensor, targets: Tensor | None = None) -> Tensor | dict[str, Tensor]:
+        """Maps (N, C, H, W) images to (N, num_classes) logits or, in training with targets, to a dict of losses."""
         features = self.backbone(images)
         logits = self.head(features.mean((2, 3)) if features.ndim == 4 else features)
         if self.training and targets is not None:
@@ -33,7 +34,7 @@ class Classifier(nn.Module):
         return logits
 
     def rename_weight(self, key: str) -> str:
-        """Takes the file of a whole torchvision or timm model, or of a script's `base_model` and `classifier`."""
+        """Maps a key of a torchvision or timm model, or of a script's `base_model` and `classifier`, to ours."""
         layer, _, tensor = key.rpartition(".")
         if layer in (getattr(self.backbone, "head_name", None), "classifier"):
             return f"head.{tensor}"

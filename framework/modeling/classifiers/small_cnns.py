@@ -11,7 +11,7 @@ from framework.registry import MODELS
 
 
 class _SmallCnn(nn.Module):
-    """Its convolutions, each with 2×2 max-pooling and a ReLU, and then `fc1`, a ReLU and `fc2`."""
+    """Runs a subclass's convolutions, each with 2×2 max-pooling and a ReLU, and then `fc1`, a ReLU and `fc2`."""
 
     fc1: nn.Linear
     fc2: nn.Linear
@@ -59,6 +59,6 @@ class Cifar10Cnn(_SmallCnn):
         self.conv3 = nn.Conv2d(64, 64, 3, padding=1)
         self.fc1 = nn.Linear(64 * 4 * 4, 128)
         self.fc2 = nn.Linear(128, num_classes)
-        # From PyTorch's smaller default weights, SGD at the recipe's rate needs epochs to get going.
+        # From PyTorch's smaller default weights, SGD at the recipe's learning rate needs epochs to get going.
         for layer in (self.conv1, self.conv2, self.conv3, self.fc1):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")

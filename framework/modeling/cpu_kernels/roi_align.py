@@ -1,4 +1,4 @@
-"""RoIAlign as weighted sums of a map's positions, for training on a CPU and for deterministic runs on a GPU.
+"""RoIAlign as one `embedding_bag` call, for training on a CPU and for deterministic runs on a GPU.
 
 On a CPU, torchvision's backward pass works out every sample's weights again for each channel, on one core. On a GPU it
 adds in no fixed order.
@@ -20,7 +20,10 @@ def use_roi_align(model: nn.Module) -> None:
 
 
 def roi_align_by_embedding_bag(pool: MultiScaleRoIAlign, maps: Sequence[Tensor], regions: list[Tensor]) -> Tensor:
-    """What `pool` gives, with its `scales` and `map_levels` set: (R, C, S, S)."""
+    """Returns what `pool` would: (R, C, S, S). Its `scales` and `map_levels` have to be set.
+
+    `maps` has an (N, C, H, W) tensor for each level, and `regions` an (R_i, 4) tensor of xyxy boxes for each image.
+    """
     side, samples, channels = pool.output_size[0], pool.sampling_ratio, maps[0].shape[1]
     table = torch.cat([each.permute(0, 2, 3, 1).reshape(-1, channels) for each in maps])
     table = table.to(torch.promote_types(table.dtype, torch.float32))
@@ -44,11 +47,11 @@ def roi_align_by_embedding_bag(pool: MultiScaleRoIAlign, maps: Sequence[Tensor],
 
 
 def _neighbours(low: Tensor, high: Tensor, length: Tensor, side: int, samples: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the two positions around each sample of each bin, and their weights: (R, side, 2 * samples)."""
+    """Returns the two positions around each sample on one axis, and their weights, both (R, side, 2 * samples)."""
     count = side * samples
     points = low + (high - low).clamp(min=1) / count * (torch.arange(count, device=low.device) + 0.5)
     counts = (points >= -1) & (points <= length)
-    # A region that is not finite gets weights that are not, but its positions have to lie on the map.
+    # A non-finite region gets non-finite weights, but its positions still have to lie on the map.
     points = points.clamp(min=0).minimum(length - 1)
     before = points.nan_to_num().long()
     beyond = points - before

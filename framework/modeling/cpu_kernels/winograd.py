@@ -1,4 +1,4 @@
-"""3×3 convolutions from a quarter to a half of the multiplications, for training on a CPU.
+"""Winograd's 3×3 convolution, which needs a quarter to a half of the multiplications, for training on a CPU.
 
 The method is Lavin and Gray's, "Fast Algorithms for Convolutional Neural Networks" (2016). A map is cut into tiles,
 and tiles and kernels are taken to a basis in which convolving is one matrix product for each of a tile's places.
@@ -19,14 +19,14 @@ from torch.nn import functional, grad
 # For each side of a tile, where its polynomials are evaluated, besides at infinity.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
 # Below these, changing the basis costs what it saves. With AVX512, multiplying is cheaper and moving memory is not.
-_LEAST_TILES, _LEAST_CHANNELS, _LEAST_CHANNELS_AVX512 = 128, 64, 128
-_PLAIN = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"  # kernel, stride, padding, dilation, groups, padding mode
-_TILES_AT_ONCE = 320  # so that the work in hand stays in the cache, and takes little memory
+_MIN_TILES, _MIN_CHANNELS, _MIN_CHANNELS_AVX512 = 128, 64, 128
+_SUPPORTED = (3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros"  # kernel, stride, padding, dilation, groups, padding mode
+_TILES_AT_ONCE = 320  # so that a chunk stays in the cache, and takes little memory
 
 
 def use_winograd(model: nn.Module) -> None:
-    """The layers keep their class and their weights."""
-    least = _LEAST_CHANNELS_AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else _LEAST_CHANNELS
+    """Makes the wide, channels-last 3×3 convolutions train by Winograd's method. They keep their class and weights."""
+    least = _MIN_CHANNELS_AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else _MIN_CHANNELS
     for layer in model.modules():
         is_wide = type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= least
         if is_wide and layer.kernel_size == (3, 3) and _is_channels_last(layer.weight):
@@ -34,9 +34,9 @@ def use_winograd(model: nn.Module) -> None:
 
 
 def _conv_forward(layer: nn.Conv2d, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Looks at the layer's settings at every call, since a hook may change them."""
+    """Convolves by Winograd's method if it applies. That is checked at each call, as a hook may change the layer."""
     shape = weight.shape[2:], layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
-    if _is_plain_training(maps, weight) and shape == _PLAIN and (side := _best_side(maps)):
+    if _is_plain_training(maps, weight) and shape == _SUPPORTED and (side := _choose_tile_side(maps)):
         return _Convolution.apply(maps, weight, bias, side)
     return nn.Conv2d._conv_forward(layer, maps, weight, bias)
 
@@ -56,18 +56,18 @@ def _is_channels_last(weight: Tensor) -> bool:
     return weight.is_contiguous(memory_format=torch.channels_last)
 
 
-def _best_side(maps: Tensor) -> int | None:
-    """By the shape alone, and never by timing, so that a resumed run rounds as the first one did."""
+def _choose_tile_side(maps: Tensor) -> int | None:
+    """Returns the cheapest tile side, or None. It never goes by timing, so a resumed run rounds in the same way."""
     count, _, height, width = maps.shape
     tiles = {side: count * math.ceil(height / side) * math.ceil(width / side) for side in _POINTS}
-    products = {side: each * (side + 2) ** 2 for side, each in tiles.items() if each >= _LEAST_TILES}
+    products = {side: each * (side + 2) ** 2 for side, each in tiles.items() if each >= _MIN_TILES}
     worthwhile = [side for side, each in products.items() if each <= 9 * count * height * width / 2]
     return min(worthwhile, key=products.__getitem__, default=None)
 
 
 @dataclass(frozen=True)
 class _Basis:
-    """Each matrix has a row for each place in the basis, and a column for each pixel."""
+    """Holds the transforms to Winograd's basis. Each has a row for each basis element, and a column for each pixel."""
 
     side: int
     bordered: Tensor  # of a tile with its border of one pixel
@@ -77,7 +77,7 @@ class _Basis:
 
 @functools.cache
 def _basis(side: int, flipped: bool) -> _Basis:
-    """`flipped` turns tiles by half a circle, which is to convolve with the kernel so turned."""
+    """Returns the transforms for a tile side. `flipped` turns tiles by 180°, as the backward pass needs."""
     points = torch.tensor(_POINTS[side], dtype=torch.float64, device="cpu")
 
     def values(terms: int) -> Tensor:
@@ -94,11 +94,11 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, maps: Tensor, weight: Tensor, bias: Tensor | None, side: int) -> Tensor:
         basis = _basis(side, False)
-        kernels = _changed(basis.kernel, weight.permute(0, 2, 3, 1).flatten(1, 2))  # (places, out, in)
+        kernels = _change_basis(basis.kernel, weight.permute(0, 2, 3, 1).flatten(1, 2))  # (places, out, in)
         result = _empty(maps, len(weight))
-        for part in _parts(maps, side):
-            tiles = _changed(basis.bordered, _cut(maps, part, side, 1))
-            _put(result, part, basis, torch.bmm(tiles, kernels.mT))
+        for chunk in _chunks(maps, side):
+            tiles = _change_basis(basis.bordered, _extract_tiles(maps, chunk, side, 1))
+            _write_tiles(result, chunk, basis, torch.bmm(tiles, kernels.mT))
         ctx.save_for_backward(maps, weight, kernels)
         ctx.side = side
         return result if bias is None else result.add_(bias[:, None, None])
@@ -106,23 +106,27 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (maps, weight, kernels), side = ctx.saved_tensors, ctx.side
-        for_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        grad_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):  # as for a gradient of the gradient
-            for_maps = grad.conv2d_input(maps.shape, weight, gradient, padding=1)
-            return for_maps, grad.conv2d_weight(maps, weight.shape, gradient, padding=1), for_bias, None
+            grad_maps = grad.conv2d_input(maps.shape, weight, gradient, padding=1)
+            return grad_maps, grad.conv2d_weight(maps, weight.shape, gradient, padding=1), grad_bias, None
         basis = _basis(side, True)
-        for_maps = _empty(maps, maps.shape[1]) if ctx.needs_input_grad[0] else None
-        for_kernels = maps.new_empty(kernels.shape) if ctx.needs_input_grad[1] else None
-        for number, part in enumerate(_parts(maps, side)):
-            tiles = _changed(basis.bordered, _cut(gradient, part, side, 1))
-            if for_maps is not None:
-                _put(for_maps, part, basis, torch.bmm(tiles, kernels))
-            if for_kernels is not None:
-                for_kernels.baddbmm_(tiles.mT, _changed(basis.tile, _cut(maps, part, side, 0)), beta=min(number, 1))
-        if for_kernels is None:
-            return for_maps, None, for_bias, None
-        for_weight = _changed(basis.kernel.T, for_kernels.transpose(0, 1)).unflatten(0, (3, 3)).permute(2, 3, 0, 1)
-        return for_maps, for_weight, for_bias, None
+        grad_maps = _empty(maps, maps.shape[1]) if ctx.needs_input_grad[0] else None
+        grad_kernels = maps.new_empty(kernels.shape) if ctx.needs_input_grad[1] else None
+        for number, chunk in enumerate(_chunks(maps, side)):
+            tiles = _change_basis(basis.bordered, _extract_tiles(gradient, chunk, side, 1))
+            if grad_maps is not None:
+                _write_tiles(grad_maps, chunk, basis, torch.bmm(tiles, kernels))
+            if grad_kernels is not None:
+                grad_kernels.baddbmm_(
+                    tiles.mT, _change_basis(basis.tile, _extract_tiles(maps, chunk, side, 0)), beta=min(number, 1)
+                )
+        if grad_kernels is None:
+            return grad_maps, None, grad_bias, None
+        grad_weight = (
+            _change_basis(basis.kernel.T, grad_kernels.transpose(0, 1)).unflatten(0, (3, 3)).permute(2, 3, 0, 1)
+        )
+        return grad_maps, grad_weight, grad_bias, None
 
 
 def _empty(maps: Tensor, channels: int) -> Tensor:
@@ -130,8 +134,8 @@ def _empty(maps: Tensor, channels: int) -> Tensor:
     return torch.empty(shape, dtype=maps.dtype, device=maps.device, memory_format=torch.channels_last)
 
 
-def _parts(maps: Tensor, side: int) -> Iterator[tuple[slice, slice]]:
-    """Images, and rows of them: several whole images, or a band of a large one."""
+def _chunks(maps: Tensor, side: int) -> Iterator[tuple[slice, slice]]:
+    """Yields the (images, rows) slices to work on at once: several whole images, or a band of a large one."""
     count, _, height, width = maps.shape
     rows_of_tiles, at_once = math.ceil(height / side), math.ceil(_TILES_AT_ONCE / math.ceil(width / side))
     images, rows = max(1, at_once // rows_of_tiles), side * at_once
@@ -140,9 +144,9 @@ def _parts(maps: Tensor, side: int) -> Iterator[tuple[slice, slice]]:
             yield slice(first, first + images), slice(top, min(top + rows, side * rows_of_tiles))
 
 
-def _cut(maps: Tensor, part: tuple[slice, slice], side: int, border: int) -> Tensor:
-    """(tiles, pixels, channels), with zeros beyond the map."""
-    (images, rows), (_, channels, height, width) = part, maps.shape
+def _extract_tiles(maps: Tensor, chunk: tuple[slice, slice], side: int, border: int) -> Tensor:
+    """Returns a chunk's tiles with their borders, (tiles, pixels, channels), padded with zeros beyond the map."""
+    (images, rows), (_, channels, height, width) = chunk, maps.shape
     top, bottom, span = rows.start - border, rows.stop + border, side + 2 * border
     band = maps[images, :, max(top, 0) : bottom].permute(0, 2, 3, 1)
     padding = 0, 0, border, border + -width % side, max(-top, 0), max(bottom - height, 0)
@@ -150,15 +154,16 @@ def _cut(maps: Tensor, part: tuple[slice, slice], side: int, border: int) -> Ten
     return band.unfold(1, span, side).unfold(2, span, side).permute(0, 1, 2, 4, 5, 3).reshape(-1, span**2, channels)
 
 
-def _changed(matrix: Tensor, tiles: Tensor) -> Tensor:
-    """From (tiles, one basis, channels) to (the other, tiles, channels). A product for each tile beats one for all."""
+def _change_basis(matrix: Tensor, tiles: Tensor) -> Tensor:
+    """Maps (tiles, old basis, channels) to (new basis, tiles, channels). `bmm` is faster here than one product."""
     return torch.bmm(matrix.expand(len(tiles), -1, -1), tiles).transpose(0, 1)
 
 
-def _put(maps: Tensor, part: tuple[slice, slice], basis: _Basis, products: Tensor) -> None:
-    side, band = basis.side, maps[part[0], :, part[1]].permute(0, 2, 3, 1)
+def _write_tiles(maps: Tensor, chunk: tuple[slice, slice], basis: _Basis, products: Tensor) -> None:
+    """Transforms `products` back to pixels, and writes them into a chunk of `maps`."""
+    side, band = basis.side, maps[chunk[0], :, chunk[1]].permute(0, 2, 3, 1)
     count, height, width, channels = band.shape
-    tiles = _changed(basis.tile.T, products.transpose(0, 1)).transpose(0, 1)
+    tiles = _change_basis(basis.tile.T, products.transpose(0, 1)).transpose(0, 1)
     pixels = tiles.view(count, -1, math.ceil(width / side), side, side, channels).transpose(2, 3)
     if height % side or width % side:
         band.copy_(pixels.flatten(3, 4).flatten(1, 2)[:, :height, :width])

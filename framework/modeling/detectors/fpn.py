@@ -1,4 +1,4 @@
-"""The built-in neck."""
+"""The feature pyramid network (FPN), which is the built-in neck."""
 
 from typing import Literal
 
@@ -26,14 +26,16 @@ class Fpn(FeaturePyramidNetwork):
     ) -> None:
         count = levels - len(in_channels)
         source = extra or ("pool" if count == 1 else "pyramid")
-        super().__init__(in_channels, channels, _Top(count, source, in_channels[-1], channels), NORM_LAYERS[norm])
+        super().__init__(
+            in_channels, channels, _ExtraLevels(count, source, in_channels[-1], channels), NORM_LAYERS[norm]
+        )
         self.out_channels = channels
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         return list(super().forward({str(level): each for level, each in enumerate(maps)}).values())
 
 
-class _Top(ExtraFPNBlock):
+class _ExtraLevels(ExtraFPNBlock):
     def __init__(self, count: int, source: Extra, backbone_channels: int, channels: int) -> None:
         super().__init__()
         self._source = source

@@ -1,4 +1,4 @@
-"""RetinaNet and FCOS: torchvision's matching, losses and decoding, without its resizing and normalising."""
+"""The base class of the one-stage detectors, RetinaNet and FCOS."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ STRIDES = (8, 16, 32, 64, 128)
 
 
 class OneStage(Detector):
+    """Runs a dense head on the pyramid. A subclass inherits its losses and decoding from a torchvision model."""
+
     boxes_only = True
     head: nn.Module
     anchor_generator: Anchors
@@ -22,10 +24,11 @@ class OneStage(Detector):
         super().attach(pyramid)
 
     def forward(self, images: ImageBatch, targets: list[Objects] | None = None) -> Objects | list[Objects]:
+        """Returns a dict of losses in training, and otherwise each image's `boxes`, `scores` and `labels`."""
         padded, maps = self.features(images)
         outputs, anchors = self.head(maps), self.anchor_generator(padded, maps)
-        per_place = self.anchor_generator.num_anchors_per_location()[0]
-        per_level = [per_place * each.shape[-2] * each.shape[-1] for each in maps]
+        per_position = self.anchor_generator.num_anchors_per_location()[0]
+        per_level = [per_position * each.shape[-2] * each.shape[-1] for each in maps]
         if self.training and targets is not None:
             return self._losses(targets, outputs, anchors, per_level)
         by_level = {name: list(values.split(per_level, dim=1)) for name, values in outputs.items()}

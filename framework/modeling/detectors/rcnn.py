@@ -15,10 +15,11 @@ from framework.structures import ImageBatch
 @MODELS.register("mask_rcnn", task="detection", channels_last=True, masks=True, check_arg=check_size)
 @MODELS.register("keypoint_rcnn", task="detection", channels_last=True, keypoints=True, check_arg=check_size)
 class Rcnn(Detector):
-    """Region proposals, and then heads for boxes and, by MODEL.MASK_ON and MODEL.KEYPOINT_ON, masks and keypoints.
+    """A two-stage detector: region proposals, then heads for boxes and optionally for masks and keypoints.
 
-    A level's anchors are `anchor_scale` times its stride. `candidates` are kept of each level before
-    non-maximum suppression and `proposals` in all after it; both are for training, and then for testing.
+    MODEL.MASK_ON and MODEL.KEYPOINT_ON add those heads. A level's anchors are `anchor_scale` times its stride.
+    `candidates` is how many proposals each level keeps before non-maximum suppression, and `proposals` how many an
+    image keeps after it. Both are pairs: (in training, in testing).
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Rcnn(Detector):
 
         def branch(make_head: Maker, pooled_size: int, outputs: int) -> Branch:
             head = make_head(in_channels=pyramid.channels, pooled_size=pooled_size, num_outputs=outputs)
-            return Branch(head, pooled_size, pyramid.taps.strides)
+            return Branch(head, pooled_size, pyramid.selection.strides)
 
         self.roi_heads = stage = RoiStage(
             box_roi_pool=None,
@@ -85,7 +86,10 @@ class Rcnn(Detector):
     def forward(
         self, images: ImageBatch, targets: list[Objects] | None = None, *, box_masks: bool = False
     ) -> Objects | list[Objects]:
-        """With `box_masks`, masks are left at their own small size: a hundred pasted ones can take 400 MB."""
+        """Returns a dict of losses in training, and otherwise a dict of detections for each image.
+
+        With `box_masks`, masks keep the head's small size and are not pasted into the image, where 100 can take 400 MB.
+        """
         padded, pyramid = self.features(images)
         maps = {str(level): each for level, each in enumerate(pyramid)}
         proposals, losses = self.rpn(padded, maps, targets)
@@ -98,5 +102,5 @@ class Rcnn(Detector):
         return detections
 
     def labels_of_rows(self, rows: int, num_classes: int) -> list[int]:
-        """Returns the class of each output of a head, which has those of the background first, as -1."""
+        """Returns the class of each output of a head. The background's outputs come first, as -1."""
         return [row * (num_classes + 1) // rows - 1 for row in range(rows)]

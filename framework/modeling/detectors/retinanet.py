@@ -6,7 +6,7 @@ from torchvision.models import detection
 from framework.modeling.detectors.detector import Anchors, Maker, Objects, Pyramid, in_fp32
 from framework.modeling.detectors.one_stage import STRIDES, OneStage
 from framework.modeling.detectors.sizes import check_size
-from framework.modeling.detectors.torchvision_names import our_retinanet_name
+from framework.modeling.detectors.torchvision_names import from_torchvision_retinanet
 from framework.registry import MODELS
 
 
@@ -53,7 +53,7 @@ class RetinaNet(OneStage, detection.RetinaNet):
         self.attach(pyramid)
 
     def rename_weight(self, key: str) -> str:
-        return our_retinanet_name(key)
+        return from_torchvision_retinanet(key)
 
     def _losses(self, targets: list[Objects], outputs: Objects, anchors: list[Tensor], per_level: list[int]) -> Objects:
         return self.compute_loss(targets, outputs, anchors)
