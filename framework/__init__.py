@@ -21,6 +21,7 @@ _EXPORTS = {
     "TASKS": "registry",
     "TRANSFORMS": "registry",
     "Supplied": "registry",
+    "Checkpointer": "checkpoint.checkpointer",
     "Hook": "engine.hook",
     "HoldOut": "data.datasets.holdout",
     "ImageBatch": "structures",
@@ -32,18 +33,22 @@ _EXPORTS = {
     "Prefetcher": "data.loader.prefetcher",
     "Runner": "engine.runner",
     "UserError": "errors",
-    "build_hooks": "hooks.build",
-    "build_model": "modeling.build",
+    "Validator": "evaluation.validator",
+    "atomic_write": "io.files",
+    "build_hooks": "training",
+    "build_model": "training",
     "get_cfg": "config.node",
     "make_data_loader": "training",
     "make_lr_scheduler": "solver.build",
     "make_optimizer": "solver.build",
+    "suggest": "errors",
     "train": "training",
     "train_step": "engine.train_step",
 }
 __all__ = [*_EXPORTS, "comm"]
 
 if TYPE_CHECKING:
+    from framework.checkpoint.checkpointer import Checkpointer as Checkpointer
     from framework.config.node import get_cfg as get_cfg
     from framework.data.datasets.holdout import HoldOut as HoldOut
     from framework.data.images.image_file import ImageFile as ImageFile
@@ -53,8 +58,9 @@ if TYPE_CHECKING:
     from framework.engine.runner import Runner as Runner
     from framework.engine.train_step import train_step as train_step
     from framework.errors import UserError as UserError
-    from framework.hooks.build import build_hooks as build_hooks
-    from framework.modeling.build import build_model as build_model
+    from framework.errors import suggest as suggest
+    from framework.evaluation.validator import Validator as Validator
+    from framework.io.files import atomic_write as atomic_write
     from framework.registry import BACKBONES as BACKBONES
     from framework.registry import BATCH_TRANSFORMS as BATCH_TRANSFORMS
     from framework.registry import DATASETS as DATASETS
@@ -75,6 +81,8 @@ if TYPE_CHECKING:
     from framework.structures import ImageBatch as ImageBatch
     from framework.tasks.task import SampleInfo as SampleInfo
     from framework.tasks.task import Task as Task
+    from framework.training import build_hooks as build_hooks
+    from framework.training import build_model as build_model
     from framework.training import make_data_loader as make_data_loader
     from framework.training import train as train
     from framework.workbench.predict.predictor import Predictor as Predictor

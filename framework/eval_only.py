@@ -58,15 +58,15 @@ def evaluate(given: Config, config_file: Path | None = None) -> Results:
         comm.run_on_rank0(lambda: claim_for_evaluation(cfg, folder))
         with log.to_file(folder, comm.rank()):
             log_setting(cfg, device)
-            weights = comm.run_on_rank0(lambda: _chosen_weights(cfg, run, given.MODEL.is_typed("WEIGHTS")))
+            weights = comm.run_on_rank0(lambda: _choose_weights(cfg, run, given.MODEL.is_typed("WEIGHTS")))
             if weights and weights.config:
-                cfg = resolve_config(_as_trained(given, cfg, weights))
+                cfg = resolve_config(_adopt_trained_settings(given, cfg, weights))
             else:
-                adopt_pixel_statistics(cfg)
+                adopt_pixel_statistics(cfg, weights)
             return _score(cfg, weights, folder)
 
 
-def _chosen_weights(cfg: Config, run: Path | None, is_asked_for: bool) -> Weights | None:
+def _choose_weights(cfg: Config, run: Path | None, is_asked_for: bool) -> Weights | None:
     named = cfg.MODEL.WEIGHTS
     if run and not (named and (is_asked_for or not _is_start_of(run, named))):
         weights = newest_weights(run, checkpoint_dir(cfg) if cfg.CHECKPOINT.DIR else run / "checkpoints")
@@ -110,7 +110,7 @@ def _score(cfg: Config, weights: Weights | None, folder: Path) -> Results:
     return results
 
 
-def _as_trained(given: Config, cfg: Config, weights: Weights) -> Config:
+def _adopt_trained_settings(given: Config, cfg: Config, weights: Weights) -> Config:
     """Returns `cfg`, which is `given` resolved, with the weights' own settings wherever the user overrides none."""
     trained, before = stored_cfg(weights.config or {}), stored_cfg(recorded_config(cfg))
     # A file that names the weights was written for them. Any other is a recipe.

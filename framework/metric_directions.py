@@ -15,9 +15,9 @@ Directions = Mapping[str, str]  # `min` or `max`, by metric name
 _FILE, _FORMAT = "directions.json", 1
 
 
-def is_better(value: float, other: float, direction: str, margin: float = 0.0) -> bool:
+def is_better(value: float, other: float, direction: str) -> bool:
     """Returns whether `value` beats `other` by more than `margin`. `direction` is "min" or "max"."""
-    return (other - value if direction == "min" else value - other) > margin
+    return (other - value if direction == "min" else value - other) > 0
 
 
 def guess_direction(name: str) -> str:

@@ -21,7 +21,7 @@ from framework.weights.sources import is_local
 
 
 def resolve_config(cfg: Config) -> Config:
-    """A frozen copy with its plugins imported, every NAME and ARGS checked and converted, and its paths absolute."""
+    """Imports the plugins, and returns a frozen copy with every NAME and ARGS checked, and with absolute paths."""
     cfg = cfg.thawed()
     note_secrets(cfg)
     cfg.PLUGINS = [locate_plugin(str(plugin)) for plugin in cfg.PLUGINS]
@@ -55,7 +55,7 @@ def _locate_outputs(section: Config) -> None:
         section.REMOTE = os.path.abspath(os.path.expanduser(section.REMOTE))
     section.REMOTE = section.REMOTE.rstrip("/")
     if section.MODEL_FILE:
-        # Now, and not once the run is over.
+        # Checked now, so that the run does not fail at its very end.
         file = Path(section.MODEL_FILE)
         folder = next(parent for parent in file.parents if parent.exists())
         if file.is_dir() or not (folder.is_dir() and os.access(folder, os.W_OK)):
@@ -65,7 +65,7 @@ def _locate_outputs(section: Config) -> None:
 def _check_components(cfg: Config) -> None:
     for registry, choice in choices_of(cfg):
         choice.rewrite("ARGS", plain(Component(registry, choice).args))
-    for hook in cfg.HOOKS:
+    for hook in (*cfg.DEFAULT_HOOKS, *cfg.HOOKS):
         try:
             priority_value(hook.PRIORITY or 0)
         except UserError as error:

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.kills import differences
 from framework import Predictor
 from tests import input_cases
 from tests.block_files import write_blocks
 from tests.digits import command, write_digits
-from tests.runs import REPOSITORY, config, final_weights, python, results, train_net
+from tests.runs import NOISY, REPOSITORY, config, final_weights, metrics, python, results, sabotage, train_net
 
 pytestmark = [pytest.mark.slow, pytest.mark.git]
 
@@ -32,6 +33,7 @@ files = ["--input", sys.argv[2], "--plugins", sys.argv[3], "--output", "predicte
 assert main(["predict", "--weights", "whole/model_final.pth", *files]) == 0
 """
 PLUGIN = """
+from benchmarks.kills import differences
 from framework import EVALUATORS
 
 @EVALUATORS.register("misses")
@@ -47,11 +49,15 @@ class Misses:
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     commit = re.search(r"from the release (\w+)", (REPOSITORY / "CHANGELOG.md").read_text())[1]
+    return check_out(commit, tmp_path_factory.mktemp("release"))
+
+
+def check_out(commit, folder):
     archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
         pytest.skip(f"needs the commit {commit} in this checkout's history")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as opened:
-        opened.extractall(folder := tmp_path_factory.mktemp("release"), filter="data")
+        opened.extractall(folder, filter="data")
     return folder
 
 
@@ -141,3 +147,40 @@ def test_a_released_run_whose_labels_now_read_differently_is_refused_with_the_re
     words = write_with_release(release, ["--config", "mnist_cnn", "--data", "d"], "d/images")
     refusal = train_net(*words, "OUTPUT_DIR", "half", "SOLVER.MAX_ITER", 8, status=2)
     assert "train_test_split.txt puts 4 of the 8 images into the split `train`" in refusal
+
+
+NAMESAKE = """
+from benchmarks.kills import differences
+from framework import HOOKS, Hook
+
+@HOOKS.register("own_logger")
+class Logger(Hook):
+    priority, steps = 101, 0
+    def after_train_iter(self, runner):
+        self.steps += 1
+        runner.add_scalar("own_steps", self.steps)
+    def state_dict(self):
+        return {"steps": self.steps}
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+"""
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
+def test_a_run_of_each_format_keeps_its_average_and_its_unlogged_losses(tmp_path_factory, version):
+    commit = re.search(rf"^\| {version} \| (\w+) ", (REPOSITORY / "CHANGELOG.md").read_text(), re.M)[1]
+    earlier = check_out(commit, tmp_path_factory.mktemp("earlier"))
+    Path("namesake.py").write_text(NAMESAKE)
+    stop = sabotage("terminate", step=8, marker="sent")[1]
+    hooks = json.dumps(["moving_average", {"NAME": "logger", "PRIORITY": "LOW"}, "own_logger", stop])
+    words = ("--config", earlier / "tests" / "toy.yaml", *NOISY, "PLUGINS", "namesake.py", "HOOKS", hooks)
+    stopped = python("-m", "framework", "train", *words, env={"PYTHONPATH": str(earlier)})
+    assert stopped.returncode == 143, stopped.stdout
+    saved = torch.load("output/toy/checkpoints/step_00000008.pth")
+    assert (saved["format"], len(saved["training"]["hooks"]["Logger"]["state"]["losses"])) == (version, 2)
+
+    now = {"env": {"PYTHONPATH": str(REPOSITORY)}}
+    assert "starts afresh" not in train_net(*words, **now)
+    train_net(*words, "OUTPUT_DIR", "undisturbed", **now)
+    assert differences(Path("output/toy"), Path("undisturbed")) == []
+    assert metrics()[-1]["own_steps"] == 20

@@ -1,6 +1,6 @@
-"""Whether a config may continue a run."""
+"""Comparing a config and its data with a saved run's, to decide whether it may continue that run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,19 @@ from framework.config.open_keys import OPEN_KEYS, is_open, keep_as_saved
 from framework.config.values import plain
 from framework.data.datasets.location import path_arguments
 from framework.errors import UserError, some_of
-from framework.registry import DATASETS, LR_SCHEDULERS
+from framework.registry import DATASETS, HOOK_LISTS, LR_SCHEDULERS
 from framework.registry.component import Component
 from framework.registry.recorded_config import recorded_config
 
 _ABSENT = "(not set)"
 
 
-def continued_config(cfg: Config, saved: RunRecord | None, first_world_size: int) -> Config:
-    """`cfg` scaled as at the run's first start. A change that would alter what is learnt is refused."""
+def continue_config(cfg: Config, saved: RunRecord | None, first_world_size: int) -> Config:
+    """Returns `cfg` scaled as at the run's first start. It refuses any change that would alter what is learnt."""
     cfg = scaled(cfg, first_world_size)
     if saved is None:
         return cfg
-    if changes := list_changes(cfg, saved.config):
+    if changes := list_changes(cfg, saved.config, saved.optional_hooks):
         own = f"To continue it with its own settings, give --config {output_dir(cfg) / 'config.yaml'}"
         raise UserError("\n".join([f"{output_dir(cfg)} holds a run with other settings:", *changes, own, advice(cfg)]))
     cfg = cfg.clone()
@@ -35,10 +35,10 @@ def continued_config(cfg: Config, saved: RunRecord | None, first_world_size: int
 
 
 def refuse_other_run(cfg: Config, remote: RunRecord | None, local: RunRecord | None) -> None:
-    """`remote` is the record in CHECKPOINT.REMOTE."""
+    """Refuses a CHECKPOINT.REMOTE whose record, `remote`, is of another run."""
     if remote is None:
         return
-    changes = list_changes(scaled(cfg, remote.first_world_size), remote.config)
+    changes = list_changes(scaled(cfg, remote.first_world_size), remote.config, local.optional_hooks if local else ())
     if local and (local.format < 3) == (remote.format < 3) and local.data != remote.data:
         changes.append("  its images, labels or classes differ")
     if changes:
@@ -46,11 +46,20 @@ def refuse_other_run(cfg: Config, remote: RunRecord | None, local: RunRecord | N
         raise UserError("\n".join([heading, *changes, "Give each run a CHECKPOINT.REMOTE of its own."]))
 
 
-def list_changes(cfg: Config, saved: dict[str, Any]) -> list[str]:
-    """Returns a line for each setting that bears on what is learnt, and that differs from the saved config's."""
+def list_changes(cfg: Config, saved: dict[str, Any], optional_hooks: Collection[str] = ()) -> list[str]:
+    """Returns a line for each setting that bears on what is learnt, and that differs from the saved config's.
+
+    `optional_hooks` did not affect the saved run's training. Their plugins may no longer be there to say so.
+    """
     left_open = tuple(key for key in OPEN_KEYS if is_open(cfg, key))
     # An argument that the run has not recorded counts as being at today's default.
     earlier, cfg = (stored_cfg(recorded_config(each)) for each in (stored_cfg(saved), cfg))
+    for key, registry in HOOK_LISTS.items():
+        entries = registry.entries()
+        optional = {name for name, entry in entries.items() if not entry.options["affects_training"]}
+        optional |= set(optional_hooks) - entries.keys()
+        for each in (earlier, cfg):
+            each[key] = [plain(choice) for choice in each[key] if choice.NAME not in optional]
     old, new = dict(_settings(earlier)), dict(_settings(cfg))
     schedule = Component(LR_SCHEDULERS, cfg.SOLVER.LR_SCHEDULER)
     if schedule.takes("optimizer") and schedule.takes("max_iters"):
@@ -67,7 +76,7 @@ def list_changes(cfg: Config, saved: dict[str, Any]) -> list[str]:
 
 
 def refuse_changed_data(saved: RunRecord, fingerprint: str, cfg: Config, rereadings: Sequence[str]) -> None:
-    """`rereadings` are the repairs of the data that runs before format 4 went without."""
+    """Refuses data with another fingerprint. `rereadings` are repairs that runs before format 4 went without."""
     if saved.data == fingerprint:
         return
     names = ["DATASETS.TRAIN", *(f"DATASETS.TEST.{number}" for number in range(len(cfg.DATASETS.TEST)))]
@@ -98,6 +107,7 @@ def is_over(saved: RunRecord | None, cfg: Config) -> bool:
 
 
 def advice(cfg: Config) -> str:
+    """Returns the sentences that tell how to start a new run instead."""
     files = filter(Path.exists, (output_dir(cfg) / name for name in (BEST_WEIGHTS, FINAL_WEIGHTS)))
     weights = [*files, *CheckpointStore(checkpoint_dir(cfg)).paths().values()]
     keys = " and ".join(["OUTPUT_DIR", *(f"CHECKPOINT.{key}" for key in ("DIR", "REMOTE") if cfg.CHECKPOINT[key])])
@@ -106,27 +116,24 @@ def advice(cfg: Config) -> str:
 
 
 def _settings(cfg: Config) -> Iterator[tuple[str, Any]]:
-    """Every value that bears on what is learnt, by its dotted key."""
+    """Yields every value that bears on what is learnt, by its dotted key."""
     for name, key in flat_keys().items():
         if not (isinstance(key, Key) and key.free):
-            yield from _flattened(name, plain(cfg.at(name)))
+            yield from _flatten(name, plain(cfg.at(name)))
 
 
-def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _flattened(f"{name}.{key}", item)
+            yield from _flatten(f"{name}.{key}", item)
     else:
         yield name, value
 
 
 def _movable_paths(cfg: Config) -> Iterator[str]:
-    """A host's libraries may be elsewhere, and so may the data, whose fingerprint tells whether it is the same."""
-    for number, choice in enumerate(cfg.HOOKS):
-        if choice.NAME == "native_call":
-            yield f"HOOKS.{number}.ARGS.library"
+    """Yields the keys of the data's paths. The data may move, since its fingerprint tells whether it is the same."""
     for split in ("TRAIN", "TEST"):
         for number, choice in enumerate(cfg.DATASETS[split]):
             for name in path_arguments(Component(DATASETS, choice)):

@@ -55,31 +55,31 @@ def require_own_model_file(cfg: Config, saved: dict[str, Any] | None) -> None:
 
 def holds_run(folder: Path) -> bool:
     """Tells whether a training run has written into the folder."""
-    ledger = _read(folder)
+    ledger = _read_ledger(folder)
     has_weights = any((folder / name).exists() for name in (FINAL_WEIGHTS, BEST_WEIGHTS))
     return has_weights or _is_released_run(folder) or bool(ledger and CONFIG in ledger["files"])
 
 
 def has_saved(folder: Path) -> bool:
     """Tells whether the folder's run has ever had a checkpoint."""
-    return bool((_read(folder) or {}).get("has_saved"))
+    return bool((_read_ledger(folder) or {}).get("has_saved"))
 
 
 def note_saved(folder: Path) -> None:
-    if (ledger := _read(folder)) and not ledger["has_saved"]:
-        _write(folder, ledger | {"has_saved": True})
+    if (ledger := _read_ledger(folder)) and not ledger["has_saved"]:
+        _write_ledger(folder, ledger | {"has_saved": True})
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> Path | None:
     """Writes config.yaml. One that a user has edited is kept, and its new path is returned."""
-    file, ledger, kept = folder / CONFIG, _read(folder), None
+    file, ledger, kept = folder / CONFIG, _read_ledger(folder), None
     if file.exists() and (text := file.read_bytes()) != dump_yaml(config).encode():
         last = ledger and ledger.get("config")
         if not (text.decode(errors="replace") in last if last else _is_dumped_config(file)):
             names = (folder / f"config_edited_{number}.yaml" for number in range(1, 10**6))
             kept = file.rename(next(name for name in names if not name.exists()))
     if ledger:  # first, and with the text before it, since a kill may come between the two
-        _write(folder, ledger | {"config": [dump_yaml(config), *ledger.get("config", [])[:1]]})
+        _write_ledger(folder, ledger | {"config": [dump_yaml(config), *ledger.get("config", [])[:1]]})
     write_text(file, dump_yaml(config))
     return kept
 
@@ -91,13 +91,14 @@ def _evaluation_files(cfg: Config) -> list[str]:
 
 
 def _claim(cfg: Config, folder: Path, patterns: list[str]) -> None:
-    ledger = _read(folder) or _first_ledger(cfg, folder)
+    """Adds the patterns to the folder's ledger, and refuses if a file that is not Visionrig's matches a new one."""
+    ledger = _read_ledger(folder) or _first_ledger(cfg, folder)
     new = [pattern for pattern in patterns if pattern not in ledger["files"]]
     for file in (file for pattern in new for file in folder.glob(pattern)):
         require_ours(file, lambda _: False, _REMEDY)
     if new or not (folder / _LEDGER).exists():
         try:
-            _write(folder, ledger | {"files": [*ledger["files"], *new]})
+            _write_ledger(folder, ledger | {"files": [*ledger["files"], *new]})
         except OSError as error:
             raise UserError(f"OUTPUT_DIR: {folder} cannot be written to: {error.strerror}.") from None
 
@@ -135,7 +136,7 @@ def _is_dumped_config(file: Path) -> bool:
 
 
 def _is_weight_file(file: Path, bare: bool = False) -> bool:
-    """Format 1 has no checksum."""
+    """Tells whether Visionrig wrote the file: by its checksum or, since format 1 has none, by its keys."""
     with suppress(UserError, TypeError):
         if has_checksum(file):
             return True
@@ -144,12 +145,12 @@ def _is_weight_file(file: Path, bare: bool = False) -> bool:
     return False
 
 
-def _read(folder: Path) -> dict[str, Any] | None:
+def _read_ledger(folder: Path) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, TypeError, KeyError):
         ledger = json.loads((folder / _LEDGER).read_bytes())
         return ledger if ledger["format"] == _LEDGER_FORMAT else None
     return None
 
 
-def _write(folder: Path, ledger: dict[str, Any]) -> None:
+def _write_ledger(folder: Path, ledger: dict[str, Any]) -> None:
     write_text(folder / _LEDGER, json.dumps(ledger) + "\n")

@@ -28,13 +28,11 @@ def newest_weights(run: Path, checkpoints: Path) -> Weights:
         raise UserError(f"The run in {run} has saved no weights yet. To score others, give MODEL.WEIGHTS.")
     checkpoint = store.load_newest() or {}
     weights = weights_in(checkpoint, str(store.paths()[header["training"]["iter"]]))
-    # What such a run evaluates is its average.
-    average = checkpoint["training"]["hooks"].get("MovingAverage", {}).get("state", {})
-    return replace(weights, state={**weights.state, **average})
+    return replace(weights, state={**weights.state, **checkpoint["training"]["eval_weights"]})
 
 
 def has_final_weights(run: Path, checkpoint: dict[str, Any]) -> bool:
-    """Tells whether the run has final weights that are whole, and as new as this checkpoint."""
+    """Tells whether the run has final weights that are intact, and as new as this checkpoint."""
     file, training = run / FINAL_WEIGHTS, checkpoint["training"]
     if not (file.exists() and is_intact(file)):
         return False

@@ -23,7 +23,7 @@ def read_plugins(plugins: Iterable[str]) -> dict[str, bytes]:
                     name = file.relative_to(home).as_posix()
                     files[file] = f"{len(files)}/{name}" if name in files.values() else name
                     if Path(plugin).exists():  # an installed module's neighbours are all the other libraries
-                        waiting += [each for name in _imported(file) for each in _modules(home / name)]
+                        waiting += [each for name in _find_imports(file) for each in _modules(home / name)]
     return {name: file.read_bytes() for file, name in files.items()}
 
 
@@ -32,7 +32,7 @@ def digests(source: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """Returns the names of the files whose text is gone. One that has only moved has not changed."""
+    """Returns the names of the files that were edited or removed. One that has only moved has not changed."""
     return [name for name, digest in before.items() if digest not in now.values()]
 
 
@@ -67,7 +67,7 @@ def _modules(path: Path) -> Iterator[Path]:
         yield file
 
 
-def _imported(file: Path) -> Iterator[str]:
+def _find_imports(file: Path) -> Iterator[str]:
     """Yields the top-level name of each absolute import, but for Visionrig itself."""
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(file.read_bytes())):

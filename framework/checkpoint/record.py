@@ -1,4 +1,4 @@
-"""What makes a run the same run, and the names of its files."""
+"""The record that identifies a run, and the names of its files."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,17 +15,18 @@ PLUGIN_SOURCE = "plugin_source"
 
 @dataclass(frozen=True)
 class RunRecord:
-    """It is saved with every checkpoint.
+    """Identifies a run. It is saved with every checkpoint.
 
     Attributes:
-        config: with its batch size and rate as at the first start, its default ARGS filled in and its secrets masked.
+        config: the config as plain values, scaled as at the first start, with default ARGS and without secrets.
         first_world_size: the number of processes at that start.
         data: the datasets' fingerprints.
         split: which images it trains on and holds out.
-        earlier: the split that its own was drawn under: that of its first weights, or one by name.
+        earlier: the split that its own had to respect: that of its starting weights, or one by file name.
         plugins: the digest of each of its plugins' files, by name.
         directions: `min` or `max`, for the results that decide something and that no evaluator has declared.
-        format: of the checkpoint that it was read from.
+        optional_hooks: the names of its hooks, past and present, that do not affect training.
+        format: the format of the checkpoint that it was read from.
         is_finished: that checkpoint is the run's last, at the length in `config`.
     """
 
@@ -37,5 +38,11 @@ class RunRecord:
     earlier: Split = field(default_factory=Split)
     plugins: dict[str, str] = field(default_factory=dict)
     directions: dict[str, str] = field(default_factory=dict)
+    optional_hooks: list[str] = field(default_factory=list)
     format: int = FORMAT
     is_finished: bool = False
+
+    def training_fields(self) -> dict[str, Any]:
+        """Returns what a checkpoint has of the record under `training`. The rest is part of any weight file."""
+        names = ("first_world_size", "data", "plugins", "directions", "optional_hooks")
+        return {name: getattr(self, name) for name in names} | {"earlier_split": self.earlier.stored()}

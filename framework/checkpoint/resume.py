@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.annotations.holdout import Split
-from framework.checkpoint.config_diff import advice, continued_config, list_changes
+from framework.checkpoint.config_diff import advice, continue_config, list_changes
 from framework.checkpoint.folder import CONFIG, claim_for_training, has_saved, require_own_model_file
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, RunRecord
 from framework.checkpoint.remote.download import fetch_run
@@ -20,7 +20,7 @@ from framework.weights.weight_file import stored_split, stored_vocabulary
 
 
 def saved_record(cfg: Config) -> RunRecord | None:
-    """The record of the run that `cfg` would continue, or None if nothing is saved. Every process calls this.
+    """Returns the record of the run that `cfg` would continue, or None if nothing is saved. It is collective.
 
     It claims the run's files, and refuses a folder in which the run would destroy anything.
     """
@@ -34,17 +34,17 @@ def saved_record(cfg: Config) -> RunRecord | None:
             "CHECKPOINT.REMOTE."
         )
     if cfg.CHECKPOINT.REMOTE:
-        comm.run_on_rank0(lambda: _catch_up(cfg, store))
-    return comm.run_on_rank0(lambda: _checked_record(cfg, store))
+        comm.run_on_rank0(lambda: _fetch_from_remote(cfg, store))
+    return comm.run_on_rank0(lambda: _read_and_check_record(cfg, store))
 
 
-def _catch_up(cfg: Config, store: CheckpointStore) -> None:
+def _fetch_from_remote(cfg: Config, store: CheckpointStore) -> None:
     try:
-        checkpoint = _newest(cfg, store)
+        checkpoint = _read_newest_header(cfg, store)
     except AllDamaged:
         checkpoint = None
     if local := record_in(checkpoint):
-        continued_config(cfg, local, local.first_world_size)  # another run's files are not to be overwritten
+        continue_config(cfg, local, local.first_world_size)  # another run's files are not to be overwritten
     for file in (output_dir(cfg) / name for name in (FINAL_WEIGHTS, BEST_WEIGHTS)):
         if file.exists() and not (local or _has_same_settings(cfg)):
             raise UserError(f"{file} is another run's, and would be replaced. {advice(cfg)}")
@@ -75,12 +75,13 @@ def record_in(checkpoint: dict[str, Any] | None) -> RunRecord | None:
         earlier=Split.from_stored(training["earlier_split"]),
         plugins=training["plugins"],
         directions=training["directions"],
+        optional_hooks=training["optional_hooks"],
         format=checkpoint["format"],
-        is_finished=bool(training["stopped_of"]) and not training.get("mid_step"),
+        is_finished=bool(training["stopped_of"]) and not training["mid_step"],
     )
 
 
-def _newest(cfg: Config, store: CheckpointStore) -> dict[str, Any] | None:
+def _read_newest_header(cfg: Config, store: CheckpointStore) -> dict[str, Any] | None:
     folder = output_dir(cfg)
     earlier = checkpoint_dir(saved_config(folder) or cfg)
     if earlier.resolve() != store.folder.resolve() and CheckpointStore(earlier).paths():
@@ -91,8 +92,8 @@ def _newest(cfg: Config, store: CheckpointStore) -> dict[str, Any] | None:
     return store.load_newest(only_header=True)
 
 
-def _checked_record(cfg: Config, store: CheckpointStore) -> RunRecord | None:
-    record, folder = record_in(_newest(cfg, store)), output_dir(cfg)
+def _read_and_check_record(cfg: Config, store: CheckpointStore) -> RunRecord | None:
+    record, folder = record_in(_read_newest_header(cfg, store)), output_dir(cfg)
     require_own_model_file(cfg, record.config if record else None)
     own = {
         Path(cfg.CHECKPOINT.MODEL_FILE).resolve(),
@@ -109,7 +110,7 @@ def _checked_record(cfg: Config, store: CheckpointStore) -> RunRecord | None:
 
 
 def _refuse_to_start_over(cfg: Config) -> None:
-    """A run may start over only if it never had a checkpoint and, if it has best weights, as the same run."""
+    """Refuses a fresh start in a folder whose run has had a checkpoint, or that has another run's best weights."""
     folder = output_dir(cfg)
     if (folder / FINAL_WEIGHTS).exists():
         raise UserError(f"{folder} holds a finished run's weights, {FINAL_WEIGHTS}, but no checkpoint. {advice(cfg)}")
@@ -128,7 +129,7 @@ def _has_same_settings(cfg: Config) -> bool:
 
 
 def first_world_size(cfg: Config, saved: RunRecord | None) -> int:
-    """The processes at the run's first start, by which its batch is scaled. Every process calls this."""
+    """Returns the number of processes at the run's first start, by which its batch is scaled. It is collective."""
     if saved:
         return saved.first_world_size
     if cfg.SOLVER.SCALE_WITH_WORLD_SIZE == "none" or not may_be_restarted():
@@ -137,7 +138,7 @@ def first_world_size(cfg: Config, saved: RunRecord | None) -> int:
 
 
 def _size_of_launch(file: Path) -> int:
-    """torchrun may restart a run on other processes before its first checkpoint."""
+    """Returns this launch's first world size. torchrun may restart with another before the first checkpoint."""
     sizes = json.loads(file.read_bytes()) if file.exists() else {}
     size = sizes.get(launch_id(), comm.world_size())
     write_text(file, json.dumps({launch_id(): size}))

@@ -24,9 +24,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Written:
-    """`own_files` are those that this process has to upload: on rank 0 all that it sees, and elsewhere the rest.
+    """Describes a sharded checkpoint that is on the disk.
 
-    Hosts have to upload the same checkpoint. So one that is on several disks `waits` while any is busy with another.
+    Attributes:
+        own_files: the files that this process has to upload. Rank 0 takes all that it can see.
+        waits: it is spread over several disks and some host is still uploading another, so its upload is put off.
     """
 
     folder: Path
@@ -37,11 +39,11 @@ class Written:
 def save_sharded(
     store: CheckpointStore, checkpoint: dict[str, Any], keep: int, process_group: Any, is_busy: Callable[[], bool]
 ) -> Written:
-    """Every process calls this."""
+    """Writes each rank's shards and then state.pth, and deletes all but the newest `keep`. It is collective."""
     from framework.weights.dcp import write_shards
 
-    def together(function: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one fails, all do, and none is left waiting."""
+    def on_all_ranks(function: Callable[[], T]) -> list[T]:
+        """Calls `function` on every rank, and returns all the results. If one rank fails, all raise."""
         outcomes: list[Any] = [None] * comm.world_size()
         try:
             outcome: object = function()
@@ -64,25 +66,28 @@ def save_sharded(
         return list(store.paths())[-keep:], [name for name in listing if not (folder / name).exists()]
 
     rank, folder = comm.rank(), store.path_of(checkpoint["training"]["iter"], is_sharded=True)
-    # A step is saved again after its evaluation, and the first save has to stay whole until the second is.
-    shards = folder / together(lambda: f"shards_{secrets.token_hex(4)}")[0]
-    state, tensors = _taken_apart(checkpoint)
+    # A step is saved again after its evaluation, and the first save has to stay intact until the second is.
+    shards = folder / on_all_ranks(lambda: f"shards_{secrets.token_hex(4)}")[0]
+    state, tensors = _split_off_shards(checkpoint)
     write_shards(tensors, shards, process_group)
-    by_rank = together(own_files)
-    kept, unseen = together(commit)[0]
+    by_rank = on_all_ranks(own_files)
+    kept, unseen = on_all_ranks(commit)[0]
     if placement().local_rank == 0 or rank == 0:
         store.keep_only(kept, folder)
         remove_shards(folder, keep=shards)
     own = visible_files(folder) if rank == 0 else [name for name in by_rank[rank] if name in unseen]
-    return Written(folder, own, waits=bool(unseen) and any(together(is_busy)))
+    return Written(folder, own, waits=bool(unseen) and any(on_all_ranks(is_busy)))
 
 
 def visible_files(folder: Path) -> list[str]:
     return [name for name in (*listed_files(folder / STATE), STATE) if (folder / name).exists()]
 
 
-def _taken_apart(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The model's buffers go among the shards too, so that PyTorch's own tools find the whole model there."""
+def _split_off_shards(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns the checkpoint with meta tensors in place of its shards, and those shards by key.
+
+    The model's buffers count as shards too, so that PyTorch's own tools find the whole model among them.
+    """
     tensors: dict[str, Tensor] = {}
 
     def take(place: Place, tensor: Tensor) -> Tensor:

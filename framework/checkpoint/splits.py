@@ -4,28 +4,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from framework.annotations.holdout import Split
-from framework.checkpoint.record import RunRecord
 from framework.checkpoint.store import CheckpointStore
 from framework.config.node import Config, stored_cfg
 from framework.data.datasets.build import build_training_set
 from framework.errors import UserError
-from framework.weights.weight_file import Weights, read_weights
-
-
-def earlier_split(cfg: Config, saved: RunRecord | None) -> Split:
-    """Returns the split that a run draws its own under. For one that is continued, it is as at its first start."""
-    if saved:
-        return saved.earlier
-    return split_of_weights(read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS") if cfg.MODEL.WEIGHTS else None, cfg)
+from framework.weights.weight_file import Weights
 
 
 def split_of_weights(weights: Weights | None, cfg: Config) -> Split:
-    """Returns their split. One by name holds only for the data that they were trained on."""
+    """Returns the split that the weights were trained on. One by file name holds only for the same data."""
     return weights.split if weights and (not weights.split.by_name or _is_their_data(weights, cfg)) else Split()
 
 
 def _is_their_data(weights: Weights, cfg: Config) -> bool:
-    """Weights before format 3 know their data by the name of its folder, or by a checkpoint of their run."""
+    """Tells whether weights before format 3 were trained on this data, by its folder's name or their checkpoint."""
     trained = stored_cfg(weights.config or {}).DATASETS
     if not (trained.TRAIN and trained.HOLDOUT):
         return False

@@ -23,16 +23,16 @@ SHARD_FOLDER = re.compile(r"shards_[0-9a-f]{8}")
 
 
 class AllDamaged(UserError):
-    pass
+    """The folder has checkpoints, but none of them is intact."""
 
 
 def step_of(name: str) -> int | None:
-    """From the name of a checkpoint's file or folder."""
+    """Returns the step in the name of a checkpoint's file or folder, or None for any other name."""
     return int(match[1]) if (match := _NAME.fullmatch(name)) else None
 
 
 class CheckpointStore:
-    """A checkpoint is a weight file with the training state added, or a folder of shards. MODEL.WEIGHTS takes it."""
+    """Loads, saves and deletes checkpoints. Each is a weight file with the training state, or a shard folder."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -41,7 +41,7 @@ class CheckpointStore:
         return self.folder / f"step_{step:08d}{'' if is_sharded else '.pth'}"
 
     def paths(self) -> dict[int, Path]:
-        """By step, oldest first, whole or not. A folder counts once it has its state.pth."""
+        """Returns the checkpoints by step, oldest first, intact or not. A folder counts once it has state.pth."""
         return {step: path for step, path in self._entries() if _may_be_ours(_main_file(path))}
 
     def refuse_foreign_files(self) -> None:
@@ -50,7 +50,7 @@ class CheckpointStore:
             require_ours(_main_file(path), _may_be_ours, "Move it away, or give another OUTPUT_DIR or CHECKPOINT.DIR.")
 
     def save(self, checkpoint: dict[str, Any], keep: int) -> None:
-        """The old ones go only once the new one is on the disk."""
+        """Writes an unsharded checkpoint and, once that is on the disk, deletes all but the newest `keep`."""
         for path in self.folder.glob(".step_*"):
             if _PARTIAL.fullmatch(path.name):
                 path.unlink()
@@ -59,13 +59,13 @@ class CheckpointStore:
         self.keep_only(list(self.paths())[-keep:], path)
 
     def keep_only(self, steps: Collection[int], newest: Path) -> None:
-        """Several hosts may do this to one folder at once."""
+        """Deletes the checkpoints of all other steps. Several hosts may do this to one folder at once."""
         for step, path in self._entries():
             if path != newest and (step not in steps or path.stem == newest.stem):
                 remove(path)
 
     def load_newest(self, only_header: bool = False) -> dict[str, Any] | None:
-        """The newest good one, or None if there are none at all. With `only_header`, its tensors are not read."""
+        """Returns the newest intact checkpoint, migrated, or None if there are none. `only_header` reads no tensors."""
         paths = list(self.paths().values())[::-1]
         for path in filter(is_intact, paths):
             checkpoint = load_plain(path / STATE if path.is_dir() else path, only_header or path.is_dir())
@@ -82,7 +82,7 @@ class CheckpointStore:
         return None
 
     def set_aside_after(self, step: int) -> None:
-        """Renames those that `load_newest` passed over, which would else be kept in place of good ones."""
+        """Renames the damaged checkpoints after `step`, which would otherwise be kept in place of intact ones."""
         for path in [path for later, path in self.paths().items() if later > step]:
             names = (path.with_name(f"{path.name}{'.damaged' * count}") for count in itertools.count(1))
             path.replace(renamed := next(name for name in names if not name.exists()))
@@ -93,7 +93,7 @@ class CheckpointStore:
 
 
 def remove(path: Path) -> None:
-    """Deletes what is provably a checkpoint's, and no more. A folder stops being one before it loses any shard."""
+    """Deletes a checkpoint's own files and no others. A folder loses its state.pth before any of its shards."""
     if _is_ours(main := _main_file(path)):
         main.unlink(missing_ok=True)
     if main != path and not main.exists():
@@ -124,7 +124,7 @@ def _is_ours(file: Path) -> bool:
 
 
 def _may_be_ours(file: Path) -> bool:
-    """Also if it is damaged in the ways that a checkpoint is: cut short, or zeroed. Such a file is never deleted."""
+    """Tells whether it is a checkpoint, or looks like a truncated or zeroed one. The latter is never deleted."""
     if not file.is_file():
         return False
     starts_right = file.stat().st_size == 0 or has_mark(file, rb"\A(PK|\0\0)")

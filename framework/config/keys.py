@@ -37,11 +37,14 @@ class Choices:
     """A list of components, each a name or a mapping with `keys`."""
 
     keys: dict[str, Any]
+    default: tuple[str, ...] = ()
 
 
 def choice_keys(name: str = "") -> dict[str, Any]:
     return {"NAME": Key(str, name), "ARGS": Args()}
 
+
+_HOOK_KEYS = {**choice_keys(), "PRIORITY": Key(int | str | None, None)}
 
 KEYS: dict[str, Any] = {
     "VERSION": Key(int, CONFIG_VERSION, minimum=1, free=True),
@@ -162,7 +165,11 @@ KEYS: dict[str, Any] = {
         "TIMEOUT": Key(float | None, None, minimum=1, free=True),
         "FIND_UNUSED_PARAMETERS": Key(bool, False, free=True),
     },
-    "HOOKS": Choices({**choice_keys(), "PRIORITY": Key(int | str | None, None)}),
+    "DEFAULT_HOOKS": Choices(
+        _HOOK_KEYS,
+        ("finite_guard", "checkpoint", "evaluation", "throughput", "timing", "logger", "jsonl", "tensorboard"),
+    ),
+    "HOOKS": Choices(_HOOK_KEYS),
 }
 
 

@@ -43,16 +43,17 @@ class Config(CfgNode):
 
     Attributes:
         dropped_args: the ARGS that were dropped when NAME changed.
+        attached_run: on `train`'s own config, the `Run` that it has set up. A copy has none.
     """
 
     def __init__(self, keys: Mapping[str, Any] | None = None, prefix: str = "") -> None:
         super().__init__()
-        self.__dict__.update(_keys=keys, _prefix=prefix, _origins={}, dropped_args={})
+        self.__dict__.update(_keys=keys, _prefix=prefix, _origins={}, dropped_args={}, attached_run=None)
         for name, key in (keys or {}).items():
             if isinstance(key, dict | Args):
                 default: Any = Config(key if isinstance(key, dict) else None, f"{prefix}{name}.")
             else:
-                default = [] if isinstance(key, Choices) else copy.copy(key.default)
+                default = self.choices(name, key.default) if isinstance(key, Choices) else copy.copy(key.default)
             dict.__setitem__(self, name, default)
 
     def where(self, name: str) -> str:
@@ -145,7 +146,7 @@ class Config(CfgNode):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would refill a frozen copy through __setitem__.
-        return _restore, (dict(self), self.__dict__)
+        return _restore, (dict(self), self.__dict__ | {"attached_run": None})
 
     def _immutable(self, is_immutable: bool) -> None:
         super()._immutable(is_immutable)

@@ -1,4 +1,4 @@
-"""Training through BatchNorm on a slice of one image."""
+"""Training through BatchNorm on a batch of one image."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from framework.runtime.log import FROM_ANY_RANK, logger
 
 
 class LoneImageGuard:
-    """BatchNorm cannot take statistics of one value a channel. A layer that meets this uses its running ones."""
+    """Makes a BatchNorm layer use its running statistics when it gets one value a channel, which has no variance."""
 
     def __init__(self) -> None:
         self._has_warned = False

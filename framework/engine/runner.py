@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, SupportsFloat
 
 import torch
@@ -15,11 +16,13 @@ from framework.config.node import Config
 from framework.data.loader.prefetcher import InlinePrefetcher, Prefetcher
 from framework.distributed import comm
 from framework.distributed.build import make_strategy
-from framework.distributed.dtensor import unshard
-from framework.engine.hook import Hook, listeners, priority_value, warn_of_unknown_events
+from framework.distributed.device import synchronize
+from framework.distributed.dtensor import local_shard, unshard
+from framework.engine.hook import Hook, find_listeners, priority_value, warn_of_unknown_events
+from framework.engine.metrics import MetricQueue, StepLosses
 from framework.engine.updater import StepFunction, Updater
 from framework.engine.vote import Requests, Vote
-from framework.errors import Interrupted, UserError, naming_a_full_disk
+from framework.errors import Interrupted, UserError, naming_a_full_disk, suggest
 from framework.runtime import log
 from framework.runtime.seeding import reseed
 from framework.runtime.signals import record_stop_signals
@@ -29,19 +32,21 @@ from framework.structures import Batch
 
 
 class Runner:
-    """Trains `model` for the length that `cfg` gives.
+    """Trains `model` for the length that `cfg` gives. `Hook` shows the order of the events.
 
     Attributes:
-        iter: the steps done before this one.
-        steps_done: the same until the weights are updated, and then one more.
-        epoch: the epochs done before this one.
+        iter, epoch: the steps and the epochs done before this one.
+        steps_done: the same as `iter` until the weights are updated, and then one more.
         model: the model itself, never a wrapper around it.
         step: the step function. If it has a state, that is saved with the hooks'.
-        batch: this step's (images, targets).
-        losses: this step's losses on this process, by name.
-        step_started, data_seconds: when this step asked for its batch, and how long it waited.
-        results: the latest evaluation's.
+        batch, losses: this process's (images, targets) and named losses in this step, on the device.
+        step_started, data_seconds: when this step asked for its batch, by `time.perf_counter`, and how long it waited.
+        results: the latest evaluation's results.
+        metrics: the latest line of metrics.
+        eval_weights: tensors by their names in the model, such as a moving average. They replace the model's own
+            during evaluation and in the weight files, and are saved and restored with the run.
         is_mid_step: the weights are updated, but the step is not yet evaluated and logged. A run can resume there.
+        was_finished: the run had nothing left to do when this start restored it.
         should_save: some process has asked for a checkpoint of this step.
     """
 
@@ -70,16 +75,20 @@ class Runner:
         self.losses: dict[str, Tensor] = {}
         self.step_started = self.data_seconds = 0.0
         self.results: dict[str, float | None] = {}
-        self.scalars: dict[str, SupportsFloat] = {}
+        self.metrics: dict[str, float] = {}
+        self.eval_weights: dict[str, Tensor] = {}
+        self.metric_queue = MetricQueue()
         self.hooks: list[Hook] = []
-        self.is_mid_step = self.should_save = False
+        self.is_mid_step = self.was_finished = self.should_save = False
 
         self._updater = Updater(strategy, train_step, optimizer, self.precision, cfg)
         self.scaler = self._updater.scaler
-        self._seed = cfg.SEED
+        self._seed, self._log_interval = cfg.SEED, cfg.LOG_INTERVAL
         self._priorities: list[int] = []
         self._listeners: dict[str, list[Callable[[Runner], None]]] = {}
-        self._stop_requested = self._stopping = self._save_requested = False
+        self._stop_requested = self._stopping = self._save_requested = self._has_new_results = False
+        self._deferred: list[Callable[[], None]] = []
+        self._contexts = ExitStack()
         self._received: list[int] = []
         self._signal = 0
         self._vote = Vote()
@@ -88,7 +97,7 @@ class Runner:
             self.register_hook(train_step, train_step.priority)
 
     def register_hook(self, hook: Hook, priority: int | str = "NORMAL") -> None:
-        """Lower priorities run first, and equal ones in the order of registration."""
+        """Adds a hook. Lower priorities run first, and equal ones in the order of registration."""
         if any(hook is each for each in self.hooks):
             return
         warn_of_unknown_events(hook)
@@ -98,9 +107,130 @@ class Runner:
         self._priorities.insert(place, value)
         self._listeners.clear()
 
+    def run(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
+        """Trains on the (images, targets) of `iterator`, and goes through it again if it ends."""
+        self.iters_per_epoch, self.max_iters = iters_per_epoch, run_length(self.cfg, iters_per_epoch)
+        batches = iterator if isinstance(iterator, Prefetcher) else InlinePrefetcher(iterator, self.device)
+        with self._contexts, ExitStack() as cleanup:
+            if not self.cfg.attached_run:  # `train` has set these up already
+                self._contexts.enter_context(naming_a_full_disk(output_dir(self.cfg)))
+                self._contexts.enter_context(configure_kernels(self.cfg, self.device))
+            self._received = self._contexts.enter_context(record_stop_signals())
+            for owner in (batches, *self.hooks):
+                cleanup.callback(getattr(owner, "close", lambda: None))
+            self._start(batches)
+            if self.is_mid_step:
+                self._end_step()
+            while not self.finished:
+                self._train_step(batches)
+                self._end_step()
+            self._swap_eval_weights()
+            self.call("after_run")
+            self.call("before_exit")
+            self._swap_eval_weights()
+
+    def _start(self, batches: Prefetcher) -> None:
+        self.model.train()
+        self._call_and_agree("before_restore")
+        self.iter, self.epoch = self.steps_done, (self.steps_done - self.is_mid_step) // self.iters_per_epoch
+        self.was_finished = self.finished and not self.is_mid_step
+        self._call_and_agree("before_run")
+        while self._deferred:
+            self._deferred.pop(0)()
+        batches.seek(self.steps_done)
+        if hasattr(self.scheduler, "seek"):
+            self.scheduler.seek(self.steps_done, self.max_iters)
+
+    def _train_step(self, batches: Prefetcher) -> None:
+        self.epoch, place = divmod(self.iter, self.iters_per_epoch)
+        reseed(self._seed, "step", self.iter, self.rank, device=self.device)
+        if place == 0:
+            self.call("before_train_epoch")
+        self.batch = None  # frees the last batch before the next is converted
+        self.batch = batch = self._next_batch(batches)
+        self.call("before_train_iter")
+        if self.batch is not batch:
+            self.batch = batch.holding(*self.batch)
+        self.losses = self._updater.backward(self.batch)
+        self.call("after_backward")
+        self._updater.update()
+        self.steps_done += 1
+        share = self.batch.weight / self.world_size
+        self.metric_queue.add_losses(self.steps_done, share, self.losses, self.scaler.skipped)
+        self.call("after_train_iter")
+        self.add_scalar("lr", self.optimizer.param_groups[0]["lr"])
+        if self.scaler.is_enabled():
+            self.add_scalar("loss_scale", self.scaler.scale_on_device())
+        self._obey(self._vote.without_waiting(self._requests()))
+        self.iter = self.steps_done
+        if self.scheduler is not None:
+            self.scheduler.step()
+        if self.is_due(0):
+            self._call_and_agree("after_train_epoch")
+
+    def _end_step(self) -> None:
+        self.is_mid_step = True
+        self.call("before_iter_end")
+        self.metric_queue.assign_step(self.steps_done)
+        if self._has_new_results or self.is_due(self._log_interval) or self.is_due(0):
+            self._log()
+        self.is_mid_step = False
+        self.call("after_iter_end")
+        if self.should_save:
+            self._save_requested = False
+        if self._signal and not self.finished:
+            self.stop_if_signalled()
+
+    def _log(self) -> None:
+        # A run that is shortened to the step of its last line evaluates there, and does not log that step twice.
+        if self._listeners_of("after_log") and self.logged_until != self.steps_done:
+            for step, scalars in self.metric_queue.make_lines(self.steps_done).items():
+                scalars.pop("iter", None)
+                self.metrics = {"iter": step, "epoch": (step - 1) // self.iters_per_epoch + 1, **scalars}
+                self.call("after_log")
+        self.metric_queue.clear(self.steps_done)
+        self._has_new_results = False
+
+    def _next_batch(self, batches: Prefetcher) -> Batch:
+        self.step_started = time.perf_counter()
+        # A second try begins a new pass over an iterable that holds one epoch.
+        batch = next(batches, None) or next(batches, None)
+        if batch is None:
+            raise UserError(f"The iterator ended after {self.iter} of the run's {self.max_iters} steps.")
+        self.data_seconds = time.perf_counter() - self.step_started
+        return batch
+
+    # What hooks may ask of the runner.
+
+    @property
+    def finished(self) -> bool:
+        """Tells whether the step just done is the run's last."""
+        return self._stopping or self.steps_done >= self.max_iters
+
+    @property
+    def logged_until(self) -> int:
+        """Returns the step of the last line of metrics. A resumed run logs all later steps again."""
+        return self.metric_queue.logged_until
+
+    @property
+    def is_stop_pending(self) -> bool:
+        """Tells whether this process has asked for a stop that has yet to act."""
+        return self._stop_requested and not self.finished
+
+    def is_due(self, period: int) -> bool:
+        """Tells whether the step just done ends a period of that many steps, or the run. A period of 0 is an epoch."""
+        return self.steps_done % (period or self.iters_per_epoch) == 0 or self.finished
+
     def add_scalar(self, name: str, value: SupportsFloat) -> None:
         """Logs a number at this step. A tensor stays on its device until the next line is written."""
-        self.scalars[name] = unshard(value.detach()) if isinstance(value, Tensor) else value
+        self.metric_queue.new_scalars[name] = unshard(value.detach()) if isinstance(value, Tensor) else value
+
+    def read_losses(self, after: int = -1) -> list[StepLosses]:
+        """Returns the global batch's losses in each step since the last line that is later than the step `after`.
+
+        It is collective, and waits for the device. In `after_log` it costs nothing, and gives that line's steps.
+        """
+        return self.metric_queue.read_losses(after)
 
     def request_stop(self) -> None:
         """Ends the run after this step, as if it were the last. If only some processes ask, it may be the next."""
@@ -110,110 +240,75 @@ class Runner:
         """Has a checkpoint written after this step or, if only some processes ask, after the next."""
         self._save_requested = True
 
-    @property
-    def is_stop_pending(self) -> bool:
-        """Whether this process has asked for a stop that has yet to act."""
-        return self._stop_requested and not self.finished
-
-    @property
-    def finished(self) -> bool:
-        return self._stopping or self.steps_done >= self.max_iters
-
-    def is_due(self, period: int) -> bool:
-        """Whether the step just done ends a period, or the run. A period of 0 is an epoch."""
-        return self.steps_done % (period or self.iters_per_epoch) == 0 or self.finished
-
-    def run(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
-        self.iters_per_epoch, self.max_iters = iters_per_epoch, run_length(self.cfg, iters_per_epoch)
-        batches = iterator if isinstance(iterator, Prefetcher) else InlinePrefetcher(iterator, self.device)
-        with naming_a_full_disk(output_dir(self.cfg)), configure_kernels(self.cfg, self.device), ExitStack() as cleanup:
-            self._received = cleanup.enter_context(record_stop_signals())
-            for owner in (batches, *self.hooks):
-                cleanup.callback(getattr(owner, "close", lambda: None))
-            self.model.train()
-            self.notify("at_restore")
-            self.iter, self.epoch = self.steps_done, (self.steps_done - self.is_mid_step) // iters_per_epoch
-            self.notify("before_run")
-            self.call("at_start")
-            batches.seek(self.steps_done)
-            if hasattr(self.scheduler, "seek"):
-                self.scheduler.seek(self.steps_done, self.max_iters)
-            if self.is_mid_step:
-                self._end_step()
-            while not self.finished:
-                self._train_step(batches)
-                self._end_step()
-            # The hooks get the weights that the final file will hold, and what they do to them is in it.
-            for event in ("at_weights_wanted", "after_run", "at_finish", "at_weights_released"):
-                self.call(event)
-
-    def _train_step(self, batches: Prefetcher) -> None:
-        self.epoch, place = divmod(self.iter, self.iters_per_epoch)
-        reseed(self._seed, "step", self.iter, self.rank, device=self.device)
-        if place == 0:
-            self.call("before_train_epoch")
-        self.batch = None  # frees the last batch before the next is converted
-        self.batch = batch = self._next(batches)
-        self.call("before_train_iter")
-        if self.batch is not batch:
-            self.batch = batch.holding(*self.batch)
-        self.losses = self._updater.backward(self.batch)
-        self.call("after_backward")
-        self._updater.update()
-        self.steps_done += 1
-        self.call("after_train_iter")
-        self._obey(self._vote.without_waiting(self._requests()))
-        self.iter = self.steps_done
-        if self.scheduler is not None:
-            self.scheduler.step()
-        if self.is_due(0):
-            self.notify("after_train_epoch")
-
-    def _end_step(self) -> None:
-        """The default hooks' stages. They come after every other event, whatever the priorities are."""
-        self.is_mid_step = True
-        self.call("at_evaluate")
-        self.call("at_log")
-        self.is_mid_step = False
-        self.call("at_save")
-        if self.should_save:
-            self._save_requested = False
-        if self._signal and not self.finished:
-            self.stop_if_signalled()
-
-    def _next(self, batches: Prefetcher) -> Batch:
-        self.step_started = time.perf_counter()
-        # A second try begins a new pass over an iterable that holds one epoch.
-        batch = next(batches, None) or next(batches, None)
-        if batch is None:
-            raise UserError(f"The iterator ended after {self.iter} of the run's {self.max_iters} steps.")
-        self.data_seconds = time.perf_counter() - self.step_started
-        return batch
-
-    def call(self, event: str) -> None:
-        """Calls the method `event` of every hook that has one."""
-        if event not in self._listeners:
-            self._listeners[event] = listeners(self.hooks, event)
-        for listener in self._listeners[event]:
-            listener(self)
-
-    def notify(self, event: str) -> None:
-        """`call`, after which the processes agree on what any of them was asked for."""
-        self.call(event)
-        self._obey(self._vote.now(self._requests()))
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Calls the events of an evaluation around a block that sets `results`, with `eval_weights` swapped in."""
+        self.call("before_pause")
+        reseed(self._seed, "evaluation", self.steps_done, self.rank, device=self.device)
+        self._swap_eval_weights()
+        self.call("before_eval")
+        yield
+        self._has_new_results = True
+        self._call_and_agree("after_eval")
+        self._swap_eval_weights()
 
     def stop_if_signalled(self) -> None:
-        """Every process calls this. If any has had a signal, the run is saved, and all raise."""
+        """Calls `after_signal` and raises KeyboardInterrupt, if any process has had a signal. It is collective."""
         self._signal = self._vote.now(self._requests()).signal
         if not self._signal:
             return
-        self.call("at_interrupt")
+        self.call("after_signal")
         comm.barrier()  # a launcher ends rank 0, still writing, once another has exited
         raise Interrupted(
             f"A signal stopped the run after step {self.steps_done} of {self.max_iters}. "
             "The same command continues it.",
             self._signal,
         )
+
+    def call(self, event: str) -> None:
+        """Calls every hook's method for `event`."""
+        for listener in self._listeners_of(event):
+            listener(self)
+
+    def defer(self, function: Callable[[], None]) -> None:
+        """Has `function` called once every hook's `before_run` has returned."""
+        self._deferred.append(function)
+
+    def open_log(self, folder: Path | None = None) -> None:
+        """Sends the `visionrig` logger's lines to log.txt in `folder`, or else to the console, until the run ends."""
+        self._contexts.enter_context(log.to_file(folder, self.rank) if folder else log.to_console(self.rank))
+
+    def synchronize(self) -> None:
+        """Waits for the work that is queued on the device."""
+        synchronize(self.device)
+
+    def _listeners_of(self, event: str) -> list[Callable[["Runner"], None]]:
+        if event not in self._listeners:
+            self._listeners[event] = find_listeners(self.hooks, event)
+        return self._listeners[event]
+
+    @torch.no_grad()
+    def _swap_eval_weights(self) -> None:
+        """Exchanges the values in place, since the optimizer and any wrapper hold the model's tensors themselves."""
+        if not self.eval_weights:
+            return
+        model = self.model
+        own = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+        if unknown := self.eval_weights.keys() - own.keys():
+            raise UserError(
+                f"runner.eval_weights has {min(unknown)!r}, which the model lacks. {suggest(min(unknown), own)}"
+            )
+        # A tied weight has several names, and must be swapped only once.
+        for weight, other in {own[name]: other for name, other in self.eval_weights.items()}.items():
+            weight, other = local_shard(weight), local_shard(other)
+            kept = weight.clone()
+            weight.copy_(other)
+            other.copy_(kept)
+
+    def _call_and_agree(self, event: str) -> None:
+        """Calls the hooks, and then waits for all processes to agree on what any of them was asked for."""
+        self.call(event)
+        self._obey(self._vote.now(self._requests()))
 
     def _requests(self) -> Requests:
         return Requests(self._stop_requested, self._save_requested, self._received[0] if self._received else 0)

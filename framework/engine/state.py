@@ -1,9 +1,10 @@
-"""A Runner's state, apart from the model's weights."""
+"""Saving and restoring a Runner's state: the optimizer, the schedule, the hooks and the metrics not yet logged."""
 
 import io
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,12 +20,14 @@ from framework.structures import Place, host_copy, map_placed_tensors, map_tenso
 
 
 def training_state(runner: Runner) -> dict[str, Any]:
-    """A copy on the CPU. Every process calls this, and rank 0 gets it. Under fsdp each gets one, with its own slices.
+    """Returns a copy of the state on the CPU. It is collective: rank 0 gets it or, under fsdp, each rank its shards.
 
-    No random state is among it: all randomness follows from the seed and the step.
+    It has no random state: all randomness follows from the seed and the step.
     """
-    hooks = {name: _with_places(hook.state_dict()) for name, hook in _stateful_hooks(runner).items()}
-    hooks_by_rank = _unlike_rank_0(hooks)
+    hooks = {name: _copy_to_host(hook.state_dict()) for name, hook in _stateful_hooks(runner).items()}
+    hooks_by_rank = _gather_differing_states(hooks)
+    runner.metric_queue.assign_step(runner.steps_done)
+    metrics = runner.metric_queue.state_dict()
     (is_stop_pending,) = comm.all_reduce_max(runner.is_stop_pending)
     if runner.rank != 0 and not is_sharded(runner.model):
         return {}
@@ -39,13 +42,15 @@ def training_state(runner: Runner) -> dict[str, Any]:
         "scaler": runner.scaler.state_dict(),
         "frozen": [name for name, weight in runner.model.named_parameters() if not weight.requires_grad],
         "in_eval_mode": [name for name, module in runner.model.named_modules() if not module.training],
+        "metrics": metrics,
+        "eval_weights": host_copy(runner.eval_weights),
         "hooks": hooks,
         "hooks_by_rank": hooks_by_rank,
     }
 
 
-def from_rank_0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
-    """The checkpoint that rank 0 loads, on every process, and sharded where this run's tensors are."""
+def load_from_rank0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
+    """Calls `load` on rank 0, and returns its checkpoint on every rank, sharded wherever this run's tensors are."""
     if not is_sharded(runner.model):
         return comm.run_on_rank0(load)
     loaded: list[Any] = []
@@ -60,15 +65,16 @@ def from_rank_0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> di
         map_placed_tensors(of_hooks.setdefault, hook.state_dict(), ("training", "hooks", name, "state"))
 
     def pattern(place: Place, tensor: Tensor) -> Any:
+        """Returns the tensor of this run that a saved one is to be sharded like, or None."""
         own: Any = None
-        if place[0] == "model":
-            own = weights.get(place[1])
+        if place[0] == "model" or place[1] == "eval_weights":
+            own = weights.get(place[1] if place[0] == "model" else place[2])
         elif place[1:3] == ("optimizer", "state") and getattr(trained.get(place[3]), "shape", None) == tensor.shape:
             own = trained[place[3]]
         elif tensor.ndim and (tensor.is_meta or place in (were_sharded or ())):
             own = next(iter(by_shape.values()))
         elif were_sharded is None and place[1] == "hooks":
-            # Saved whole, so nothing says which are copies of weights but the hook's own, their names and their shapes.
+            # It was saved unsharded. Only the hook's present state, a name or a shape can mark it as a weight's copy.
             own = of_hooks.get(place, weights.get(place[-1], by_shape.get(tensor.shape)))
             own = own if own is not None and own.shape == tensor.shape else None
         return own if is_dtensor(own) else None
@@ -77,7 +83,8 @@ def from_rank_0(runner: Runner, load: Callable[[], dict[str, Any] | None]) -> di
 
 
 def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
-    runner.steps_done, runner.is_mid_step = state["iter"], state.get("mid_step", False)
+    """Loads what `training_state` returned. The model's own weights have to be loaded first."""
+    runner.steps_done, runner.is_mid_step = state["iter"], state["mid_step"]
     if state["stopped_of"] >= runner.max_iters:
         runner.request_stop()
     elif runner.steps_done == runner.max_iters:
@@ -92,17 +99,24 @@ def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
         runner.scheduler.load_state_dict(state["scheduler"])
     if state["scaler"]:
         runner.scaler.load_state_dict(state["scaler"])
-    by_rank = state.get("hooks_by_rank", [])
+    runner.metric_queue.load_state_dict(state["metrics"])
+    own = runner.model.state_dict() if state["eval_weights"] else {}
+    # The copies take the device, memory format and sharding of the model's tensors.
+    runner.eval_weights = {name: own[name].to(v.dtype, copy=True).copy_(v) for name, v in state["eval_weights"].items()}
+    runner.defer(partial(_restore_freezing, runner.model, set(state["frozen"]), set(state["in_eval_mode"])))
+    if state["stop_pending"]:
+        runner.defer(runner.request_stop)  # any sooner, it would act before the step at which it was due
+    by_rank = state["hooks_by_rank"]
     saved = state["hooks"] | (by_rank[runner.rank] if len(by_rank) == runner.world_size else {})
     for name, hook in _stateful_hooks(runner).items():
         if name in saved:
-            hook.load_state_dict(_in_place(saved[name], runner.device))
-        else:
+            hook.load_state_dict(_copy_to_device(saved[name], runner.device))
+        elif getattr(hook, "affects_training", True):
             runner.logger.warning(f"The checkpoint has no state for the hook {name}, which starts afresh.")
 
 
 def _restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """The choice of kernels and the weights' memory format are this start's: another strategy has others."""
+    """Loads the state, but keeps this start's kernels and memory format, which depend on the strategy."""
     groups = [
         saved | {key: own[key] for key in ("fused", "foreach") if key in own}
         for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True)
@@ -115,8 +129,8 @@ def _restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
                 moments[name] = torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)
 
 
-def restore_freezing(model: nn.Module, frozen: set[str], in_eval_mode: set[str]) -> None:
-    """Hooks may have set these at events that a resumed run does not see again."""
+def _restore_freezing(model: nn.Module, frozen: set[str], in_eval_mode: set[str]) -> None:
+    """Restores what hooks froze or unfroze at events that a resumed run does not see again."""
     for name, weight in model.named_parameters():
         if weight.requires_grad == (name in frozen):
             weight.requires_grad = name not in frozen
@@ -124,8 +138,8 @@ def restore_freezing(model: nn.Module, frozen: set[str], in_eval_mode: set[str])
         module.training = name not in in_eval_mode
 
 
-def _unlike_rank_0(hooks: dict[str, Any]) -> list[dict[str, Any]]:
-    """For each rank, the states that are its own. One that all share, which may be large, is sent by none."""
+def _gather_differing_states(hooks: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns, for each rank, the hook states that differ from rank 0's. The others may be large, and are not sent."""
     if comm.world_size() == 1:
         return [{}]
     hooks = {name: state for name, state in hooks.items() if not _has_shards(state)}  # these make one state together
@@ -146,14 +160,14 @@ def _checksum(state: Any) -> int:
     return zlib.crc32(content.getbuffer())
 
 
-def _with_places(state: Any) -> dict[str, Any]:
-    """A checkpoint loads onto the CPU, so this notes which of a hook's tensors were on the device."""
+def _copy_to_host(state: Any) -> dict[str, Any]:
+    """Copies a hook's state to the CPU, and notes which of its tensors were on the device."""
     on_device: list[bool] = []
     map_tensors(lambda tensor: on_device.append(not tensor.is_cpu), state)
     return {"state": host_copy(state), "on_device": on_device}
 
 
-def _in_place(saved: dict[str, Any], device: torch.device) -> Any:
+def _copy_to_device(saved: dict[str, Any], device: torch.device) -> Any:
     if not any(saved["on_device"]):
         return saved["state"]
     on_device = iter(saved["on_device"])
@@ -161,10 +175,10 @@ def _in_place(saved: dict[str, Any], device: torch.device) -> Any:
 
 
 def _stateful_hooks(runner: Runner) -> dict[str, Any]:
-    """By class name, numbered from the second of a class."""
+    """Returns the hooks and the step object that have a state, by class name. A name that repeats is numbered."""
     hooks: dict[str, Any] = {}
     seen: Counter[str] = Counter()
-    for hook in (*runner.hooks, *[runner.step] * (not isinstance(runner.step, Hook))):
+    for hook in runner.hooks if isinstance(runner.step, Hook) else [*runner.hooks, runner.step]:
         if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
             name = type(hook).__name__
             seen[name] += 1

@@ -1,4 +1,4 @@
-"""What happens around the step function: autocast, accumulation, backward, clipping and the optimizer's step."""
+"""What happens around the step function: autocast, gradient accumulation, backward, clipping and the update."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -24,6 +24,8 @@ StepFunction = Callable[[nn.Module, Any], Mapping[str, Tensor]]
 
 
 class Updater:
+    """Runs one step's forward and backward passes, and updates the weights."""
+
     def __init__(
         self, strategy: Strategy, step: StepFunction, optimizer: Optimizer, precision: Precision, cfg: Config
     ) -> None:
@@ -37,33 +39,34 @@ class Updater:
         """Leaves unscaled gradients on the parameters, and returns this process's losses, detached."""
         self._optimizer.zero_grad()
         if not self.scaler.is_enabled():
-            return self._passes(batch)
+            return self._accumulate(batch)
         with keep_batchnorm_finite(self._strategy.bare):
-            losses = self._passes(batch)
+            losses = self._accumulate(batch)
         self.scaler.unscale_(self._optimizer)
         return losses
 
     def update(self) -> None:
+        """Clips the gradients and steps the optimizer, unless they overflowed fp16."""
         if self._clipping:
             self._clipping.apply(self._strategy.bare)
         self.scaler.step(self._optimizer)
         self.scaler.update()
 
-    def _passes(self, batch: Batch) -> dict[str, Tensor]:
+    def _accumulate(self, batch: Batch) -> dict[str, Tensor]:
         parts = micro_batches(batch, self._micro_batch, self._split) if self._micro_batch else [(batch, 1.0)]
         means: dict[str, Tensor] = {}
         for number, (part, share) in enumerate(parts):
-            for name, loss in self._pass(part, number, len(parts)).items():
+            for name, loss in self._forward_backward(part, number, len(parts)).items():
                 means[name] = loss if len(parts) == 1 else means.get(name, 0) + share * loss.float()
         return means
 
-    def _pass(self, part: Batch, number: int, count: int) -> dict[str, Tensor]:
+    def _forward_backward(self, part: Batch, number: int, count: int) -> dict[str, Tensor]:
         include_in_batch_statistics(part.size > 0)
         guard = self._lone_image.around(self._strategy.bare) if part.size <= 1 else nullcontext()
         try:
             with self._strategy.micro_batch(number, count) as model, guard:
                 with self._precision.autocast():
-                    losses = checked_losses(self._step(model, part))
+                    losses = check_losses(self._step(model, part))
                 first, *others = losses.values()
                 total = sum(others, first)
                 self._strategy.backward(self.scaler.scale(total if part.weight == 1 else total * part.weight))
@@ -85,7 +88,8 @@ def _memory_advice(images: int, error: Exception) -> str:
     return f"Out of memory, in a pass of {max(images, 1)} of the batch's images. {remedy} PyTorch says: {error}"
 
 
-def checked_losses(losses: Any) -> dict[str, Tensor]:
+def check_losses(losses: Any) -> dict[str, Tensor]:
+    """Returns what a model or a step function gave as a dict, and refuses anything but named scalar tensors."""
     if not isinstance(losses, Mapping) or not losses:
         raise UserError(
             f'In training, a model or step returns named losses, such as {{"loss_cls": loss}}, '

@@ -1,4 +1,4 @@
-"""How the processes agree to stop or to save, without a step waiting for it."""
+"""How the processes agree to stop or to save, without making every step wait for a collective."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from framework.distributed import comm
 
 
 class Requests(NamedTuple):
-    """What has been asked for, where 0 is no. `signal` is the number of the signal that was received."""
+    """Holds a process's requests, each 0 if it is not made. `signal` is the number of the signal that was received."""
 
     stop: int = 0
     save: int = 0
@@ -30,7 +30,7 @@ class Vote:
         return Requests(*comm.all_reduce_max(*own))
 
     def without_waiting(self, own: Requests) -> Requests:
-        """Returns what all processes ask for now, and what any asked for in vain at the previous call.
+        """Returns what all processes ask for now, and what only some of them asked for at the previous call.
 
         The previous call's all-reduce has had a whole step to finish. Only a process that asks for something waits
         for this call's, to learn whether all the others ask too.

@@ -30,5 +30,6 @@ def describe_results(results: Results, with_classes: bool = False) -> str:
 
 
 def write_results(folder: Path, results: Results) -> Path:
+    """Writes results.json, and returns its path."""
     write_text(folder / "results.json", scalars_as_json(results, indent=2))
     return folder / "results.json"

@@ -1,19 +1,12 @@
 """The hook that ends a run which has stopped improving."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from framework.engine.hook import Hook
-from framework.engine.runner import Runner
-from framework.errors import UserError
-from framework.evaluation.directions import Criteria
-from framework.metric_directions import is_better
-from framework.registry import HOOKS
-
-_KEYS = "early_stopping", "its argument `mode`"
+from framework import HOOKS, Hook, Runner, Supplied, UserError, Validator
 
 
-@HOOKS.register("early_stopping", _supplied=("criteria",))
+@HOOKS.register("early_stopping")
 class EarlyStopping(Hook):
     """Ends the run once `patience` evaluations in a row have not improved `metric` by more than `min_delta`.
 
@@ -26,27 +19,31 @@ class EarlyStopping(Hook):
         metric: str = "",
         min_delta: float = 0.0,
         mode: Literal["min", "max"] | None = None,
-        criteria: Criteria | None = None,
+        validator: Annotated[Validator | None, Supplied()] = None,
     ) -> None:
-        if criteria is None:
+        if validator is None:
             raise UserError("HOOKS: early_stopping has nothing to watch, since DATASETS.TEST is empty.")
         if patience < 1 or min_delta < 0:
             raise UserError(
                 f"early_stopping takes a patience from 1 and a min_delta from 0, not {patience} and {min_delta}."
             )
         self._patience, self._metric, self._min_delta = patience, metric, min_delta
-        self._mode, self._criteria = mode, criteria
+        self._mode, self._validator = mode, validator
         self._best: float | None = None
         self._waited = 0
-        criteria.check(metric, mode, *_KEYS)
+
+    def before_restore(self, runner: Runner) -> None:
+        """Refuses a mistyped metric. That has to wait until every hook is built, since a hook may add results."""
+        self._validator.choose_metric(None, self._metric, self._mode, "early_stopping")
 
     def after_eval(self, runner: Runner) -> None:
-        self._metric, direction = self._criteria.choose(self._metric, self._mode, list(runner.results), *_KEYS)
+        self._metric, mode = self._validator.choose_metric(runner.results, self._metric, self._mode, "early_stopping")
         value = runner.results.get(self._metric)
         if value is None:
             raise UserError(f"early_stopping watches {self._metric}, which has no value on this data. Name another.")
         self._waited += 1
-        if math.isfinite(value) and (self._best is None or is_better(value, self._best, direction, self._min_delta)):
+        gain = math.inf if self._best is None else self._best - value if mode == "min" else value - self._best
+        if math.isfinite(value) and gain > self._min_delta:
             self._best, self._waited = value, 0
         if self._waited >= self._patience and not runner.finished:
             runner.logger.info(

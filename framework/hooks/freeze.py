@@ -6,16 +6,13 @@ from typing import Any, Literal
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from framework.engine.hook import Hook
-from framework.engine.runner import Runner
-from framework.errors import UserError, suggest
-from framework.registry import HOOKS
+from framework import HOOKS, Hook, Runner, UserError, suggest
 
 Unit = Literal["step", "epoch"]
 
 
 class _ByName(Hook):
-    """It acts only at its two steps: a checkpoint holds which weights are frozen, and which layers' modes."""
+    """Changes the named weights at `start`, and back at `end`. In between, a checkpoint records what is frozen."""
 
     _trains: bool
 

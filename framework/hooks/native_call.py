@@ -3,12 +3,12 @@
 import ctypes
 import os
 
-from framework.engine.hook import EVENTS, Hook
-from framework.errors import UserError, suggest
-from framework.registry import HOOKS
+from framework import HOOKS, Hook, UserError, suggest
+
+_EVENTS = [name for name in vars(Hook) if name.startswith(("before_", "after_"))]
 
 
-@HOOKS.register("native_call")
+@HOOKS.register("native_call", affects_training=False)
 class NativeCall(Hook):
     """Calls the C function `void symbol(void)` at each `event`, on every process.
 
@@ -16,8 +16,8 @@ class NativeCall(Hook):
     """
 
     def __init__(self, library: str, symbol: str = "minibatch_begin_hook", event: str = "before_train_iter") -> None:
-        if event not in EVENTS:
-            raise UserError(f"native_call: there is no event {event!r}. {suggest(event, EVENTS)}")
+        if event not in _EVENTS:
+            raise UserError(f"native_call: there is no event {event!r}. {suggest(event, _EVENTS)}")
         if not library:  # the loader would open Python itself
             raise UserError("native_call: `library` is empty. Is a shell variable unset?")
         path = os.path.expanduser(library)

@@ -5,17 +5,12 @@ from typing import Any
 
 from torch import profiler
 
-from framework.distributed.device import synchronize
-from framework.engine.hook import Hook
-from framework.engine.runner import Runner
-from framework.errors import UserError
-from framework.io.files import atomic_write, write_text
-from framework.registry import HOOKS
+from framework import HOOKS, Hook, Runner, UserError, atomic_write
 
 _OPERATORS_LISTED = 30
 
 
-@HOOKS.register("profiler")
+@HOOKS.register("profiler", affects_training=False)
 class Profiler(Hook):
     """Traces `steps` steps, after the first `start`, into profile/ with a table of the costliest operators."""
 
@@ -31,18 +26,20 @@ class Profiler(Hook):
         self._is_done = False
 
     def before_train_iter(self, runner: Runner) -> None:
-        """A short run is traced at its end. A trace that a kill has cut short is taken again."""
+        """Starts the trace. A short run is traced at its end. A trace that a kill has cut short is redone."""
         if self._is_done or self._recording or runner.iter < min(self._start, runner.max_iters - self._steps):
             return
-        activities = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * (runner.device.type == "cuda")]
+        activities = [profiler.ProfilerActivity.CPU]
+        if runner.device.type == "cuda":
+            activities.append(profiler.ProfilerActivity.CUDA)
         self._last_step = runner.iter + self._steps
         self._recording = profiler.profile(
             activities=activities, record_shapes=True, profile_memory=self._memory, with_stack=self._stacks
         )
         self._recording.start()
 
-    def at_evaluation_start(self, runner: Runner) -> None:
-        """A whole evaluation would make a trace of gigabytes."""
+    def before_pause(self, runner: Runner) -> None:
+        """Ends the trace early, since a whole evaluation would make it gigabytes long."""
         self._finish(runner)
 
     def after_train_iter(self, runner: Runner) -> None:
@@ -65,13 +62,14 @@ class Profiler(Hook):
     def _finish(self, runner: Runner) -> None:
         if not (recording := self._recording):
             return
-        synchronize(runner.device)
+        runner.synchronize()
         self._recording, self._is_done = None, True
         recording.stop()
         with atomic_write(self._folder / f"trace_rank{runner.rank}.json") as partial:
             recording.export_chrome_trace(str(partial))
         order = "self_device_time_total" if runner.device.type == "cuda" else "self_cpu_time_total"
         table = recording.key_averages().table(sort_by=order, row_limit=_OPERATORS_LISTED)
-        write_text(self._folder / f"operators_rank{runner.rank}.txt", table)
+        with atomic_write(self._folder / f"operators_rank{runner.rank}.txt") as partial:
+            partial.write_text(table, encoding="utf-8")
         first = self._last_step - self._steps + 1
         runner.logger.info(f"The trace of steps {first} to {runner.steps_done} is in {self._folder}")

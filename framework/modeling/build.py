@@ -1,21 +1,18 @@
 """Building a model from a config, with its first weights."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from framework.config.node import Config, get_cfg
-from framework.data.datasets.build import build_training_set
-from framework.distributed.device import set_current_device
 from framework.errors import UserError
 from framework.modeling.backbones.freezing import freeze
 from framework.modeling.head_transfer import match_by_name
 from framework.modeling.parallelize import prepare_model
 from framework.registry import BACKBONES, MODELS, PARTS, maker_name
 from framework.registry.component import Component
-from framework.registry.plugins import import_plugins
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import build_task
@@ -24,26 +21,20 @@ from framework.weights.matching import match_weights
 from framework.weights.weight_file import Weights, read_weights
 
 
-def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
-    """The model to train, on its device, with MODEL.WEIGHTS or else the backbone's weights.
-
-    The training set is read if the model needs its keypoints, or its classes and these are not given.
-    """
-    import_plugins(cfg.PLUGINS)
-    set_current_device(cfg)
+def needs_training_set(cfg: Config, has_classes: bool) -> bool:
+    """Tells whether the model takes something that only the training set can give: its classes or its keypoints."""
     model = Component(MODELS, cfg.MODEL)
     needs_classes = model.takes("classes") or (model.takes("num_classes") and not cfg.MODEL.NUM_CLASSES)
-    if (classes is None and needs_classes) or ("keypoints" in build_task(cfg).fields and model.takes("num_keypoints")):
-        found = build_training_set(cfg).vocabulary
-        return build_starting_model(cfg, Vocabulary(list(classes or found.classes), found.keypoints))
-    return build_starting_model(cfg, Vocabulary(list(classes or ())))
+    needs_keypoints = "keypoints" in build_task(cfg).fields and model.takes("num_keypoints")
+    return (needs_classes and not has_classes) or needs_keypoints
 
 
-def build_starting_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
+def build_starting_model(cfg: Config, vocabulary: Vocabulary, weights: Weights | None = None) -> nn.Module:
+    """Returns the model with the weights that training starts from. `weights` is MODEL.WEIGHTS, if already read."""
     if not cfg.MODEL.WEIGHTS:
         return prepare_model(cfg, construct_model(cfg, vocabulary, pretrained=True))
 
-    weights = read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS")
+    weights = weights or read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS")
     model = construct_model(cfg, vocabulary, pretrained=False)
     match = match_weights(model, weights)
     if match.missing and cfg.MODEL.BACKBONE.WEIGHTS:
@@ -54,12 +45,12 @@ def build_starting_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
 
 
 def build_blank_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
-    """The model that a checkpoint is about to fill."""
+    """Returns the model that a checkpoint is about to fill."""
     return prepare_model(cfg, construct_model(cfg, vocabulary, pretrained=False))
 
 
 def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -> nn.Module:
-    """The model to evaluate: every one of its tensors comes from `weights`."""
+    """Returns the model to evaluate: every one of its tensors comes from `weights`."""
     model = construct_model(cfg, vocabulary, pretrained=False)
     match = match_weights(model, weights)
     match.require_complete("Evaluate it with the config and the data that it was trained with.")

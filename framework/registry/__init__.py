@@ -135,23 +135,18 @@ STEPS = Registry(
 )
 HOOKS = Registry(
     "hook",
-    built_in=(
-        "hooks.checkpoint",
-        "hooks.early_stopping",
-        "hooks.evaluation",
-        "hooks.finite_guard",
-        "hooks.freeze",
-        "hooks.logger",
-        "hooks.ema",
-        "hooks.native_call",
-        "hooks.profiler",
-        "hooks.throughput",
-        "hooks.validation_loss",
+    built_in=tuple(
+        f"hooks.{name}"
+        for name in (
+            *("checkpoint", "console", "evaluation", "finite_guard", "jsonl", "tensorboard", "throughput", "timing"),
+            *("early_stopping", "ema", "freeze", "native_call", "profiler", "validation_loss"),
+        )
     ),
     supplied=("output_dir", "classes"),
-    # What the default hooks alone are given. A plugin's `period` must keep its own default.
-    options={"_supplied": ()},
+    options={"affects_training": True, "needs_test_set": False},
 )
+# The keys that list hooks. A plugin never replaces a default hook just by having its name.
+HOOK_LISTS = {"DEFAULT_HOOKS": HOOKS.prefer_built_in(), "HOOKS": HOOKS}
 EVALUATORS = Registry(
     "evaluator",
     built_in=("tasks.classification.accuracy", "tasks.detection.coco_evaluator", "tasks.multi_label.evaluator"),

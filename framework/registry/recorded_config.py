@@ -11,7 +11,7 @@ from framework.registry import (
     BATCH_TRANSFORMS,
     DATASETS,
     EVALUATORS,
-    HOOKS,
+    HOOK_LISTS,
     LR_SCHEDULERS,
     MODELS,
     OPTIMIZERS,
@@ -37,7 +37,7 @@ def choices_of(cfg: Config) -> Iterator[tuple[Registry, Config]]:
         (LR_SCHEDULERS, [cfg.SOLVER.LR_SCHEDULER]),
         (STEPS, [cfg.SOLVER.STEP]),
         (EVALUATORS, cfg.TEST.EVALUATORS),
-        (HOOKS, cfg.HOOKS),
+        *((registry, cfg[key]) for key, registry in HOOK_LISTS.items()),
     ]
     return ((registry, choice) for registry, choices in uses for choice in choices)
 

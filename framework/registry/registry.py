@@ -1,5 +1,6 @@
 """The `Registry` class, which maps the names in a config to constructors."""
 
+import copy
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ class Registry:
         self._built_in: dict[str, Entry] = {}
         # These win over the built-in ones, so a name that a later version adds breaks nobody's plugin.
         self._plugins: dict[str, Entry] = {}
+        self._prefers_built_in = False
 
     def register(self, name: str, **options: Any) -> Callable[[T], T]:
         """Returns a decorator that makes a class or function available to configs as `name`."""
@@ -104,7 +106,14 @@ class Registry:
     def entries(self, only_built_in: bool = False) -> dict[str, Entry]:
         for module in self._modules:
             import_module(f"framework.{module}")
-        return self._built_in | ({} if only_built_in else self._plugins)
+        entries = self._built_in | ({} if only_built_in else self._plugins)
+        return entries | self._built_in if self._prefers_built_in else entries
+
+    def prefer_built_in(self) -> "Registry":
+        """Returns a view of this registry in which a built-in component wins over a plugin's of the same name."""
+        view = copy.copy(self)
+        view._prefers_built_in = True
+        return view
 
     def is_from_plugin(self, name: str) -> bool:
         return name in self._plugins

@@ -22,8 +22,6 @@ def _mask_record(record: logging.LogRecord) -> bool:
 
 logger.addFilter(_mask_record)  # on the logger, so that a user's own handlers get no secret either
 
-# Pass as `extra`, for a line that the progress bar already shows on a terminal.
-SHOWN_BY_BAR = {"shown_by_bar": True}
 # Pass as `extra`, for a warning that any rank should print.
 FROM_ANY_RANK = {"from_any_rank": True}
 
@@ -31,7 +29,7 @@ FROM_ANY_RANK = {"from_any_rank": True}
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         has_bars = sys.stdout.isatty()
-        if has_bars and getattr(record, "shown_by_bar", False):
+        if has_bars and getattr(record, "shown_by_bar", False):  # set through `extra`
             return
         label = "WARNING: " if record.levelno >= logging.WARNING else ""
         # A file or class name that the console cannot show must not end a run.

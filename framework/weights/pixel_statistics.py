@@ -15,7 +15,7 @@ from framework.registry.component import Component
 from framework.runtime.log import logger
 from framework.weights import hub
 from framework.weights.sources import is_local
-from framework.weights.weight_file import read_weights
+from framework.weights.weight_file import Weights, read_weights
 
 Statistics = tuple[list[float], list[float]]  # the mean and the deviation, on the scale of 0 to 255
 
@@ -23,22 +23,25 @@ _KEYS = ("PIXEL_MEAN", "PIXEL_STD")
 _DESCRIPTIONS = ("config.json", "preprocessor_config.json")  # timm's, and transformers'
 
 
-def adopt_pixel_statistics(cfg: Config) -> None:
-    """Sets MODEL.PIXEL_MEAN and MODEL.PIXEL_STD to the starting weights' own, in place, unless the config sets one."""
+def adopt_pixel_statistics(cfg: Config, weights: Weights | None = None) -> None:
+    """Sets MODEL.PIXEL_MEAN and MODEL.PIXEL_STD to the starting weights' own, in place, unless the config sets one.
+
+    `weights` is MODEL.WEIGHTS, if that has been read already.
+    """
     if not all(is_open(cfg, f"MODEL.{name}") for name in _KEYS):
         return
     imagenet = get_cfg().MODEL.PIXEL_MEAN, get_cfg().MODEL.PIXEL_STD
-    found = _find_statistics(cfg) or imagenet
+    found = _find_statistics(cfg, weights) or imagenet
     for name, values in zip(_KEYS, found, strict=True):
         cfg.MODEL.settle(name, values, FOUND)
     if found != imagenet:
         logger.info(f"MODEL.PIXEL_MEAN is {found[0]} and MODEL.PIXEL_STD {found[1]}, as the weights were trained.")
 
 
-def _find_statistics(cfg: Config) -> Statistics | None:
+def _find_statistics(cfg: Config, weights: Weights | None) -> Statistics | None:
     backbone, model = cfg.MODEL.BACKBONE, Component(MODELS, cfg.MODEL)
     if cfg.MODEL.WEIGHTS:
-        return _read_statistics(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS")
+        return _read_statistics(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS", weights)
     if not model.takes("backbone") or "backbone" in model.args:
         return None
     component = Component(BACKBONES, backbone)
@@ -48,9 +51,9 @@ def _find_statistics(cfg: Config) -> Statistics | None:
     return _read_statistics(backbone.WEIGHTS, "MODEL.BACKBONE.WEIGHTS") if backbone.WEIGHTS else None
 
 
-def _read_statistics(source: str, key: str) -> Statistics | None:
+def _read_statistics(source: str, key: str, weights: Weights | None = None) -> Statistics | None:
     may_have_config = source.endswith(".pth") or not source.startswith(("hf://", "torchvision://"))
-    if may_have_config and (config := read_weights(source, key).config):
+    if may_have_config and (config := (weights or read_weights(source, key)).config):
         return list(config["MODEL"]["PIXEL_MEAN"]), list(config["MODEL"]["PIXEL_STD"])
     for file in _description_files(source):
         with suppress(OSError, ValueError, TypeError, AttributeError):

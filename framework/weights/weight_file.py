@@ -24,7 +24,7 @@ from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
 from framework.weights.torch_file import check_format, load_plain, save_plain
 
-FORMAT = 4
+FORMAT = 5
 
 _STATE_KEYS = ("model", "state_dict", "model_state_dict")
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from framework import (
+    DATASETS,
     HOOKS,
     MODELS,
     Hook,
@@ -102,12 +103,20 @@ def test_hooks_see_each_event_with_its_step_and_epoch(toy):
     def step(number, epoch):
         return [(event, number, epoch) for event in ("before_train_iter", "after_backward", "after_train_iter")]
 
-    run(assembled(toy("SOLVER.IMS_PER_BATCH", 11, "SOLVER.MAX_ITER", 3), Watcher()))
+    def end(done, epoch):
+        return [("before_iter_end", done, epoch), ("after_iter_end", done, epoch)]
+
+    def end_of_epoch(done, epoch):
+        return [
+            (event, done, epoch) for event in ("after_train_epoch", "before_iter_end", "after_log", "after_iter_end")
+        ]
+
+    run(assembled(toy("SOLVER.IMS_PER_BATCH", 11, "SOLVER.MAX_ITER", 3, "LOG_INTERVAL", 20), Watcher()))
     assert seen == [
-        ("before_run", 0, 0),
-        *[("before_train_epoch", 0, 0), *step(0, 0), *step(1, 0), ("after_train_epoch", 2, 0)],
-        *[("before_train_epoch", 2, 1), *step(2, 1), ("after_train_epoch", 3, 1)],
-        ("after_run", 3, 1),
+        *[("before_restore", 0, 0), ("before_run", 0, 0)],
+        *[("before_train_epoch", 0, 0), *step(0, 0), *end(1, 0), *step(1, 0), *end_of_epoch(2, 0)],
+        *[("before_train_epoch", 2, 1), *step(2, 1), *end_of_epoch(3, 1)],
+        *[("after_run", 3, 1), ("before_exit", 3, 1)],
     ]
 
 
@@ -252,3 +261,26 @@ def test_the_runner_and_its_model_are_freed_when_train_returns(toy, hooks):
         assert [each() for each in alive] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_train_reads_the_starting_weights_and_the_training_set_once(toy, monkeypatch):
+    torch.save(build_model(toy()).state_dict(), "start.pth")
+    loaded, built, load = [], [], torch.load
+    monkeypatch.setattr(torch, "load", lambda path, **options: loaded.append(Path(path).name) or load(path, **options))
+    DATASETS.register("counted")(lambda: built.append(1) or DATASETS.get("toy")())
+    train(toy("MODEL.WEIGHTS", "start.pth", "DATASETS.TRAIN", "counted", "SOLVER.MAX_ITER", 1))
+    assert (loaded, built) == (["start.pth"], [1])
+
+
+def test_a_model_that_a_hook_builds_has_the_starting_weights_on_resume_too(toy):
+    torch.save(start := build_model(toy("SEED", 7)).state_dict(), "start.pth")
+    seen = []
+
+    @HOOKS.register("builds_a_model")
+    class BuildsAModel(Hook):
+        def before_run(self, runner):
+            seen.append(build_model(runner.cfg).state_dict())
+
+    for steps in (1, 2):
+        train(toy("MODEL.WEIGHTS", "start.pth", "HOOKS", "builds_a_model", "SOLVER.MAX_ITER", steps))
+    torch.testing.assert_close(seen, [start, start], atol=0, rtol=0)

@@ -11,8 +11,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from framework import EVALUATORS, HOOKS, Hook, UserError, train
-from framework.distributed import comm
+from framework import EVALUATORS, HOOKS, Hook, UserError, comm, train
 from framework.hooks import throughput
 from tests.runs import TOY, TRAIN_NET, config, final_weights, losses, metrics, results
 
@@ -91,7 +90,7 @@ def test_throughput_is_all_images_over_the_slowest_time_without_evaluation(monke
     )
     runner = SimpleNamespace(
         **{"batch": SimpleNamespace(size=10), "data_seconds": 0.5, "epoch": 2, "rank": 0, "world_size": 2},
-        **{"device": torch.device("cpu"), "is_due": lambda period: False, "add_scalar": scalars.__setitem__},
+        **{"synchronize": lambda: None, "is_due": lambda period: False, "add_scalar": scalars.__setitem__},
         logger=SimpleNamespace(info=said.append),
     )
     hook = throughput.Throughput(log_interval=20)

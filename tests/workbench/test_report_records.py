@@ -15,7 +15,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torchvision.transforms import functional
 
-from framework import DATASETS, EVALUATORS, HOOKS, Hook, build_model, train, training
+from framework import DATASETS, EVALUATORS, HOOKS, Hook, build_model, train
+from framework import run as run_module
+from framework.checkpoint import checkpointer
 from framework.checkpoint.folder import claim_for_training
 from framework.data.loader.loaders import EvaluationLoader, TrainingLoader
 from framework.data.sampler import evaluation_plans
@@ -23,7 +25,7 @@ from framework.distributed import comm
 from framework.engine import runner as runner_module
 from framework.eval_only import evaluate
 from framework.evaluation.worst_images import WorstKeeper
-from framework.hooks import checkpoint, throughput
+from framework.hooks import timing as timing_module
 from framework.tasks.detection.mistakes import DetectorMistakes
 from tests.block_files import edit_blocks
 from tests.runs import final_weights, results, sabotage
@@ -161,7 +163,7 @@ def test_a_file_that_cannot_be_written_does_not_end_the_run(toy, capsys):
 def timed(toy, monkeypatch, request):
     """The toy run, on a clock that only these move, and each by its own power of ten."""
     clock = SimpleNamespace(now=0.0)
-    for module in (throughput, runner_module, training):
+    for module in (timing_module, runner_module, run_module):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def taking(seconds, function=lambda *arguments: {}):
@@ -179,7 +181,7 @@ def timed(toy, monkeypatch, request):
         "compute": taking(100, lambda self: {"score": clock.now}),
     }
     EVALUATORS.register(f"slow_{request.node.name}")(type("Slow", (), evaluator))
-    monkeypatch.setattr(checkpoint, "training_state", taking(1000, checkpoint.training_state))
+    monkeypatch.setattr(checkpointer, "training_state", taking(1000, checkpointer.training_state))
     monkeypatch.setattr(TrainingLoader, "_count", taking(0.01, TrainingLoader._count))
 
     def run(*hooks):

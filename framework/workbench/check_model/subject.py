@@ -21,7 +21,7 @@ from framework.data.mapper import SampleMaker
 from framework.data.sampler import BatchPlan
 from framework.distributed.device import choose_device
 from framework.engine.train_step import build_step
-from framework.engine.updater import checked_losses
+from framework.engine.updater import check_losses
 from framework.errors import UserError
 from framework.evaluation.predicting import classify, find_objects
 from framework.modeling.build import build_starting_model
@@ -78,7 +78,7 @@ class Subject:
         self.model.train()
         images, targets = map_tensors(torch.clone, tuple(batch))
         with (self.precision if autocast else self._fp32).autocast():
-            return checked_losses(self._step(self.model, Batch(images, targets, batch.size)))
+            return check_losses(self._step(self.model, Batch(images, targets, batch.size)))
 
     @torch.no_grad()
     def predictions(self, images: Any, model: nn.Module | None = None, autocast: bool = False) -> Any:

@@ -1,0 +1,118 @@
+"""The facts about a run that its parts share, each worked out once."""
+
+import time
+from functools import cached_property, partial
+
+from framework.annotations.holdout import Split, describe_overlap
+from framework.annotations.label_counts import require_annotations
+from framework.annotations.splits import role_of
+from framework.checkpoint.config_diff import refuse_changed_data
+from framework.checkpoint.plugin_source import digests, read_plugins
+from framework.checkpoint.record import RunRecord
+from framework.checkpoint.splits import split_of_weights
+from framework.config.derived import output_dir
+from framework.config.node import Config
+from framework.data.build import make_evaluation_loader
+from framework.data.datasets.build import build_training_set
+from framework.data.datasets.joined import Dataset
+from framework.distributed.keep_alive import wait_for_slow_hosts
+from framework.evaluation.build import build_evaluation
+from framework.evaluation.evaluate import Evaluation
+from framework.evaluation.validator import Validator
+from framework.registry import HOOK_LISTS
+from framework.registry.recorded_config import recorded_config
+from framework.runtime.log import logger
+from framework.tasks.vocabulary import Vocabulary
+from framework.weights.weight_file import Weights, read_weights
+
+
+class Run:
+    """Reads a run's starting weights and datasets when they are first needed, and keeps them.
+
+    `train` attaches one to its config, and the public functions share that. Called by hand, each makes its own.
+
+    Attributes:
+        saved: the record in the newest checkpoint, or None if the run is new.
+        first_world_size: the number of processes at the run's first start.
+        has_model: its model is built. Any further one is a hook's, which no checkpoint fills.
+    """
+
+    def __init__(self, cfg: Config, saved: RunRecord | None, first_world_size: int) -> None:
+        self.cfg, self.saved, self.first_world_size = cfg, saved, first_world_size
+        self.start_time = time.perf_counter()
+        self.has_model = False
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        """Returns MODEL.WEIGHTS, which a resumed run does not need."""
+        source = self.cfg.MODEL.WEIGHTS
+        return read_weights(source, "MODEL.WEIGHTS") if source and not self.saved else None
+
+    @cached_property
+    def earlier_split(self) -> Split:
+        """Returns the split that the run's own has to respect: that of the weights from which it first started."""
+        return self.saved.earlier if self.saved else split_of_weights(self.weights, self.cfg)
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        """Returns the training set."""
+        return build_training_set(self.cfg, self.earlier_split)
+
+    def prepare_hooks(self, dataset: Dataset | None) -> tuple[RunRecord, Validator | None]:
+        """Reads the test sets, checks the data against the saved run's, and returns the record and the validator."""
+        cfg, saved = self.cfg, self.saved
+        if dataset is None and cfg.DATASETS.TRAIN:
+            dataset = self.dataset
+        earlier = dataset.earlier if dataset else self.earlier_split
+        vocabulary, validator, tests = dataset.vocabulary if dataset else Vocabulary(), None, []
+        if cfg.DATASETS.TEST:
+            evaluation, vocabulary = build_evaluation(cfg, vocabulary, output_dir(cfg), earlier)
+            validator, tests = self._make_validator(evaluation), [test_set.dataset for test_set in evaluation.sets]
+        hooks = [registry.entries()[choice.NAME] for key, registry in HOOK_LISTS.items() for choice in cfg[key]]
+        optional = {hook.name for hook in hooks if not hook.options["affects_training"]}
+        record = RunRecord(
+            config=recorded_config(cfg),
+            first_world_size=self.first_world_size,
+            vocabulary=vocabulary,
+            data=self._check_data(dataset, tests),
+            split=dataset.split if dataset else Split(),
+            earlier=earlier,
+            plugins=digests(read_plugins(cfg.PLUGINS)),
+            directions=saved.directions if saved else {},
+            optional_hooks=sorted(optional.union(saved.optional_hooks if saved else ())),
+        )
+        return record, validator
+
+    def settle_best_mode(self, record: RunRecord, validator: Validator) -> None:
+        """Lets a resumed run keep the directions that nothing declares, and refuses a best metric that has none."""
+        if saved := self.saved:
+            if not validator.best_mode and validator.best_metric not in validator.directions:
+                # Before format 3, the run guessed it from the metric's name.
+                guessed = next(iter(saved.directions.values()), None)
+                validator.best_mode = saved.config["TEST"].get("BEST_MODE") or guessed
+            validator.directions = saved.directions | validator.directions
+        record.config["TEST"]["BEST_MODE"] = validator.best_mode
+        validator.choose_metric()
+
+    def _make_validator(self, evaluation: Evaluation) -> Validator:
+        cfg = self.cfg
+        for choice, test_set in zip(cfg.DATASETS.TEST, evaluation.sets, strict=True):
+            is_validation = role_of(str(choice.ARGS.get("split"))) == "val" and not choice.ARGS.get("annotations")
+            for index in test_set.dataset.indexes if is_validation else ():
+                require_annotations(index)
+        make_loss_loader = partial(make_evaluation_loader, cfg, for_losses=True)
+        return Validator(evaluation, make_loss_loader, output_dir(cfg), cfg.TEST.BEST_METRIC, cfg.TEST.BEST_MODE)
+
+    def _check_data(self, training: Dataset | None, tests: list[Dataset]) -> str:
+        """Refuses data that is not the saved run's, warns of test images in training, and returns the fingerprints."""
+        datasets = (training, *tests)
+        with wait_for_slow_hosts():  # the first start on a host reads every image
+            fingerprint = " ".join(each.fingerprint if each else "" for each in datasets)
+        if saved := self.saved:
+            of_format_1 = (each.fingerprint_of_format_1 if each else "" for each in datasets)
+            reread = [text for each in datasets if each for index in each.indexes for text in index.rereadings]
+            refuse_changed_data(saved, " ".join(of_format_1) if saved.format < 3 else fingerprint, self.cfg, reread)
+        for index, hashes in (pair for each in tests for pair in zip(each.indexes, each.hashes, strict=True)):
+            if training and (overlap := describe_overlap(training.hashes, index, hashes)):
+                logger.warning(overlap)
+        return fingerprint
