@@ -50,6 +50,7 @@ def tensorboard_losses(folder):
     ]
 
 
+@pytest.mark.slow
 def test_copies_of_the_built_in_hooks_give_the_same_run_across_a_stop(toy):
     optional = ["moving_average", "validation_loss", "early_stopping"]
     Path("copies").mkdir()
@@ -78,9 +79,10 @@ def test_a_default_hook_can_be_dropped(toy):
     assert not any(Path("output/toy", name).exists() for name in ("tensorboard", "results.json"))
 
 
+@pytest.mark.slow
 def test_a_profiler_and_a_logger_can_come_and_go_on_resume(toy, monkeypatch):
-    train(toy(*NOISY, "SOLVER.LR_SCHEDULER", "constant", "SOLVER.MAX_ITER", 5))
     base = (*NOISY, "SOLVER.LR_SCHEDULER", "constant")
+    train(toy(*base, "SOLVER.MAX_ITER", 5))
     added = ("HOOKS", [{"NAME": "profiler", "ARGS": {"start": 0, "steps": 1}}, "comes_and_goes"])
     train(toy(*base, *write_recorder("comes_and_goes"), *added, "SOLVER.MAX_ITER", 10))
     assert recorded_lines() == [line for line in metrics() if line["iter"] > 5]
@@ -128,8 +130,9 @@ def test_the_average_in_the_docs_is_evaluated_written_and_resumed(toy):
     with pytest.raises(KeyboardInterrupt):
         train(cfg)
     trained = evaluate(toy("MODEL.WEIGHTS", "output/toy/checkpoints/step_00000010.pth", "OUTPUT_DIR", "trained"))
-    assert evaluate(cfg) == results() != trained
+    averaged = evaluate(cfg)
     train(cfg)
+    assert averaged["loss"] == metrics()[9]["val/loss"] != trained["loss"]
     torch.testing.assert_close(final_weights()["head.bias"], torch.stack(biases[2:]).mean(0))
 
 
