@@ -100,7 +100,7 @@ def test_the_adapter_passes_the_settings_on_and_calls_zero_grad_as_apex_has_it(t
     fused = ("SOLVER.OPTIMIZER", "{NAME: FusedSGD, ARGS: {momentum: 0.9}}", "SOLVER.WEIGHT_DECAY", 0.1)
     with pytest.raises(UserError, match=r"only on NVIDIA GPUs.*NAME sgd"):
         train(toy(*fused))
-    monkeypatch.setattr(apex, "_suits_kernels", lambda weight: True)
+    monkeypatch.setattr(apex, "_is_supported", lambda weight: True)
     train(toy(*fused))
     train(toy("SOLVER.WEIGHT_DECAY", 0.1, "OUTPUT_DIR", "native"))
     torch.testing.assert_close(final_weights(), final_weights("native"))
@@ -117,7 +117,7 @@ def stand_in(monkeypatch):
 
     for name in ("apex", "apex.optimizers", "amp_C"):
         monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**dict.fromkeys(NATIVE, make)))
-    monkeypatch.setattr(apex, "_suits_kernels", lambda weight: True)
+    monkeypatch.setattr(apex, "_is_supported", lambda weight: True)
     return given
 
 
