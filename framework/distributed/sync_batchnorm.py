@@ -16,14 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from framework.distributed import comm
 
-_is_included = True
-
-
-def include_in_batch_statistics(counts: bool) -> None:
-    """Sets whether this rank's images count in the statistics. They do not while it runs a dummy batch."""
-    global _is_included
-    _is_included = counts
-
 
 def enable_sync_batchnorm(model: nn.Module) -> None:
     """Makes every BatchNorm layer of the model synchronised in training, in place."""
@@ -84,7 +76,7 @@ def _at_least_fp32(values: Tensor) -> Tensor:
 
 def _statistics(values: Tensor) -> tuple[int, Any, Tensor, Tensor]:
     """Returns the number of values a channel on this rank and on all, and the global mean and variance, each (C,)."""
-    own = values.numel() // values.shape[1] * _is_included
+    own = 0 if comm.is_dummy_batch() else values.numel() // values.shape[1]
     table = _at_least_fp32(values.new_zeros(comm.world_size(), 3, values.shape[1]))
     if own:
         mine = table[comm.rank()]
@@ -105,7 +97,7 @@ class _Normalise(torch.autograd.Function):
         ctx: Any, values: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, count: Tensor, eps: float
     ) -> Tensor:
         ctx.save_for_backward(values, weight, mean, (variance + eps).rsqrt(), count)
-        ctx.counts = _is_included
+        ctx.is_dummy = comm.is_dummy_batch()
         return functional.batch_norm(values, mean, variance, weight, bias, eps=eps)
 
     @staticmethod
@@ -116,7 +108,7 @@ class _Normalise(torch.autograd.Function):
         grad_weight, grad_bias = (gradient * normalised).sum(axes), gradient.sum(axes)
         sums = torch.stack([grad_weight, grad_bias])
         dist.all_reduce(sums)
-        if ctx.counts:
+        if not ctx.is_dummy:
             gradient = gradient - normalised * (sums[0] / count).view(shape) - (sums[1] / count).view(shape)
         grad_values = gradient * (inverse if weight is None else inverse * weight).view(shape)
         _, needs_weight, needs_bias, *rest = ctx.needs_input_grad

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from framework.config.node import Config
+from framework.distributed import comm
 from framework.distributed.strategy import Strategy
-from framework.distributed.sync_batchnorm import include_in_batch_statistics
 from framework.engine.batchnorm_guard import LoneImageGuard
 from framework.engine.grad_accumulation import micro_batches
 from framework.errors import UserError, is_out_of_memory
@@ -61,7 +61,7 @@ class Updater:
         return means
 
     def _forward_backward(self, part: Batch, number: int, count: int) -> dict[str, Tensor]:
-        include_in_batch_statistics(part.size > 0)
+        comm.set_dummy_batch(part.size == 0)
         guard = self._lone_image.around(self._strategy.bare) if part.size <= 1 else nullcontext()
         try:
             with self._strategy.micro_batch(number, count) as model, guard:
@@ -75,7 +75,7 @@ class Updater:
                 raise UserError(_memory_advice(part.size, error)) from error
             raise
         finally:
-            include_in_batch_statistics(True)
+            comm.set_dummy_batch(False)
         return {name: self._strategy.detach_loss(loss) for name, loss in losses.items()}
 
 

@@ -91,7 +91,8 @@ def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
     """The constructors of the neck and the heads, which only the model can give their shapes."""
     task, defaults = build_task(cfg), get_cfg().MODEL
     switched_on = {"ROI_MASK_HEAD": "masks" in task.fields, "ROI_KEYPOINT_HEAD": "keypoints" in task.fields}
-    makers, unused = {}, []
+    makers: dict[str, Callable[..., Any]] = {}
+    unused = []
     _check_args(model)
     for key, registry in PARTS.items():
         if switched_on.get(key, True) and model.takes(maker_name(key)):

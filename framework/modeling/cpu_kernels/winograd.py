@@ -28,8 +28,9 @@ def use_winograd(model: nn.Module) -> None:
     """Makes the wide, channels-last 3×3 convolutions train by Winograd's method. They keep their class and weights."""
     least = _MIN_CHANNELS_AVX512 if torch.backends.cpu.get_cpu_capability() == "AVX512" else _MIN_CHANNELS
     for layer in model.modules():
-        is_wide = type(layer) is nn.Conv2d and min(layer.in_channels, layer.out_channels) >= least
-        if is_wide and layer.kernel_size == (3, 3) and _is_channels_last(layer.weight):
+        if type(layer) is not nn.Conv2d or min(layer.in_channels, layer.out_channels) < least:
+            continue
+        if layer.kernel_size == (3, 3) and _is_channels_last(layer.weight):
             layer.__dict__.setdefault("_conv_forward", types.MethodType(_conv_forward, layer))
 
 
