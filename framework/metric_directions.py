@@ -8,7 +8,7 @@ from pathlib import Path
 from framework.io.files import write_text
 
 # Matches a per-class metric, such as `bbox/AP-cat`. The groups are the metric and the class name.
-OF_A_CLASS = re.compile(r"((?:.*?/)??(?:(?:bbox|segm|keypoints)/AP|top1))-(.*)", re.DOTALL)
+OF_A_CLASS = re.compile(r"((?:.*?/)??(?:AP|IoU|top1))-(.*)", re.DOTALL)
 
 Directions = Mapping[str, str]  # `min` or `max`, by metric name
 

@@ -21,7 +21,7 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def config_overrides(args: argparse.Namespace, flags: dict[str, str]) -> list[str]:
-    """The flags as KEY VALUE pairs, and then the pairs that were typed."""
+    """Returns the flags as KEY VALUE pairs, followed by the pairs that were typed."""
     data: str | None = args.data
     typed: list[str] = []
     for word in args.overrides:
@@ -38,7 +38,7 @@ def config_overrides(args: argparse.Namespace, flags: dict[str, str]) -> list[st
 
 
 def _is_folder(word: str) -> bool:
-    """Whether a word in a key's place is the data folder. A folder that is missing must not pass for a key."""
+    """Tells whether a word in a key's place is the data folder. A folder that is missing must not pass for a key."""
     key = word.partition("=")[0]
     if key.partition(".")[0] in KEYS and "/" not in key:
         return False

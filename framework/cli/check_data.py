@@ -45,7 +45,17 @@ def run(args: argparse.Namespace) -> int:
             cfg.merge_from_file(args.config)
         cfg.merge_from_list(["PLUGINS", args.plugins, "DATASETS.FORMAT", args.format or cfg.DATASETS.FORMAT])
         import_plugins(cfg.PLUGINS)
-        report = check_data(path, cfg, bool(args.config), args.decode)
+        task = None
+        if args.config:
+            from framework.tasks.build import build_task
+
+            task = build_task(cfg)
+        if task and not task.uses_readers:
+            from framework.workbench.check_data.own_datasets import check_own_datasets
+
+            report = check_own_datasets(path, cfg)
+        else:
+            report = check_data(path, cfg, task, args.decode)
         written = _draw(report, cfg if args.config else None, path, convert(args.output, Path)) if args.output else []
     if args.json:
         print(json.dumps(_as_json(report), indent=2))
@@ -59,11 +69,11 @@ def _draw(report: "DataReport", cfg: Config | None, path: Path, folder: Path) ->
     from PIL.PngImagePlugin import PngInfo
 
     from framework.workbench.check_data.chart import write_chart
-    from framework.workbench.check_data.samples import augmented_samples, stored_samples
-    from framework.workbench.drawing import sheet
+    from framework.workbench.check_data.samples import draw_augmented_samples, draw_stored_samples
+    from framework.workbench.check_data.sheet import make_sheet
 
-    files = [folder / name for name in _PICTURES]
-    pictures, mark = [], PngInfo()
+    chart, sheet = (folder / name for name in _PICTURES)
+    pictures, written, mark = [], [], PngInfo()
     mark.add_text("Software", PICTURE_MARK)
     with report.findings.collecting():
         if cfg and not report.findings.error_count:
@@ -71,24 +81,29 @@ def _draw(report: "DataReport", cfg: Config | None, path: Path, folder: Path) ->
 
             cfg.DATASETS.ROOT = path
             log.logger.setLevel(logging.ERROR)  # the report has all that the dataset would say
-            pictures = augmented_samples(resolve_config(cfg))
+            pictures = draw_augmented_samples(resolve_config(cfg))
         elif report.splits:
-            pictures = stored_samples(next(iter(report.splits.values())), report.tones)
+            pictures = draw_stored_samples(next(iter(report.splits.values())), report.tones)
     try:
-        if report.classes:
+        if report.classes or pictures:
             folder.mkdir(parents=True, exist_ok=True)
-            write_chart(report, files[0])
-            sheet(pictures).save(files[1], pnginfo=mark) if pictures else files.pop().unlink(missing_ok=True)
+        if report.classes:
+            write_chart(report, chart)
+            written.append(chart)
+        if pictures:
+            make_sheet(pictures).save(sheet, pnginfo=mark)
+            written.append(sheet)
+        elif report.classes:
+            sheet.unlink(missing_ok=True)
     except OSError as error:
         raise UserError(f"--output: {folder} cannot be written to: {error.strerror}.") from None
-    return files if report.classes else []
+    return written
 
 
 def _as_json(report: "DataReport") -> dict[str, object]:
     return {
         "splits": {
-            name: {"images": len(index), "annotations": len(index.category_ids)}
-            for name, index in report.splits.items()
+            name: {"images": images, "annotations": annotations} for name, (images, annotations) in report.sizes.items()
         },
         "classes": report.classes,
         "repairs": [text for text, _ in report.findings.repairs],
@@ -98,17 +113,20 @@ def _as_json(report: "DataReport") -> dict[str, object]:
 
 def _as_text(report: "DataReport", path: Path) -> list[str]:
     lines = []
-    if report.layout and report.splits:
-        lines += [f"{path}: layout {report.layout.entry.name}, {len(report.classes):,} classes", ""]
-        rows = [["", *report.splits], ["images", *(f"{len(index):,}" for index in report.splits.values())]]
-        if report.layout.has_objects:
-            rows.append(["objects", *(f"{len(index.category_ids):,}" for index in report.splits.values())])
+    if report.sizes:
+        source = f"layout {report.layout.entry.name}" if report.layout else "read by the config's datasets"
+        lines += [f"{path}: {source}, {len(report.classes):,} classes", ""]
+        rows = [["", *report.sizes], ["images", *(f"{images:,}" for images, _ in report.sizes.values())]]
+        if report.layout and report.layout.has_objects:
+            rows.append(["objects", *(f"{objects:,}" for _, objects in report.sizes.values())])
         for name in report.classes[:_MOST_CLASSES]:
             shown = name if name.isprintable() else repr(name)
             rows.append([f"  {shown}", *(f"{counts[name]:,}" for counts in report.counts.values())])
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines += ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-        lines += [f"  and {len(report.classes) - _MOST_CLASSES:,} more"] * (len(report.classes) > _MOST_CLASSES) + [""]
+        if len(report.classes) > _MOST_CLASSES:
+            lines.append(f"  and {len(report.classes) - _MOST_CLASSES:,} more")
+        lines.append("")
     for title, texts in (
         ("Repairs and notes", [text for text, _ in report.findings.repairs]),
         ("Errors", report.findings.errors()),

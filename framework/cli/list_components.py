@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _arguments(registry: Registry, entry: Entry) -> str:
-    """Those that ARGS gives, and not those that the builder supplies."""
+    """Returns the parameters that ARGS can set, without those that the framework supplies."""
     signature = Signature(registry, entry)
     shown = [str(parameter) for name, parameter in signature.parameters.items() if name not in signature.supplied]
     return ", ".join([*shown, "..."] if signature.takes_any else shown)

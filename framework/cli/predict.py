@@ -15,8 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--input", required=True, metavar="FILE_OR_FOLDER", help="an image, or a folder at any depth")
     parser.add_argument("--output", required=True, metavar="FOLDER", help="for predictions.json and pictures/")
     add_plugins(parser, "the files that register the model, if it is not built in")
-    parser.add_argument("--threshold", type=float, default=0.5, help="the lowest score to draw (default: 0.5)")
-    parser.add_argument("--no-pictures", action="store_true", help="write predictions.json alone")
+    parser.add_argument(
+        "--threshold", type=float, default=0.5, help="the lowest score to draw, or to count as a label (default: 0.5)"
+    )
+    parser.add_argument("--no-pictures", action="store_true", help="leave out pictures/")
     parser.add_argument("--batch-size", type=int, metavar="N", help="default: the run's TEST.IMS_PER_BATCH")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best present)")
 
@@ -37,9 +39,9 @@ def run(args: argparse.Namespace) -> int:
     with log.to_console():
         images = find_images(source, output)
         refuse_foreign_files(images, output, not args.no_pictures)
-        predictor = Predictor(args.weights, args.plugins, args.device, args.batch_size, args.overrides)
+        predictor = Predictor(args.weights, args.plugins, args.device, args.batch_size, args.overrides, args.threshold)
         try:
-            errors = predict_files(predictor, images, output, args.threshold, not args.no_pictures)
+            errors = predict_files(predictor, images, output, not args.no_pictures)
         except OSError as error:
             raise UserError(f"--output: {error.filename or output} cannot be written: {error.strerror}.") from None
         pictures = "" if args.no_pictures else f", and their pictures in {output / PICTURES}"

@@ -31,25 +31,25 @@ def run(args: argparse.Namespace) -> int:
     cfg.merge_from_list(config_overrides(args, {}))
     ask_for_huge_pages()
     from framework.training import start_process
-    from framework.workbench.profile.advice import BOTTLENECKS, bottleneck, changes
+    from framework.workbench.profile.advice import BOTTLENECKS, find_bottleneck, suggest_changes
     from framework.workbench.profile.timing import measure
 
     with redirect_stdout(sys.stderr) if args.json else nullcontext(), start_process(cfg) as (cfg, device):
-        rates, loader = measure(cfg, device, args.seconds)
-        slowest, advice = bottleneck(rates), changes(cfg, device, loader, rates)
+        speeds, loader = measure(cfg, device, args.seconds)
+        slowest, advice = find_bottleneck(speeds), suggest_changes(cfg, device, loader, speeds)
         lines = [
             f"Images a second on {device}, in batches of {cfg.SOLVER.IMS_PER_BATCH}:",
-            f"  the loader alone {rates.loader:12,.1f}   workers: {loader.num_workers}",
-            f"  the model alone  {rates.model:12,.1f}",
-            f"  both together    {rates.together:12,.1f}   waiting for data {rates.waited:.0%} of the time",
+            f"  the loader alone {speeds.loader:12,.1f}   workers: {loader.num_workers}",
+            f"  the model alone  {speeds.model:12,.1f}",
+            f"  both together    {speeds.together:12,.1f}   waiting for data {speeds.waited:.0%} of the time",
             f"{BOTTLENECKS[slowest]} To try:",
             *(f"  {' '.join(filter(None, (each.key, each.value)))}: {each.reason}" for each in advice),
         ]
         log.logger.info("\n".join(["", *lines]))
     if args.json:
         findings = {
-            "images_per_second": {"loader": rates.loader, "model": rates.model, "together": rates.together},
-            "data_wait_share": rates.waited,
+            "images_per_second": {"loader": speeds.loader, "model": speeds.model, "together": speeds.together},
+            "data_wait_share": speeds.waited,
             "bottleneck": slowest,
             "changes": list(map(dataclasses.asdict, advice)),
         }

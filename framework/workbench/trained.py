@@ -1,4 +1,4 @@
-"""A model from its weight file alone."""
+"""Loads a trained model from its weight file alone."""
 
 import os
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from framework.registry import DATASETS
 from framework.registry.plugins import import_plugins
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state
-from framework.tasks.build import needed_to_predict
-from framework.tasks.vocabulary import Vocabulary
+from framework.tasks.build import build_task, needed_to_predict
+from framework.tasks.task import Task
 from framework.weights.weight_file import Weights, read_weights
 
 PathName = str | os.PathLike[str]
@@ -27,17 +27,17 @@ PathName = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Trained:
-    """`cfg` is the run's own, for one process on this machine. `model` is on its device, in evaluation mode."""
+    """Holds a model, on its device and in evaluation mode, with its task and its run's config for one process."""
 
     cfg: Config
     model: nn.Module
-    vocabulary: Vocabulary
+    task: Task
 
 
 def load_trained(
     source: PathName, plugins: Sequence[PathName] | PathName = (), device: str = "auto", overrides: Sequence[Any] = ()
 ) -> Trained:
-    """The file's own PLUGINS are never imported: a weight file runs no code."""
+    """Builds the model of a weight file. It imports `plugins`, and never the PLUGINS that the file itself names."""
     weights = read_weights(os.fspath(source))
     if weights.config is None:
         raise UserError(
@@ -59,11 +59,12 @@ def load_trained(
         cfg.PLUGINS, cfg.DISTRIBUTED.STRATEGY, cfg.MODEL.DEVICE = [], "ddp", device
         cfg.MODEL.SYNC_BN = cfg.MODEL.ACTIVATION_CHECKPOINTING = cfg.MODEL.COMPILE = False
         cfg.freeze()
-        return Trained(cfg, build_trained_model(cfg, weights.vocabulary, weights).eval(), weights.vocabulary)
+        model = build_trained_model(cfg, weights.vocabulary, weights).eval()
+        return Trained(cfg, model, build_task(cfg, weights.vocabulary))
 
 
 def _require_plugins(cfg: Config, weights: Weights) -> None:
-    """Also where a built-in component has the name of the plugin's, and would quietly stand in for it."""
+    """Refuses weights whose plugin is not imported, even where a built-in component has the same name."""
     for registry, name in needed_to_predict(cfg):
         was_plugin = [registry.kind, name] in weights.from_plugins
         if name not in registry or (was_plugin and not registry.is_from_plugin(name)):

@@ -26,7 +26,7 @@ def checked(case=None, path="d", layout="", decode=False):
     case and case(D)
     cfg = get_cfg()
     cfg.DATASETS.FORMAT = layout
-    report = check_data(Path(path), cfg, False, decode)
+    report = check_data(Path(path), cfg, None, decode)
     return report, "\n".join(report.findings.errors()), "\n".join(text for text, _ in report.findings.repairs)
 
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from framework.cli import main
-from framework.workbench.drawing import colour
+from framework.tasks.drawing import colour
 from tests.dataset_files import CLASSES, IMAGES, write, write_class_folders, write_coco, write_image, write_yolo
 from tests.runs import BLOCKS, REPOSITORY, python
 

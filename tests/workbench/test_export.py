@@ -19,8 +19,8 @@ from framework.modeling.build import construct_model
 from framework.modeling.detectors.detector import Anchors
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import write_weights
-from framework.workbench import onnx_check
-from framework.workbench.export.cases import scene
+from framework.workbench.export import compare
+from framework.workbench.export.cases import draw_test_image
 from tests.runs import BLOCKS, REPOSITORY, TOY, config
 
 FAMILIES = ("fcos", "retinanet", "faster_rcnn", "mask_rcnn", "keypoint_rcnn")
@@ -126,7 +126,7 @@ def detector(request, tmp_path_factory):
     options = FEW_REGIONS if "rcnn" in family else ("MODEL.ARGS.score_threshold", 0.03)
     limits = ("TEST.DETECTIONS_PER_IMAGE", 40, "INPUT.MAX_SIZE_TEST", 96)
     model = save(BLOCKS, "MODEL.NAME", family, *options, *limits, file=folder / "model.pth")
-    scene((64, 96)).save(folder / "a.png")  # so that the trace needs no padding
+    draw_test_image((64, 96)).save(folder / "a.png")  # so that the trace needs no padding
     assert export("--input", str(folder / "a.png"), weights=folder / "model.pth", output=folder / "model.onnx") == 0
     return model, folder
 
@@ -160,7 +160,7 @@ def test_a_detectors_file_says_what_its_outputs_mean_and_how_to_resize(detector)
 
 def test_the_documented_example_gives_a_detectors_predictions(detector):
     Path("model.onnx").write_bytes((detector[1] / "model.onnx").read_bytes())
-    scene((128, 180)).save("photo.jpg")  # halved, which Pillow and PyTorch round alike
+    draw_test_image((128, 180)).save("photo.jpg")  # halved, which Pillow and PyTorch round alike
     expected, got = Predictor(detector[1] / "model.pth")("photo.jpg"), documented_predictions()
     assert expected
     for ours, theirs in zip(expected, got, strict=True):
@@ -205,7 +205,7 @@ def test_scores_that_differ_by_rounding_alone_do_not_fail_a_right_graph(monkeypa
         content["model"][f"head.{name}.weight"] *= 3e-5
     torch.save(content, "model.pth")
     assert export() == 0
-    monkeypatch.setattr(onnx_check, "_ROUNDING", 0)
+    monkeypatch.setattr(compare, "_ROUNDING", 0)
     assert export() == 2
 
 
@@ -220,7 +220,7 @@ def test_a_classifier_gives_pytorchs_logits_for_any_batch_and_size():
         pixels = noise(*shape)
         torch.testing.assert_close(run(session, pixels)["logits"], model(normalised(pixels)), atol=1e-4, rtol=0)
 
-    scene((91, 75)).save("photo.jpg")
+    draw_test_image((91, 75)).save("photo.jpg")
     expected = Predictor("model.pth")("photo.jpg")
     assert documented_predictions() == [each | {"score": pytest.approx(each["score"], abs=1e-3)} for each in expected]
 
@@ -276,7 +276,7 @@ def test_a_graph_that_is_right_at_the_transforms_size_alone_takes_no_other(capsy
 
 def test_an_image_gives_the_size_that_the_weight_file_lacks():
     quirky("flat")
-    scene((6, 6)).save("small.png")
+    draw_test_image((6, 6)).save("small.png")
     assert export("--input", "small.png") == 0
     assert opened().get_inputs()[0].shape == ["batch", 3, 6, 6]
 

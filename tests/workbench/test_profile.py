@@ -13,9 +13,9 @@ from framework.cli import main
 from framework.engine import runner
 from framework.hooks import throughput
 from framework.resolve import resolve_config
-from framework.workbench import profiling
-from framework.workbench.profile.advice import bottleneck, changes
-from framework.workbench.profile.timing import Rates
+from framework.workbench.profile import timing
+from framework.workbench.profile.advice import find_bottleneck, suggest_changes
+from framework.workbench.profile.timing import Throughput
 from tests.photos import on_photos, write_photos
 from tests.runs import BLOCKS, REPOSITORY, TOY
 
@@ -29,7 +29,7 @@ def naps(monkeypatch):
         clock.now += seconds
         return clock.now
 
-    for module in (profiling, runner, throughput):
+    for module in (timing, runner, throughput):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: nap(0.001)))
     TRANSFORMS.register("naps")(lambda sample: nap(0.04) and sample)
     BATCH_TRANSFORMS.register("naps")(lambda images, draws: nap(0.04 * len(images)) and images)
@@ -63,22 +63,22 @@ def test_a_detector_is_profiled_and_json_has_standard_output_to_itself(blocks):
 @pytest.mark.parametrize(
     ("rates", "slowest", "first"),
     [
-        (Rates(100, 900, 100, 0.9), "loader", "DATALOADER.CACHE"),
-        (Rates(1000, 900, 500, 0.1), "cores", "DATALOADER.CACHE"),
-        (Rates(9000, 900, 890, 0.0), "model", "MODEL.CHANNELS_LAST"),
+        (Throughput(100, 900, 100, 0.9), "loader", "DATALOADER.CACHE"),
+        (Throughput(1000, 900, 500, 0.1), "cores", "DATALOADER.CACHE"),
+        (Throughput(9000, 900, 890, 0.0), "model", "MODEL.CHANNELS_LAST"),
     ],
 )
 def test_the_advice_fits_and_can_be_typed_as_it_stands(rates, slowest, first):
     write_photos()
     settings = ("MODEL.CHANNELS_LAST", False, "SOLVER.PRECISION", "auto", "INPUT.REDUCED_DECODING", False)
     cfg, cpu = resolve_config(on_photos(*settings)), torch.device("cpu")
-    advice = changes(cfg, cpu, make_data_loader(cfg), rates)
-    assert (bottleneck(rates), advice[0].key) == (slowest, first)
+    advice = suggest_changes(cfg, cpu, make_data_loader(cfg), rates)
+    assert (find_bottleneck(rates), advice[0].key) == (slowest, first)
     followed = resolve_config(
         on_photos(*settings, *(word for each in advice if each.value for word in (each.key, each.value)))
     )
     assert all(cfg.at(each.key) != followed.at(each.key) for each in advice if each.value)
-    assert first not in [each.key for each in changes(followed, cpu, make_data_loader(followed), rates)]
+    assert first not in [each.key for each in suggest_changes(followed, cpu, make_data_loader(followed), rates)]
 
 
 @pytest.mark.usefixtures("naps")

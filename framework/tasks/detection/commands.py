@@ -1,7 +1,104 @@
-"""What the commands ask of this task."""
+"""What `predict`, `export`, `check-data`, `check-model` and `new` do for a detector."""
 
-from framework import Task
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from framework.errors import UserError
+from framework.registry import DATASETS
+from framework.structures import ImageBatch
+from framework.tasks.commands import Record
+from framework.tasks.detection.export import pair_detections
+from framework.tasks.task import Task
+
+_FIRST_OUTPUTS = ("boxes", "labels", "scores")
+_OVERFIT_SCENES = (((128, 160), 2), ((144, 120), 1))  # the size and the index of two generated images
+_REGIONS = 32  # that an R-CNN trains on in each image. With its usual 512, its heads take nearly all the time
+_IOU = 0.5
 
 
 class DetectionCommands(Task):
-    """The optional methods of the task."""
+    """Implements the optional methods for a model that returns boxes, labels and scores for each image."""
+
+    template = Path(__file__).with_name("templates")
+    generated_dataset = "shapes"
+    uses_readers = True
+    generated_size = (480, 640)
+    export_rows = "detections"
+    overfit_unit = "objects found"
+    overfit_advice = (
+        "boxes are x1, y1, x2, y2 in the input's pixels, labels start at 0, and the best have the highest scores"
+    )
+
+    def to_records(self, predictions: list[dict[str, Any]], threshold: float) -> list[list[Record]]:
+        """Returns all of each image's detections, whatever the threshold."""
+        return [sorted(self.target_to_records(found), key=lambda each: -each["score"]) for found in predictions]
+
+    def target_to_records(self, target: dict[str, Any]) -> list[Record]:
+        columns = {"label": [self.classes[label] for label in target["labels"].tolist()]}
+        if "scores" in target:
+            columns["score"] = target["scores"].tolist()
+        columns["box"] = target["boxes"].double().round(decimals=3).tolist()
+        if "masks" in target:
+            columns["mask"] = list(target["masks"])
+        if "keypoints" in target:
+            columns["keypoints"] = target["keypoints"].double().round(decimals=3).tolist()
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def export_outputs(self, model: nn.Module, images: Tensor) -> dict[str, Tensor]:
+        output = self.forward(model, ImageBatch(images, [(images.shape[2], images.shape[3])]))
+        found = output[0] if isinstance(output, list | tuple) and len(output) == 1 else None
+        if not isinstance(found, dict) or not all(isinstance(found.get(name), Tensor) for name in _FIRST_OUTPUTS):
+            raise UserError(
+                "In evaluation a detector returns for each image a dict of tensors: boxes, labels and scores."
+            )
+        return {name: found[name] for name in (*_FIRST_OUTPUTS, *found) if isinstance(found[name], Tensor)}
+
+    def find_score_filter(self, model: nn.Module) -> nn.Module | None:
+        from torchvision.models.detection import FCOS, RetinaNet
+        from torchvision.models.detection.roi_heads import RoIHeads
+
+        filters = [layer for layer in model.modules() if isinstance(layer, FCOS | RetinaNet | RoIHeads)]
+        return filters[0] if len(filters) == 1 else None
+
+    def pair_rows(self, expected: dict[str, Tensor], actual: dict[str, Tensor]) -> tuple[int, int]:
+        return pair_detections(expected, actual)
+
+    def check_predictions(self, predictions: list[dict[str, Any]], count: int) -> str:
+        scores = torch.cat([found["scores"].flatten() for found in predictions])
+        if len(scores) and not 0 <= scores.min() <= scores.max() <= 1:
+            raise UserError(f"Scores run from {scores.min():.3g} to {scores.max():.3g}. Give 0 to 1, by a sigmoid say.")
+        return f"{len(scores)} detections in {count} images"
+
+    def count_correct(self, predictions: list[dict[str, Any]], targets: list[dict[str, Any]]) -> tuple[int, int]:
+        """Counts the objects that are found, by only as many of an image's best detections as it has objects."""
+        from torchvision.ops import box_iou
+
+        right = 0
+        for found, target in zip(predictions, targets, strict=True):
+            best = found["scores"].argsort(descending=True)[: len(target["labels"])]
+            hits = box_iou(target["boxes"].float(), found["boxes"][best]) >= _IOU
+            right += int((hits & (target["labels"][:, None] == found["labels"][best])).any(1).sum())
+        return right, sum(len(target["labels"]) for target in targets)
+
+    def overfit_samples(self) -> list[tuple[Image.Image, Any]]:
+        """Returns two small generated images, with a few plain objects each."""
+        samples = []
+        for size, index in _OVERFIT_SCENES:
+            shapes = DATASETS.get("shapes")(size=size, keypoints=len(self.vocabulary.keypoints), task=self)
+            image, target = shapes[index]
+            samples.append((image, target | {"labels": target["labels"] % len(self.classes)}))
+        return samples
+
+    def speed_up_checks(self, model: nn.Module) -> None:
+        from torchvision.models.detection.roi_heads import RoIHeads
+
+        for layer in model.modules():
+            if isinstance(layer, RoIHeads):
+                layer.fg_bg_sampler.batch_size_per_image = min(layer.fg_bg_sampler.batch_size_per_image, _REGIONS)
+
+    def empty_targets(self, targets: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+        return [{key: values[:0] for key, values in target.items()} for target in targets[:count]] + targets[count:]

@@ -1,4 +1,4 @@
-"""The chart of a dataset's classes and box sizes."""
+"""Draws the chart of a dataset's classes and box sizes."""
 
 import warnings
 from pathlib import Path
@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from framework.annotations.index import Index
 from framework.io.files import PICTURE_MARK
+from framework.tasks.drawing import printable
 from framework.workbench.check_data.checks import DataReport
-from framework.workbench.drawing import printable
 
 _MOST_CLASSES, _MOST_BOXES = 40, 5000
 _SIZE_LIMITS = {"small": 32, "medium": 96}  # COCO's, as the side of a square

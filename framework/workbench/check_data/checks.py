@@ -1,10 +1,11 @@
-"""Everything that is in a dataset, and everything that is wrong with it."""
+"""Reads a dataset's annotations, and collects its counts, repairs and errors. It imports torch only for a task."""
 
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from framework.annotations.builder import Wanted
 from framework.annotations.content import image_hashes
@@ -22,49 +23,63 @@ from framework.config.node import Config
 from framework.data.images.pixel_range import settle_range, tones_of
 from framework.errors import UserError, some_of
 from framework.runtime.log import progress_bar
-from framework.tasks.build import task_of
+
+if TYPE_CHECKING:
+    from framework.tasks.task import Task
 
 _CHUNK = 256
 
 
 @dataclass
 class DataReport:
-    """`splits` are called train, val and test where they have those roles. `classes` starts with training's."""
+    """Holds what was found. Splits are called train, val and test where they have those roles.
+
+    Attributes:
+        splits: each split's index, where a reader has read it.
+        sizes: each split's numbers of images and of annotations.
+        classes: the training split's, and then the others'.
+        counts: each split's annotations by class.
+    """
 
     layout: Layout | None = None
     splits: dict[str, Index] = field(default_factory=dict)
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)
     counts: dict[str, Counter[str]] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
     tones: Tones = field(default_factory=Tones)
 
 
-def check_data(path: Path, cfg: Config, has_model: bool, decode: bool) -> DataReport:
-    """Without `has_model`, the task follows from the data, and faults of masks alone are no errors."""
+def check_data(path: Path, cfg: Config, task: "Task | None", decode: bool) -> DataReport:
+    """Checks a folder in a reader's layout. Without a `task`, faults that only concern masks are not errors."""
     report = DataReport()
-    findings, task = report.findings, task_of(cfg) if has_model else None
+    findings = report.findings
     with findings.collecting():
-        wanted_task = "classification" if task and not task.detects else "detection"
+        # Readers are registered as readers of boxes, or of an image's classes.
+        wanted_task = "classification" if task and "boxes" not in task.fields else "detection"
         report.layout = layout = recognise(path, wanted_task, cfg.DATASETS.FORMAT)
         if layout.has_objects and not (task or cfg.DATASETS.FORMAT):
             refuse_two_readings(layout)
         arguments = cfg.DATASETS.TRAIN[0].ARGS if cfg.DATASETS.TRAIN else {}
         wanted = Wanted(
             shapes=layout.has_objects,
-            masks=task.masks if task else layout.has_objects,
-            keypoints=bool(task and task.keypoints),
+            masks="masks" in task.fields if task else layout.has_objects,
+            keypoints=bool(task and "keypoints" in task.fields),
             crowd_as_instances=bool(arguments.get("crowd_as_instances")),
             images=Path(arguments["images"]) if arguments.get("images") else None,
         )
-        for name, split in _named(layout, findings).items():
-            if index := _read(layout, split, wanted, findings, masks_are_needed=has_model):
+        for name, split in _name_splits(layout, findings).items():
+            if index := _read(layout, split, wanted, findings, masks_are_needed=task is not None):
                 labels = Labels(index)
-                report.splits[name] = index
+                report.splits[name], report.sizes[name] = index, (len(index), len(index.category_ids))
                 report.counts[name] = Counter(labels.classes[label] for label in labels.labels.tolist())
                 report.classes = list(dict.fromkeys([*report.classes, *labels.classes]))
                 if not layout.has_objects and (tags := describe_tags(index)):
                     with findings.collecting():
-                        require_one_label(index) if task else findings.note(tags)
+                        if task is None:
+                            findings.note(tags)
+                        elif task.one_label_per_image:
+                            require_one_label(index)
         cfg = cfg.clone()
         if line := settle_range(cfg, list(report.splits.values())[:1]):
             findings.note(line)
@@ -76,13 +91,13 @@ def check_data(path: Path, cfg: Config, has_model: bool, decode: bool) -> DataRe
     return report
 
 
-def _named(layout: Layout, findings: Findings) -> dict[str, str]:
+def _name_splits(layout: Layout, findings: Findings) -> dict[str, str]:
     roles = {}
     for role in ("train", "val", "test"):
         with findings.collecting():
             if found := layout.choose(role, holds_out=False)[0] if role == "train" else layout.find(role):
                 roles[role] = found
-    repeated = ["trainval"] * ("train" in roles and "val" in roles)  # Pascal VOC's union of the two
+    repeated = ["trainval"] if "train" in roles and "val" in roles else []  # Pascal VOC's union of the two
     return roles | {name: name for name in layout.splits if name not in (*roles, *roles.values(), *repeated)}
 
 

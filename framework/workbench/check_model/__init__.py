@@ -1,1 +1,1 @@
-"""`check-model`: a model against its contract, before a long run."""
+"""`visionrig check-model`: tests a model against its contract, before a long run."""

@@ -1,4 +1,4 @@
-"""Running the checks in order, and saying how each went."""
+"""Runs the checks in order, and logs how each went."""
 
 import textwrap
 import traceback
@@ -15,6 +15,7 @@ from framework.errors import UserError
 from framework.runtime.log import logger
 from framework.runtime.seeding import reseed
 from framework.solver.cudnn import configure_kernels
+from framework.structures import find_leaves
 from framework.workbench.check_model import contract
 from framework.workbench.check_model.overfit import check_overfitting
 from framework.workbench.check_model.subject import Subject
@@ -24,19 +25,27 @@ _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 @dataclass(frozen=True)
 class _Check:
-    """`needs` have to have passed. `advice` goes with an exception of the model's own."""
+    """Describes one check.
+
+    Attributes:
+        run: returns what it saw, or raises a UserError that says what to fix.
+        advice: shown if the model itself raises.
+        needs: the checks that have to have passed.
+        task_method: the check is left out for a task that lacks this method.
+    """
 
     name: str
     run: Callable[[Subject], str]
     advice: str
     needs: tuple[str, ...] = ()
+    task_method: str = ""
 
 
-def _size(subject: Subject) -> str:
-    weights, images = list(subject.model.parameters()), subject.one_image
+def _measure_size(subject: Subject) -> str:
+    weights, tensors = list(subject.model.parameters()), find_leaves(torch.Tensor, subject.one_image.images)
     with FlopCounterMode(display=False) as counter:
-        subject.predictions(images)
-    height, width = getattr(images, "tensors", images).shape[-2:]
+        subject.predict(subject.one_image)
+    height, width = tensors[0].shape[-2:]
     total, trained = (sum(weight.numel() for weight in each) for each in (weights, filter(_is_trained, weights)))
     flops = counter.get_total_flops() / 1e9
     return f"{total:,} parameters, {trained:,} trained; {flops:,.3g} GFLOPs to predict an image of {width}×{height}"
@@ -50,9 +59,15 @@ _BOTH = ("Losses", "Predictions")
 _CHECKS = (
     _Check("Losses", contract.check_losses, "In training, forward(images, targets) returns a dict of losses."),
     _Check("Predictions", contract.check_predictions, "In evaluation, forward(images) is given no targets."),
-    _Check("Size", _size, "It has to take one image, at the size of evaluation.", ("Predictions",)),
+    _Check("Size", _measure_size, "It has to take one image, at the size of evaluation.", ("Predictions",)),
     _Check("Gradients", contract.check_gradients, "Change no tensor in place that backward needs.", ("Losses",)),
-    _Check("No objects", contract.check_no_objects, "An image's `boxes` may have the shape (0, 4).", ("Losses",)),
+    _Check(
+        "No objects",
+        contract.check_no_objects,
+        "An image's `boxes` may have the shape (0, 4).",
+        ("Losses",),
+        "empty_targets",
+    ),
     _Check("Overfitting", check_overfitting, "Keep no tensor with a graph from one step to the next.", _BOTH),
     _Check("Saving", contract.check_saving, "A state dict holds tensors, numbers and text.", ("Predictions",)),
 )
@@ -68,21 +83,23 @@ def check_model(cfg: Config) -> list[str]:
     with configure_kernels(exact, set_current_device(cfg)):
         subject = Subject(cfg)
         for check in _CHECKS:
-            if check.name == "No objects" and not subject.task.detects:
+            if check.task_method and not subject.task.implements(check.task_method):
                 continue
             reseed(cfg.SEED, "check", check.name, device=subject.device)
             if lacking := [name for name in check.needs if name not in passed]:
                 verdict, text = "skip", f"It needs {' and '.join(lacking)} to pass."
             else:
-                verdict, text = _outcome(check, subject)
-            passed |= {check.name} if verdict == "ok" else set()
-            failed += [check.name] * (verdict == "FAIL")
+                verdict, text = _run_check(check, subject)
+            if verdict == "ok":
+                passed.add(check.name)
+            elif verdict == "FAIL":
+                failed.append(check.name)
             head = f"{verdict:<5}{check.name:<13}"
             logger.info(head + textwrap.indent(text, " " * len(head)).lstrip())
     return failed
 
 
-def _outcome(check: _Check, subject: Subject) -> tuple[str, str]:
+def _run_check(check: _Check, subject: Subject) -> tuple[str, str]:
     try:
         return "ok", check.run(subject)
     except UserError as error:

@@ -1,136 +1,147 @@
-"""The model under test, and the batches that it is tested on."""
+"""Builds the model under test, and the batches that it is tested on."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
-from torchvision.models.detection.roi_heads import RoIHeads
 
 from framework.config.node import Config
-from framework.data.build import evaluation_sample_maker, training_pixel_format, training_sample_maker
+from framework.data.build import make_test_mapper, make_training_mapper, training_pixel_format
 from framework.data.datasets.build import build_training_set
 from framework.data.datasets.joined import Dataset, Part
 from framework.data.datasets.location import is_nowhere
-from framework.data.datasets.shapes import Shapes
-from framework.data.inverse_transform import Frame
 from framework.data.loader.batch_maker import BatchMaker
-from framework.data.mapper import SampleMaker
+from framework.data.mapper import Mapper
 from framework.data.sampler import BatchPlan
 from framework.distributed.device import choose_device
 from framework.engine.train_step import build_step
 from framework.engine.updater import check_losses
 from framework.errors import UserError
-from framework.evaluation.predicting import classify, find_objects
+from framework.evaluation.predict import predict_batch
 from framework.modeling.build import build_starting_model
 from framework.registry import DATASETS
 from framework.registry.component import Component
 from framework.runtime.log import logger
-from framework.runtime.seeding import reseed
 from framework.solver.build import make_precision
 from framework.solver.precision import Precision
 from framework.structures import Batch, map_tensors
-from framework.tasks.build import task_of
-from framework.tasks.collate import Sample, collate_classification, collate_detection
-from framework.tasks.vocabulary import Vocabulary
+from framework.tasks.build import build_task
 
-_IMAGES, _MOST_OF_A_CLASS, _MOST_LOOKED_AT = 8, 4, 400  # in a classifier's batch
-_SCENES = (((128, 160), 2), ((144, 120), 1))  # a detector's: the size and the index of two generated images
-_SMALL_SIDE = 128
-_REGIONS = 32  # that an R-CNN trains on in each image. With its usual 512, its heads take nearly all the time
-_PHOTO = (480, 640)
+_IMAGES, _MOST_OF_A_TARGET, _MOST_LOOKED_AT = 8, 4, 400  # in choosing the batch to overfit
+_SMALL_SIDE = 128  # the most that a task's own samples are resized to
 
 
 class Subject:
-    """Attributes:
-    own_batch: two images of the config's data, after its augmentation.
-    batch: what is learnt by heart. A detector's is small and generated, with a few plain objects.
-    one_image: at the size of evaluation.
+    """Holds the model that `check-model` tests, and its batches on the device.
+
+    Attributes:
+        augmented_batch: two images of the config's data, after its augmentation.
+        batch: the batch to overfit, with the targets of training.
+        test_batch: the same samples, with the targets of evaluation.
+        one_image: a batch of one at the size of evaluation. It is the last of `test_batch` if that is from the data.
+        has_own_samples: whether those two batches are the task's `overfit_samples`, and not from the data.
     """
 
     def __init__(self, cfg: Config) -> None:
-        self.task, self.device = task_of(cfg), choose_device(cfg)
-        self.cfg = cfg = _with_some_data(cfg)
+        self.device = choose_device(cfg)
+        self.cfg = cfg = _substitute_missing_data(cfg)
         self.precision, self._fp32 = make_precision(cfg, self.device), Precision("fp32", self.device)
         dataset = build_training_set(cfg)
-        self.vocabulary, augmented = dataset.vocabulary, training_sample_maker(cfg, dataset)
+        self.task, self.vocabulary = dataset.task, dataset.vocabulary
+        augmenting, testing = make_training_mapper(cfg, dataset), make_test_mapper(cfg, self.task)
+        self._pixels = training_pixel_format(cfg, self.task)
         order = np.random.RandomState(0).permutation(len(dataset))[:_MOST_LOOKED_AT].tolist()
-        self.own_batch = self._collated(list(self._samples(dataset, augmented, (order * 2)[:2])), augments=True)
-        plain = evaluation_sample_maker(cfg) if cfg.INPUT.TEST_TRANSFORMS else augmented
-        if self.task.detects:
-            small = cfg.thawed()
-            small.INPUT.MIN_SIZE_TEST = min(_SMALL_SIDE, cfg.INPUT.MIN_SIZE_TEST)
-            self.batch = self._collated([self._scene(evaluation_sample_maker(small), *each) for each in _SCENES])
-            self.one_image = self._collated([self._scene(plain, _PHOTO, 0)]).images
+        self.augmented_batch = self._make_batch(dataset, augmenting, (order * 2)[:2], augments=True)
+        samples = self.task.overfit_samples()
+        self.has_own_samples = bool(samples)
+        if samples:
+            self._use_samples(samples, testing)
         else:
-            self.batch = self._collated(_of_several_classes(self._samples(dataset, plain, order)), plain is augmented)
-            self.one_image = self.batch.images[:1]
+            self._use_data(dataset, order, augmenting, testing)
         self.model = build_starting_model(cfg, self.vocabulary)
-        for stage in self.model.modules():
-            if isinstance(stage, RoIHeads):
-                stage.fg_bg_sampler.batch_size_per_image = min(stage.fg_bg_sampler.batch_size_per_image, _REGIONS)
+        self.task.speed_up_checks(self.model)
         self._step = build_step(cfg, self.vocabulary.classes, self.device)
 
-    def losses(self, batch: Batch, autocast: bool = False) -> dict[str, Tensor]:
-        """By the config's step function. It gets a copy, which it may change."""
+    def compute_losses(self, batch: Batch, autocast: bool = False) -> dict[str, Tensor]:
+        """Calls the config's step function on a copy of the batch, which it may change."""
         self.model.train()
         images, targets = map_tensors(torch.clone, tuple(batch))
         with (self.precision if autocast else self._fp32).autocast():
             return check_losses(self._step(self.model, Batch(images, targets, batch.size)))
 
     @torch.no_grad()
-    def predictions(self, images: Any, model: nn.Module | None = None, autocast: bool = False) -> Any:
-        """On the CPU, and for a detector checked as evaluation checks them."""
-        model, images = self.model if model is None else model, map_tensors(torch.clone, images)
+    def predict(self, batch: Batch, model: nn.Module | None = None, autocast: bool = False) -> tuple[Any, Any]:
+        """Returns the (predictions, targets) that evaluators would get."""
+        model, precision = self.model if model is None else model, self.precision if autocast else self._fp32
         model.eval()
-        precision = self.precision if autocast else self._fp32
-        if not self.task.detects:
-            return classify(model, images, None, precision)[0]
-        frames = [Frame(size, (1.0, 1.0), (0.0, 0.0)) for size in images.sizes]
-        return find_objects(model, images, frames, precision, len(self.vocabulary.classes))
+        return predict_batch(self.task, model, map_tensors(torch.clone, batch.images), batch.targets, precision)
 
-    def _samples(self, dataset: Dataset, maker: SampleMaker, indices: Sequence[int]) -> Iterator[Sample]:
-        make = maker.for_detector if self.task.detects else maker.for_classifier
-        one = BatchMaker(dataset, make, lambda samples, name, classes: samples[0], substitutes=True)
-        return (one(BatchPlan([index], (self.cfg.SEED, "check"), place, 1)) for place, index in enumerate(indices))
+    def _use_samples(self, samples: list[tuple[Image.Image, Any]], testing: Mapper) -> None:
+        small = self.cfg.thawed()
+        small.INPUT.MIN_SIZE_TEST = min(_SMALL_SIDE, small.INPUT.MIN_SIZE_TEST)
+        dataset, mapper = Dataset([Part("overfit_samples", samples)], self.task), make_test_mapper(small, self.task)
+        self.batch = self._make_batch(dataset, replace(mapper, mode="train"), range(len(samples)))
+        self.test_batch = self._make_batch(dataset, mapper, range(len(samples)))
+        image = samples[0][0].resize(self.task.generated_size[::-1]) if self.task.generated_size else samples[0][0]
+        self.one_image = self._to_device(*self.task.collate([testing.map_image(image)], False), 1)
 
-    def _scene(self, maker: SampleMaker, size: tuple[int, int], index: int) -> Sample:
-        shapes = Shapes("train", size, len(self.vocabulary.keypoints), True, self.task.masks, self.task.keypoints)
-        reseed("scene", index)
-        image, target = maker.for_detector(Dataset([Part("shapes", shapes)], Vocabulary()), index)
-        return image, target | {"labels": target["labels"] % len(self.vocabulary.classes)}
+    def _use_data(self, dataset: Dataset, order: list[int], augmenting: Mapper, testing: Mapper) -> None:
+        # Without test transforms, the training ones may be all that gives the images one size, or makes their views.
+        has_views = type(self.augmented_batch.images) is tuple
+        augments = has_views or not testing.transforms
+        training = augmenting if augments else replace(testing, mode="train")
+        indices = self._choose_varied_samples(dataset, training, order)
+        self.batch = self._make_batch(dataset, training, indices, augments)
+        if testing.transforms or has_views or self.task.has_spatial_targets:
+            self.test_batch = self._make_batch(dataset, testing, indices)
+        else:
+            self.test_batch = self.batch
+        self.one_image = Batch(*self.task.split(*self.test_batch, slice(len(indices) - 1, None)), 1)
 
-    def _collated(self, samples: list[Sample], augments: bool = False) -> Batch:
-        collate = collate_detection if self.task.detects else collate_classification
-        batch = collate(samples, lambda place: f"image {place + 1}", len(self.vocabulary.classes))
-        pixels = training_pixel_format(self.cfg)
-        draws = pixels.draws(BatchPlan([0] * len(samples), (self.cfg.SEED, "check"), 0, len(samples))) * augments
-        images, targets, draws = map_tensors(lambda tensor: tensor.to(self.device), (*batch, draws))
-        return Batch(pixels.apply(images, draws), targets, len(samples))
+    def _choose_varied_samples(self, dataset: Dataset, mapper: Mapper, order: list[int]) -> list[int]:
+        """Returns indices of which only a few share a target, so that no constant prediction is mostly right."""
+        if not self.task.implements("count_correct"):
+            return order[:_IMAGES]
+        chosen, counts = [], Counter[str]()
+        for index, target in zip(order, self._load_targets(dataset, mapper, order), strict=True):
+            counts[key := str(map_tensors(Tensor.tolist, target))] += 1
+            if counts[key] <= _MOST_OF_A_TARGET:
+                chosen.append(index)
+            if len(chosen) == _IMAGES:
+                break
+        if len(counts) < 2:
+            raise UserError(f"All {counts.total()} training images that were looked at have the target {key[:80]}.")
+        return chosen
+
+    def _load_targets(self, dataset: Dataset, mapper: Mapper, indices: list[int]) -> Iterator[Any]:
+        make = BatchMaker(dataset, mapper, training=True)
+        return (make(BatchPlan([index], (self.cfg.SEED, "check"), 0, 1)).targets for index in indices)
+
+    def _make_batch(self, dataset: Dataset, mapper: Mapper, indices: Sequence[int], augments: bool = False) -> Batch:
+        plan = BatchPlan(list(indices), (self.cfg.SEED, "check"), 0, len(indices))
+        images, targets = BatchMaker(dataset, mapper, training=mapper.mode == "train")(plan)
+        return self._to_device(images, targets, len(indices), self._pixels.draws(plan) if augments else ())
+
+    def _to_device(self, images: Any, targets: Any, size: int, draws: Sequence[Tensor] = ()) -> Batch:
+        images, targets, draws = map_tensors(lambda tensor: tensor.to(self.device), (images, targets, draws))
+        return Batch(self._pixels.apply(images, draws), targets, size)
 
 
-def _with_some_data(cfg: Config) -> Config:
-    cfg = cfg.thawed()
+def _substitute_missing_data(cfg: Config) -> Config:
+    """Returns the config for one process, with the task's generated dataset if its own is not on this machine."""
+    cfg, task = cfg.thawed(), build_task(cfg)
     cfg.DISTRIBUTED.STRATEGY = "ddp"
-    if all(is_nowhere(cfg, Component(DATASETS, choice)) for choice in cfg.DATASETS.TRAIN):
-        logger.info("The config's data is not at hand, so generated shapes stand in for it. --data names its folder.")
-        size = _PHOTO if task_of(cfg).detects else (cfg.INPUT.SIZE[0], cfg.INPUT.SIZE[-1])
-        cfg.DATASETS.TRAIN = [{"NAME": "shapes", "ARGS": {"size": list(size)}}]
+    name = task.generated_dataset
+    if name and all(is_nowhere(cfg, Component(DATASETS, choice)) for choice in cfg.DATASETS.TRAIN):
+        logger.info(f"The config's data is not at hand, so generated {name} stand in for it. --data names its folder.")
+        size = task.generated_size or (cfg.INPUT.SIZE[0], cfg.INPUT.SIZE[-1])
+        cfg.DATASETS.TRAIN = [{"NAME": name, "ARGS": {"size": list(size)}}]
         cfg.INPUT.KEYPOINT_FLIP_PAIRS = []
-        cfg.MODEL.NUM_CLASSES *= len(Shapes.classes) <= cfg.MODEL.NUM_CLASSES
+        if len(getattr(DATASETS.get(name), "classes", ())) > cfg.MODEL.NUM_CLASSES:
+            cfg.MODEL.NUM_CLASSES = 0
     return cfg
-
-
-def _of_several_classes(samples: Iterator[Sample]) -> list[Sample]:
-    """So that no constant answer is mostly right."""
-    chosen, counts = [], Counter[Any]()
-    for image, label in samples:
-        counts[key := str(np.asarray(label))] += 1
-        chosen += [(image, label)] * (counts[key] <= _MOST_OF_A_CLASS)
-        if len(chosen) == _IMAGES:
-            break
-    if len(counts) < 2:
-        raise UserError(f"All {counts.total()} training images that were looked at have the label {key}.")
-    return chosen

@@ -19,7 +19,7 @@ _ABOVE_ANY_SCORE = 2.0
 
 @dataclass(frozen=True)
 class Case:
-    """`threshold` is None for a network that has none."""
+    """Holds one input and PyTorch's outputs for it. `threshold` is None for a network that has none."""
 
     images: Tensor
     threshold: float | None
@@ -34,8 +34,8 @@ class Case:
         return f"{count} of {self.size[1]}x{self.size[0]} pixels"
 
 
-def scene(size: Size) -> Image.Image:
-    """Coloured shapes under noise. Noise alone looks alike all over, so that a detector's scores would tie."""
+def draw_test_image(size: Size) -> Image.Image:
+    """Returns coloured shapes under noise. On noise alone, which looks alike all over, scores would tie."""
     random, image = np.random.default_rng(0), Image.new("RGB", size[::-1], "grey")
     draw = ImageDraw.Draw(image)
     for number in range(60):
@@ -45,40 +45,40 @@ def scene(size: Size) -> Image.Image:
     return Image.fromarray((np.asarray(image) * 0.9 + random.uniform(0, 25, (*size, 3))).astype(np.uint8))
 
 
-def example(network: Network, image: Tensor) -> Case:
-    """For the trace. `image` is (C, H, W), as the test transforms give it. No check has these pixels."""
+def make_trace_case(network: Network, image: Tensor) -> Case:
+    """Returns the input to trace with, which no check uses. `image` is (C, H, W), after the test transforms."""
     mirrored = image.flip(2)
-    if network.detects:
-        return _with_about(10, network, mirrored[None])
+    if not network.is_batched:
+        return _case_with_rows(10, network, mirrored[None])
     # Two, because a batch of one is easily taken for a size to squeeze or to broadcast.
     return _case(network, torch.stack([mirrored, mirrored.flip(1)]), None)
 
 
-def checks(network: Network, image: Tensor) -> Iterator[Case]:
-    """Other pixels, sizes, batch sizes and numbers of detections than the example's."""
+def make_check_cases(network: Network, image: Tensor) -> Iterator[Case]:
+    """Yields inputs with other pixels, sizes, batch sizes and numbers of rows than the traced one."""
     yield _case(network, image[None], network.threshold)
     turned = image.flip(1)
-    if not network.detects:
+    if network.is_batched:
         darkest = image.min()
         yield _case(
             network, torch.stack([turned, torch.lerp(image, darkest, 0.7), image.max() + darkest - image]), None
         )
     elif network.threshold is not None:
-        yield _with_about(30, network, turned[None])
+        yield _case_with_rows(30, network, turned[None])
         yield _case(network, turned[None], _ABOVE_ANY_SCORE)
     else:
         yield _case(network, turned[None], None)
         blank = _case(network, torch.zeros_like(image)[None], None)
-        if not len(blank.expected["boxes"]):  # or else its scores tie
+        if not len(next(iter(blank.expected.values()))):  # or else its scores tie
             yield blank
     for size, count in zip(_other_sizes(*image.shape[1:]), (60, 20, 4), strict=True):
         resized = functional.interpolate(turned[None], size, mode="bilinear")
         with suppress(Exception):  # a size that the model itself does not take
-            yield _with_about(count, network, resized)
+            yield _case_with_rows(count, network, resized)
 
 
 def _other_sizes(height: int, width: int) -> list[Size]:
-    """A larger one of the other orientation and a smaller one, both odd, and one in multiples of 32."""
+    """Returns a larger size of the other orientation and a smaller one, both odd, and one in multiples of 32."""
     return [
         ((width + 40) | 1, (height + 4) | 1),
         ((height * 2 // 3) | 1, (width * 3 // 5) | 1),
@@ -91,8 +91,8 @@ def _case(network: Network, images: Tensor, threshold: float | None) -> Case:
     return Case(images, threshold, network(images, threshold))
 
 
-def _with_about(count: int, network: Network, images: Tensor) -> Case:
-    """With a threshold that up to `count` detections pass, however unsure the model is. It lies in a wide gap."""
+def _case_with_rows(count: int, network: Network, images: Tensor) -> Case:
+    """Returns a case whose threshold up to `count` rows pass. It lies in a wide gap between two scores."""
     if network.threshold is None:
         return _case(network, images, None)
     everything = _case(network, images, 0.0)

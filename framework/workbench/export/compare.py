@@ -1,4 +1,4 @@
-"""Comparing what onnxruntime computes with what PyTorch does."""
+"""Compares onnxruntime's outputs with PyTorch's."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -12,19 +12,17 @@ from framework.workbench.export.cases import Case
 from framework.workbench.export.network import Network, Outputs
 from framework.workbench.export.tracing import INPUT, THRESHOLD
 
-_LOGITS = 1e-4  # of the largest logit, where that is above 1
-_TOLERANCES = {"labels": 0.0, "scores": 1e-3, "boxes": 0.1, "keypoints": 0.1}
-_OTHER_TOLERANCE = 1e-2
-_STRAY_SHARE = 0.02  # of the detections, or of the values of a mask
+_TOLERANCE = 1e-4  # times the largest value, where that is above 1
+_UNPAIRED_FRACTION = 0.02
 _ROUNDING, _TRIALS = 2e-6, 6
 
 
 class Mismatch(Exception):
-    """The graph is not the model."""
+    """Raised when the exported graph computes something else than the model."""
 
 
 class Session:
-    """An ONNX model under onnxruntime."""
+    """Runs an ONNX model under onnxruntime."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         options = onnxruntime.SessionOptions()
@@ -43,69 +41,46 @@ class Session:
         return {name: torch.from_numpy(value) for name, value in zip(case.expected, values, strict=True)}
 
 
-def compare_logits(case: Case, got: Outputs) -> float:
-    """Returns the largest difference."""
-    ours, theirs = case.expected["logits"], got["logits"]
-    if ours.shape != theirs.shape:
-        raise Mismatch(
-            f"for {case}, onnxruntime's logits have the shape {tuple(theirs.shape)}, not {tuple(ours.shape)}."
-        )
-    difference = float((ours - theirs).abs().max())
-    if not difference <= _LOGITS * max(1.0, float(ours.abs().max())):
-        raise Mismatch(f"for {case}, onnxruntime's logits differ from PyTorch's by {difference:.2g}.")
-    return difference
+def compare_values(case: Case, actual: Outputs) -> float:
+    """Compares the outputs element by element, and returns the largest difference."""
+    largest = 0.0
+    for name, expected in case.expected.items():
+        subject = f"for {case}, onnxruntime's {name if name.endswith('s') else f'values of {name}'}"
+        if expected.shape != actual[name].shape:
+            raise Mismatch(f"{subject} have the shape {tuple(actual[name].shape)}, not {tuple(expected.shape)}.")
+        if expected.numel():
+            difference = float((expected.double() - actual[name].double()).abs().max())
+            if not difference <= _TOLERANCE * max(1.0, float(expected.double().abs().max())):
+                raise Mismatch(f"{subject} differ from PyTorch's by {difference:.2g}.")
+            largest = max(largest, difference)
+    return largest
 
 
-def compare_detections(network: Network, case: Case, got: Outputs) -> int:
-    """Returns how many are the same.
+def compare_rows(network: Network, case: Case, actual: Outputs) -> int:
+    """Compares outputs whose rows may come in any order, and returns how many rows are the same.
 
-    Where scores nearly tie, rounding decides which detections are kept. So onnxruntime may differ from PyTorch about
-    as much as PyTorch differs from itself when it rounds otherwise.
+    Where scores nearly tie, rounding decides which rows are kept. So onnxruntime may differ from PyTorch about as much
+    as PyTorch differs from itself when it rounds differently.
     """
-    same, strays = _paired(case.expected, got)
-    allowed = _STRAY_SHARE * (2 * same + strays)
-    trials = (_paired(case.expected, _rounded_otherwise(network, case, seed))[1] for seed in range(_TRIALS))
-    if strays > allowed and not any(strays <= allowed + 2 * own for own in trials):
+    pair_rows = network.task.pair_rows
+    same, unpaired = pair_rows(case.expected, actual)
+    allowed = _UNPAIRED_FRACTION * (2 * same + unpaired)
+    trials = (pair_rows(case.expected, _run_with_rounding_noise(network, case, seed))[1] for seed in range(_TRIALS))
+    if unpaired > allowed and not any(unpaired <= allowed + 2 * own for own in trials):
+        first = next(iter(actual))
         raise Mismatch(
-            f"on {case}, PyTorch has {len(case.expected['boxes'])} detections and onnxruntime {len(got['boxes'])}, "
-            f"of which {same} are the same."
+            f"on {case}, PyTorch has {len(case.expected[first])} {network.task.export_rows} and onnxruntime "
+            f"{len(actual[first])}, of which {same} are the same."
         )
     return same
 
 
-def _paired(ours: Outputs, theirs: Outputs) -> tuple[int, int]:
-    """The pairs of detections that agree in every output, and the detections that are left over."""
-    counts = [len(each["boxes"]) for each in (ours, theirs)]
-    if any(len(theirs[name]) != counts[1] for name in theirs if ours[name].shape[:1] == (counts[0],)):
-        return 0, sum(counts) + 1
-    if not all(counts) or ours["boxes"].shape[1:] != theirs["boxes"].shape[1:]:
-        return 0, sum(counts)
-    near = (ours["boxes"][:, None] - theirs["boxes"]).abs().amax(2) <= _TOLERANCES["boxes"]
-    names = [name for name in ours if ours[name].shape[:1] == (counts[0],)]
-    rows, columns = set(), set()
-    for row, column in near.nonzero().tolist():
-        is_free = row not in rows and column not in columns
-        if is_free and all(_agree(name, ours[name][row], theirs[name][column]) for name in names):
-            rows.add(row)
-            columns.add(column)
-    return len(rows), sum(counts) - 2 * len(rows)
-
-
-def _agree(name: str, ours: Tensor, theirs: Tensor) -> bool:
-    if ours.shape != theirs.shape:
-        return False
-    close = (ours.float() - theirs.float()).abs() <= _TOLERANCES.get(name, _OTHER_TOLERANCE)
-    if name == "masks":  # a few pixels on the edge of one that has been cut at a threshold
-        return int((~close).sum()) <= _STRAY_SHARE * int(ours.count_nonzero())
-    return bool(close.all())
-
-
 @torch.no_grad()
-def _rounded_otherwise(network: Network, case: Case, seed: int) -> Outputs:
-    """PyTorch's result with a change in the last bits of what each layer with weights gives."""
+def _run_with_rounding_noise(network: Network, case: Case, seed: int) -> Outputs:
+    """Returns PyTorch's outputs after changing the last bits of the output of each layer that has weights."""
     generator = torch.Generator().manual_seed(seed)
 
-    def disturbed(layer: nn.Module, inputs: object, output: Any) -> Any:
+    def add_noise(layer: nn.Module, inputs: object, output: Any) -> Any:
         if not isinstance(output, Tensor) or not output.is_floating_point():
             return output
         return output * (1 + _ROUNDING * torch.randn(output.shape, generator=generator))
@@ -113,5 +88,5 @@ def _rounded_otherwise(network: Network, case: Case, seed: int) -> Outputs:
     with ExitStack() as hooks:
         for layer in network.modules():
             if list(layer.parameters(recurse=False)):
-                hooks.enter_context(layer.register_forward_hook(disturbed))
+                hooks.enter_context(layer.register_forward_hook(add_noise))
         return network(case.images, case.threshold)

@@ -1,4 +1,4 @@
-"""What an ONNX file says of itself, so that it can be used without Visionrig."""
+"""The metadata in an ONNX file, which lets it be used without Visionrig."""
 
 import json
 from inspect import Parameter
@@ -18,17 +18,17 @@ from framework.workbench.trained import Trained
 FORMAT = 1
 
 
-def metadata(trained: Trained, network: Network) -> dict[str, str]:
-    """Every value is JSON."""
+def make_metadata(trained: Trained, network: Network) -> dict[str, str]:
+    """Returns the keys that docs/export.md lists, each with its value as JSON."""
     cfg = trained.cfg
     values = {
         "format": FORMAT,
         "visionrig": __version__,
-        "task": "detection" if network.detects else "classification",
+        "task": trained.task.name,
         "model": cfg.MODEL.NAME,
-        "classes": trained.vocabulary.classes,
-        "keypoints": trained.vocabulary.keypoints,
-        "test_transforms": [_described(cfg, choice) for choice in cfg.INPUT.TEST_TRANSFORMS],
+        "classes": trained.task.vocabulary.classes,
+        "keypoints": trained.task.vocabulary.keypoints,
+        "test_transforms": [_describe_transform(cfg, choice) for choice in cfg.INPUT.TEST_TRANSFORMS],
         "pixel_range": list(tones_of(cfg).deep_range or (0, 65535)),
         "background": GREY if tones_of(cfg).on_grey else None,
         "normalises": network.normalises,
@@ -37,8 +37,8 @@ def metadata(trained: Trained, network: Network) -> dict[str, str]:
     return {key: json.dumps(value) for key, value in values.items()}
 
 
-def _described(cfg: Config, choice: Config) -> dict[str, Any]:
-    """With every argument that it ran with: its defaults, the sizes from INPUT, and its ARGS."""
+def _describe_transform(cfg: Config, choice: Config) -> dict[str, Any]:
+    """Returns a transform's name and all its arguments: its defaults, the sizes from INPUT, and its ARGS."""
     component = Component(TRANSFORMS, choice)
     defaults = {
         name: parameter.default

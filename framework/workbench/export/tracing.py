@@ -1,13 +1,13 @@
-"""From a Network to an ONNX graph.
+"""Traces a Network into an ONNX graph.
 
-It is traced by TorchScript's exporter: the one built on torch.export fails on torchvision's detectors.
+This uses TorchScript's exporter, because the one built on torch.export fails on torchvision's detectors.
 """
 
 import io
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,22 +24,26 @@ INPUT, THRESHOLD = "images", "score_threshold"
 _OPSET = 17
 
 
-def traced(network: Network, example: Case, any_size: bool) -> onnx.ModelProto:
-    """Where the network has a threshold, that is a second input, so that the check can move it."""
+def trace(network: Network, example: Case, cases: Sequence[Case]) -> onnx.ModelProto:
+    """Returns the graph, whose height and width are free if the `cases` that will check it have several sizes.
+
+    Where the network has a threshold, that is a second input, so that the check can move it.
+    """
+    any_size = len({case.size for case in cases}) > 1
     inputs = {INPUT: example.images}
     if example.threshold is not None:
         inputs[THRESHOLD] = torch.tensor(example.threshold)
-    free = ({} if network.detects else {0: "batch"}) | ({2: "height", 3: "width"} if any_size else {})
-    rows = {0: "detections" if network.detects else "batch"}
+    free = ({0: "batch"} if network.is_batched else {}) | ({2: "height", 3: "width"} if any_size else {})
+    rows = {0: network.task.export_rows}
     file = io.BytesIO()
     with ExitStack() as stack:
         # The tracer warns of every number that might be fixed. The check shows whether one is.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(_without_output())
+        stack.enter_context(_silence_stdout())
         stack.enter_context(torch.no_grad())
         for layer in network.modules():
             if type(layer) is nn.AdaptiveAvgPool2d and layer.output_size not in (1, (1, 1)):
-                stack.enter_context(layer.register_forward_hook(_pooled_by_products, prepend=True))
+                stack.enter_context(layer.register_forward_hook(_pool_by_matmul, prepend=True))
         torch.onnx.export(
             network,
             tuple(inputs.values()),
@@ -51,19 +55,19 @@ def traced(network: Network, example: Case, any_size: bool) -> onnx.ModelProto:
             dynamo=False,
         )
     model = onnx.load_from_string(file.getvalue())
-    _state_shapes(model, example)
+    _declare_fixed_sizes(model, [example, *cases])
     return model
 
 
 def fix_threshold(model: onnx.ModelProto, threshold: float) -> None:
-    """Turns that input into a constant."""
+    """Turns the threshold from an input into a constant."""
     model.graph.input.remove(next(each for each in model.graph.input if each.name == THRESHOLD))
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(threshold, dtype=np.float32), THRESHOLD))
 
 
 @contextmanager
-def _without_output() -> Iterator[None]:
-    """When it fails, the exporter prints the whole graph from C++, and `verbose` does not stop that."""
+def _silence_stdout() -> Iterator[None]:
+    """Hides the graph that a failing exporter prints from C++, whatever its `verbose`."""
     sys.stdout.flush()
     kept = os.dup(1)
     try:
@@ -75,17 +79,20 @@ def _without_output() -> Iterator[None]:
         os.close(kept)
 
 
-def _state_shapes(model: onnx.ModelProto, example: Case) -> None:
-    """The exporter loses track of sizes that never change, such as a box's 4."""
+def _declare_fixed_sizes(model: onnx.ModelProto, cases: Sequence[Case]) -> None:
+    """Writes the output sizes that are the same in all cases, such as a box's 4, which the exporter loses track of."""
     for output in model.graph.output:
-        if output.name in ("logits", "boxes", "box_masks", "keypoints", "keypoints_scores"):
-            sizes = example.expected[output.name].shape
-            for dimension, size in zip(output.type.tensor_type.shape.dim[1:], sizes[1:], strict=False):
-                dimension.dim_value = size
+        shapes = [case.expected[output.name].shape[1:] for case in cases]
+        for dimension, *sizes in zip(output.type.tensor_type.shape.dim[1:], *shapes, strict=False):
+            if len(set(sizes)) == 1:
+                dimension.dim_value = sizes[0]
 
 
-def _pooled_by_products(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    """ONNX has no adaptive pooling, and the exporter's stand-in needs a fixed size that the output's divides."""
+def _pool_by_matmul(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    """Computes adaptive average pooling as two matrix products, which work at any input size.
+
+    ONNX has no such operator, and the exporter's own needs a fixed input size that is a multiple of the output's.
+    """
 
     def means(axis: int) -> Tensor:
         wanted = layer.output_size if isinstance(layer.output_size, int) else layer.output_size[axis]

@@ -1,4 +1,4 @@
-"""Predictions for images, from a weight file."""
+"""The `Predictor`, which runs a trained model on images."""
 
 import itertools
 import os
@@ -14,35 +14,31 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from framework.annotations.image_files import read_image
-from framework.annotations.masks import decode
-from framework.data.build import evaluation_sample_maker, pixel_format
+from framework.annotations.masks import decode, encode
+from framework.data.build import make_test_mapper, pixel_format
 from framework.data.sampler import batches_of_alike
 from framework.distributed.device import choose_device, on_device
 from framework.errors import UserError, is_out_of_memory
-from framework.evaluation.predicting import classify, find_objects
+from framework.evaluation.predict import predict_batch
 from framework.solver.build import make_precision
-from framework.structures import ImageBatch
-from framework.tasks.build import task_of
-from framework.tasks.collate import Sample, padded_batch
-from framework.tasks.detection.postprocess import Detections
+from framework.structures import map_tensors
+from framework.tasks.collate import Sample
+from framework.tasks.commands import Record
 from framework.workbench.trained import PathName, load_trained
 
-Prediction = dict[str, Any]
-
-_TOP_CLASSES = 5
-_BATCHES_AHEAD = 4  # among which images of one size are looked for
+_BATCHES_AHEAD = 4  # images of one size are looked for among this many batches
 _MOST_THREADS = 8
 
 
 class Mask(dict[str, Any]):
-    """COCO's RLE, with `size` and `counts`. `numpy.asarray` gives its (H, W) pixels."""
+    """A mask as COCO's RLE, with `size` and `counts`. `numpy.asarray` gives its (H, W) pixels."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return decode(dict(self)).astype(dtype or bool)
 
 
 class Predictor:
-    """A trained model, with the preparation that its run's evaluation gave to images.
+    """Runs a trained model on images, which it prepares as its run's evaluation did.
 
     Args:
         weights: a weight file or a checkpoint that a run wrote.
@@ -50,11 +46,12 @@ class Predictor:
         device: as MODEL.DEVICE.
         batch_size: the most images in one pass. By default, the run's TEST.IMS_PER_BATCH.
         overrides: `[KEY, VALUE, ...]`, for the secrets and paths that the weight file has masked.
+        threshold: the lowest score at which a multi-label classifier gives a class.
 
     Attributes:
         model: the network, in evaluation mode.
-        classes, keypoint_names: what its outputs mean.
-        task: `classification` or `detection`.
+        classes, keypoint_names: the names of its classes and keypoints.
+        task: the name of its task, such as `classification` or `detection`.
         cfg: its run's config.
     """
 
@@ -65,32 +62,35 @@ class Predictor:
         device: torch.device | str = "auto",
         batch_size: int | None = None,
         overrides: Sequence[Any] = (),
+        threshold: float = 0.5,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise UserError(f"The batch size is at least 1, not {batch_size}.")
         trained = load_trained(weights, plugins, str(device), overrides)
-        self.cfg, self.model = trained.cfg, trained.model
-        self.classes, self.keypoint_names = trained.vocabulary.classes, trained.vocabulary.keypoints
-        self.task = "detection" if task_of(self.cfg).detects else "classification"
+        trained.task.require("to_records", "predicting")
+        self.cfg, self.model, self._task, self._threshold = trained.cfg, trained.model, trained.task, threshold
+        self.task, self.classes = self._task.name, self._task.classes
+        self.keypoint_names = self._task.vocabulary.keypoints
         self._batch_size = batch_size or self.cfg.TEST.IMS_PER_BATCH
-        self._samples, self._pixels = evaluation_sample_maker(self.cfg), pixel_format(self.cfg, "the Predictor")
+        self._mapper = make_test_mapper(self.cfg, self._task, "predict")
+        self._pixels = pixel_format(self.cfg, "the Predictor")
         self._precision = make_precision(self.cfg, choose_device(self.cfg))
 
     def __call__(self, images: Any) -> list[Any]:
-        """For each image its predictions, best first; for one image that is in no list, just its own.
+        """Returns a list of predictions for each image, best first. For a single image, just that list.
 
         An image is a file's path, a PIL image, a uint8 (H, W, C) array or a uint8 (C, H, W) tensor, in RGB.
         """
         is_one = isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 0) in (2, 3)
         results = []
-        for result in self._each([images] if is_one else images):
+        for result in self._predict_each([images] if is_one else images):
             if isinstance(result, UserError):
                 raise result
             results.append(result)
         return results[0] if is_one else results
 
-    def _each(self, images: Iterable[Any]) -> Iterator[list[Prediction] | UserError]:
-        """In order, with the error of an image that cannot be used in its place. Threads prepare those to come."""
+    def _predict_each(self, images: Iterable[Any]) -> Iterator[list[Record] | UserError]:
+        """Yields each image's records, or its error if it cannot be used. Threads prepare the next images."""
         named = (
             (os.fspath(image) if isinstance(image, str | os.PathLike) else f"Image {number}", image)
             for number, image in enumerate(images)
@@ -99,28 +99,31 @@ class Predictor:
 
             def start_more() -> list[tuple[str, Future[Any]]]:
                 more = itertools.islice(named, self._batch_size * _BATCHES_AHEAD)
-                return [(name, pool.submit(self._prepared, name, image)) for name, image in more]
+                return [(name, pool.submit(self._prepare, name, image)) for name, image in more]
 
             waiting = start_more()
             while current := waiting:
                 waiting = start_more()
-                yield from self._in_batches([name for name, _ in current], [each.result() for _, each in current])
+                yield from self._predict_in_batches(
+                    [name for name, _ in current], [each.result() for _, each in current]
+                )
 
-    def _in_batches(self, names: list[str], samples: list[Any]) -> list[Any]:
+    def _predict_in_batches(self, names: list[str], samples: list[Any]) -> list[Any]:
         results = list(samples)
         usable = [place for place, each in enumerate(samples) if not isinstance(each, UserError)]
-        for batch in batches_of_alike([samples[place][0].shape for place in usable], self._batch_size):
+        shapes = [map_tensors(Tensor.size, samples[place][0]) for place in usable]
+        for batch in batches_of_alike(shapes, self._batch_size):
             places = [usable[number] for number in batch]
             try:
                 with on_device(self._precision.device):
-                    found: list[Any] = self._predicted([samples[place] for place in places])
+                    found: list[Any] = self._predict_batch([samples[place] for place in places])
             except UserError as error:
                 found = [UserError(f"{names[place]}: {error}") for place in places]
             for place, each in zip(places, found, strict=True):
                 results[place] = each
         return results
 
-    def _prepared(self, name: str, image: Any) -> Any:
+    def _prepare(self, name: str, image: Any) -> Any:
         try:
             if isinstance(image, str | os.PathLike):
                 image = read_image(Path(image).expanduser())
@@ -130,53 +133,33 @@ class Predictor:
                 raise UserError(f"it is {image.dtype}. Give uint8 pixels, from 0 to 255: they are normalised for you.")
             elif isinstance(image, Tensor | np.ndarray):  # a transform may work in place
                 image = image.to("cpu", copy=True) if isinstance(image, Tensor) else image.copy()
-            return self._samples.for_prediction(image, self.task == "detection")
+            return self._mapper.map_image(image)
         except UserError as error:
             return error if name in str(error) else UserError(f"{name}: {error}")
 
     @torch.no_grad()
-    def _predicted(self, samples: list[Sample]) -> list[list[Prediction]]:
-        pixels = padded_batch([image for image, _ in samples]).to(self._precision.device)
-        height, width = pixels.shape[-2:]
+    def _predict_batch(self, samples: list[Sample]) -> list[list[Record]]:
+        batch = self._task.collate(samples, False)
+        images, targets = map_tensors(lambda tensor: tensor.to(self._precision.device), batch)
         try:
-            if self.task == "classification":
-                logits, _ = classify(self.model, self._pixels.apply(pixels), None, self._precision)
-                return self._likeliest(logits, len(samples))
-            images = self._pixels.apply(ImageBatch(pixels, [(height, width)] * len(samples)))
-            frames = [frame for _, frame in samples]
-            found = find_objects(self.model, images, frames, self._precision, len(self.classes))
+            predictions, _ = predict_batch(self._task, self.model, self._pixels.apply(images), targets, self._precision)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise UserError(f"Out of memory. Lower the batch size from {self._batch_size}. {error}") from None
             if not self.cfg.INPUT.TEST_TRANSFORMS:
+                height, width = samples[0][0].shape[-2:]
                 raise UserError(
                     f"The model fails on an image of {width}x{height} pixels. Its run resized none, so they need the "
                     f"size of those that it was trained on. PyTorch says: {error}"
                 ) from None
             raise
-        return [self._objects(each) for each in found]
+        records = self._task.to_records(predictions, self._threshold)
+        if len(records) != len(samples):
+            raise UserError(f"The model returns {len(records)} predictions for a batch of {len(samples)} images.")
+        return [[_encode_mask(record) for record in of_image] for of_image in records]
 
-    def _likeliest(self, logits: Any, count: int) -> list[list[Prediction]]:
-        if getattr(logits, "shape", None) != (count, len(self.classes)):
-            raise UserError(f"In evaluation a classifier returns logits of the shape {(count, len(self.classes))}.")
-        if logits.isnan().any():
-            raise FloatingPointError("The model's logits are NaN.")
-        labels = logits.argsort(dim=1, descending=True, stable=True)[:, :_TOP_CLASSES]
-        scores = logits.double().softmax(1).gather(1, labels)
-        return [
-            [{"label": self.classes[label], "score": score} for label, score in zip(*row, strict=True)]
-            for row in zip(labels.tolist(), scores.tolist(), strict=True)
-        ]
 
-    def _objects(self, found: Detections) -> list[Prediction]:
-        columns = {
-            "label": [self.classes[label] for label in found["labels"].tolist()],
-            "score": found["scores"].tolist(),
-            "box": found["boxes"].double().round(decimals=3).tolist(),
-        }
-        if "masks" in found:
-            columns["mask"] = [Mask(mask) for mask in found["masks"]]
-        if "keypoints" in found:
-            columns["keypoints"] = found["keypoints"].double().round(decimals=3).tolist()
-        objects = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return sorted(objects, key=lambda each: -each["score"])
+def _encode_mask(record: Record) -> Record:
+    if (mask := record.get("mask")) is None:
+        return record
+    return record | {"mask": Mask(mask if isinstance(mask, dict) else encode(np.asfortranarray(mask, np.uint8)))}

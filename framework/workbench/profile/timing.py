@@ -1,4 +1,4 @@
-"""Timing a config's loader alone, its model alone, and both together."""
+"""Times a config's loader alone, its model alone, and both together."""
 
 import itertools
 import time
@@ -25,13 +25,13 @@ from framework.solver.build import make_optimizer
 from framework.structures import Batch, map_tensors
 
 _ENDLESS = 10**9  # steps
-_HELD_BATCHES = 4  # that the model alone goes round
+_HELD_BATCHES = 4  # that the model repeats when it is timed alone
 _QUEUED = 2  # batches that each worker may have ready
 
 
 @dataclass(frozen=True)
-class Rates:
-    """In images a second. `waited` is the share of the time together that went on waiting for data."""
+class Throughput:
+    """Holds three speeds in images a second, and the fraction of the time together that was spent waiting for data."""
 
     loader: float
     model: float
@@ -72,12 +72,12 @@ class _Stopper(Hook):
             runner.request_stop()
 
 
-def measure(cfg: Config, device: torch.device, seconds: float) -> tuple[Rates, TrainingLoader]:
-    """Nothing is evaluated or saved. Each of the three takes at least `seconds`."""
+def measure(cfg: Config, device: torch.device, seconds: float) -> tuple[Throughput, TrainingLoader]:
+    """Times each of the three for at least `seconds`. Nothing is evaluated or saved."""
     cfg = cfg.thawed()
     cfg.SOLVER.MAX_ITER = _ENDLESS
     with closing(make_training_loader(cfg, build_training_set(cfg))) as loader:
-        # Workers deliver in turns, and only whole turns give their rate.
+        # Workers deliver in turns, and only whole turns give their true speed.
         workers = max(1, loader.num_workers)
         logger.info("Timing the loader alone.")
         alone = _Meter(seconds, workers, workers)
@@ -92,7 +92,7 @@ def measure(cfg: Config, device: torch.device, seconds: float) -> tuple[Rates, T
         for group in optimizer.param_groups:
             group["lr"] = 0.0  # the same work, and a few batches over and over cannot make it diverge
 
-        def trained_on(batches: Iterable[Any], warm_up: int) -> _Meter:
+        def time_training(batches: Iterable[Any], warm_up: int) -> _Meter:
             meter = _Meter(seconds, warm_up, 1, lambda: synchronize(device))
             runner = Runner(model, step, cfg, device, optimizer, None)
             runner.register_hook(_Stopper(meter))
@@ -102,16 +102,16 @@ def measure(cfg: Config, device: torch.device, seconds: float) -> tuple[Rates, T
         logger.info("Timing the model alone.")
         copies = Prefetcher(_Repeated(held, loader.pixel_format), device)
         # Autotuning, compiling and recording a graph take a pass each.
-        by_model = trained_on(copies, 3 * len(held) if device.type == "cuda" or cfg.MODEL.COMPILE else 1)
+        by_model = time_training(copies, 3 * len(held) if device.type == "cuda" or cfg.MODEL.COMPILE else 1)
         held.clear()
         logger.info("Timing both together.")
-        both = trained_on(Prefetcher(loader, device), workers if device.type == "cpu" else _QUEUED * workers)
-    return Rates(alone.rate, by_model.rate, both.rate, both.waited / both.elapsed), loader
+        both = time_training(Prefetcher(loader, device), workers if device.type == "cpu" else _QUEUED * workers)
+    return Throughput(alone.rate, by_model.rate, both.rate, both.waited / both.elapsed), loader
 
 
 @dataclass(frozen=True)
 class _Repeated:
-    """A loader that does no work, so that what is done on the device counts as the model's."""
+    """Repeats batches that are in memory, so that only what is done on the device counts as the model's."""
 
     batches: list[Batch]
     pixel_format: PixelFormat

@@ -1,4 +1,4 @@
-"""The scalars' curves as SVG. Titles and legends are the page's, so no name of the user's ever reaches matplotlib."""
+"""Draws the scalars' curves as SVG. The page adds titles and legends, so the user's names never reach matplotlib."""
 
 import io
 import re
@@ -45,7 +45,7 @@ class Chart:
 
 @dataclass(frozen=True)
 class Group:
-    """`left_out` are the scalars that there was no room for."""
+    """Holds the charts under one heading. `left_out` are the scalars that there was no room for."""
 
     title: str
     charts: list[Chart]
@@ -53,7 +53,7 @@ class Group:
 
 
 def draw_charts(runs: Sequence[Run], headlines: Sequence[str]) -> tuple[list[Chart], list[Group]]:
-    """Large ones of the headline results and the loss, and the rest in groups."""
+    """Returns large charts of the main results and the total loss, and groups of small ones for the rest."""
     names = dict.fromkeys(name for run in runs for name in run.scalars.curves if not _repeats_total(run, name))
     leading = [name for name in dict.fromkeys([*(f"val/{each}" for each in headlines), "total_loss"]) if name in names]
     grouped: dict[str, list[str]] = defaultdict(list, {_LOSSES: [], _TRAINING: []})
@@ -73,7 +73,7 @@ def draw_charts(runs: Sequence[Run], headlines: Sequence[str]) -> tuple[list[Cha
 
 
 def _repeats_total(run: Run, name: str) -> bool:
-    """As a model's only loss does."""
+    """Tells whether a curve equals total_loss, as a model's only loss does."""
     before, slash, last = name.rpartition("/")
     total = run.scalars.curves.get(f"{before}{slash}total_loss")
     return last != "total_loss" and total is not None and np.array_equal(total.means, run.scalars.curves[name].means)

@@ -1,4 +1,4 @@
-"""Each run's results against the baseline's.
+"""Compares each run's results with the baseline's.
 
 A result's baseline is the first run that has it. So among classifiers and detectors, each task has its own.
 """
@@ -13,12 +13,15 @@ from framework.workbench.report.runs import Run
 from framework.workbench.report.scalars import of_a_class
 
 _MOST_CLASSES = 200
-_IN_PERCENT = re.compile(r"(.*/)?(top[15]|mean_class_top1|A[PR]\w*)")
+_IN_PERCENT = re.compile(r"(.*/)?(top[15]|mean_class_top1|m?A[PR]\w*|(macro_)?F1|mIoU|pixel_accuracy)")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`change` is from the baseline. `outcome` is better, worse, level, other (with no direction) or empty."""
+    """Holds a run's value of one result, and its `change` from the baseline's.
+
+    `outcome` is `better`, `worse`, `level`, `other` for a result with no direction, or empty with nothing to compare.
+    """
 
     value: float | None
     change: float | None = None
@@ -26,7 +29,7 @@ class Cell:
     is_percent: bool = False
 
     def text(self, number: float, sign: str = "") -> str:
-        """Any value of this result, or a change in it. A change does not round to nothing."""
+        """Formats a value of this result or, with `sign`, a change in it. A change is never rounded to zero."""
         if self.is_percent:
             return format(number, f"{sign}.1g" if sign and 0 < abs(number) < 0.005 else f"{sign}.2f")
         return format(number, f"{sign},.0f" if 1e4 <= abs(number) < 1e12 else f"{sign}.4g")
@@ -34,7 +37,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A run's headline.
+    """Holds a run's main result, and how it compares with the baseline's.
 
     Attributes:
         best: the (step, value) of an earlier evaluation that was better than the latest.
@@ -50,13 +53,13 @@ class Verdict:
 
     @property
     def relation(self) -> str:
-        """Such as `beats base by 2.50`."""
+        """A phrase such as `beats base by 2.50`."""
         if not self.baseline:
             return ""
         verb = {"better": "beats", "worse": "trails", "level": "ties with", "other": "differs from"}[self.cell.outcome]
         margin = f" by {self.cell.text(self.cell.change, '+')[1:]}" if self.cell.change else ""
         is_open = any(run.is_trained and not run.is_finished for run in (self.run, self.baseline))
-        return f"{verb} {self.baseline.name}{margin}{' so far' * is_open}"
+        return f"{verb} {self.baseline.name}{margin}{' so far' if is_open else ''}"
 
     @property
     def sentence(self) -> str:
@@ -72,12 +75,12 @@ class Verdict:
         prefix = max((each for each in self.run.worst if self.metric.startswith(each)), key=len, default="")
         identities = {run.worst[prefix].identity for run in (self.run, self.baseline) if prefix in run.worst}
         doubt = f"Its test set is not that of {self.baseline.name}, so their results may not compare."
-        return [doubt] * (len(identities) > 1) + self.run.notes
+        return [doubt, *self.run.notes] if len(identities) > 1 else self.run.notes
 
 
 @dataclass(frozen=True)
 class Table:
-    """A row has a cell for each of `runs`. `left_out` counts the rows that there was no room for."""
+    """Holds results by name, with a cell for each of `runs`. `left_out` counts the rows that there was no room for."""
 
     title: str
     runs: list[Run]
@@ -90,7 +93,7 @@ def verdicts(runs: Sequence[Run]) -> list[Verdict]:
 
 
 def result_tables(runs: Sequence[Run]) -> list[Table]:
-    """One for each test set and kind, such as `bbox`."""
+    """Returns a table for each test set and kind of result, such as `bbox`."""
     groups: dict[str, list[str]] = defaultdict(list)
     for name in dict.fromkeys(name for run in runs for name in _overall(run)):
         groups[name.rpartition("/")[0]].append(name)
@@ -98,7 +101,7 @@ def result_tables(runs: Sequence[Run]) -> list[Table]:
 
 
 def class_tables(runs: Sequence[Run]) -> list[Table]:
-    """The classes that the last run lost most on come first or, with nothing to compare, the weakest."""
+    """Returns the per-class results. The classes where the last run fell most come first, or else its weakest."""
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for name in dict.fromkeys(name for run in runs for name, value in run.results.items() if value is not None):
         if parts := of_a_class(name):
@@ -136,7 +139,7 @@ def _cells(name: str, runs: Sequence[Run]) -> list[Cell]:
 
 
 def _direction(name: str, runs: Sequence[Run]) -> str | None:
-    """What a run has declared comes before what one of format 1 has guessed."""
+    """Returns `min` or `max`, preferring a run whose evaluators declare it to an older one that guesses by name."""
     return next(
         filter(None, (run.direction(name) for run in sorted(runs, key=lambda run: run.directions is None))), None
     )
@@ -147,13 +150,13 @@ def _overall(run: Run) -> list[str]:
 
 
 def _headline(run: Run) -> str:
-    """The result that picks its model_best.pth."""
+    """Returns the name of the result that picks the run's model_best.pth."""
     chosen = run.settings.get("TEST.BEST_METRIC", "")
     return chosen if run.results.get(chosen) is not None else next(iter(_overall(run)), "")
 
 
 def _verdict(run: Run, earlier: Sequence[Run]) -> Verdict:
-    """By the baseline's headline, else by its own: a model of boxes alone is compared on the other's boxes."""
+    """Compares by the baseline's main result, or else by one that both have, such as box AP if only one has masks."""
     metric, baseline = _headline(run), None
     if not metric:
         return Verdict(run)

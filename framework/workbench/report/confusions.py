@@ -1,4 +1,4 @@
-"""The commonest mistakes in confusion_matrix.json."""
+"""Reads the commonest mistakes from confusion_matrix.json."""
 
 import heapq
 import itertools
@@ -13,7 +13,7 @@ _SHOWN = 8
 
 @dataclass(frozen=True)
 class Confusion:
-    """`images` of the `total` of the class `truth` were taken for `predicted`."""
+    """Says that of the `total` images of the class `truth`, a number `images` were predicted as `predicted`."""
 
     truth: str
     predicted: str

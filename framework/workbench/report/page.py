@@ -1,4 +1,4 @@
-"""Filling the page's template."""
+"""Fills in the page's template."""
 
 from collections.abc import Sequence
 from datetime import datetime

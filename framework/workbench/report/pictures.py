@@ -1,4 +1,4 @@
-"""The worst images' pixels, with their masks. The page draws boxes and names over them, so that names stay text."""
+"""Blends masks into the worst images. The page itself draws boxes and names over them, so that names stay text."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ _MASK_OPACITY = 110  # of 255
 
 
 def picture_url(image: WorstImage, items: Sequence[Item]) -> str | None:
-    """A data URL, or None if the picture is missing or damaged."""
+    """Returns a data URL, or None if the picture is missing or damaged."""
     try:
         with Image.open(io.BytesIO(image.picture), formats=("JPEG", "PNG")) as stored:
             kind, content, pixels = str(stored.format).lower(), image.picture, stored.convert("RGB")

@@ -1,4 +1,4 @@
-"""Reading a run's folder, at any moment of the run."""
+"""Reads a run's folder, also while the run is writing it."""
 
 import json
 import math
@@ -38,7 +38,7 @@ class Timing(msgspec.Struct):
 
 @dataclass(eq=False)
 class Run:
-    """`worst` and `confusions` are by the test set's prefix. `notes` tell what could not be read."""
+    """Holds a run's files. `worst` and `confusions` are keyed by test set prefix. `notes` list unreadable files."""
 
     name: str
     colour: str
@@ -59,7 +59,7 @@ class Run:
 
 
 def read_runs(paths: Sequence[str]) -> list[Run]:
-    """A folder that is given twice, as by `output/base output/*`, counts once."""
+    """Reads each folder once, even if it is given twice, as by `output/base output/*`."""
     if not all(paths):
         raise UserError("A RUN is empty. Is a shell variable unset?")
     folders: dict[str, Path] = {}
@@ -87,7 +87,7 @@ def _check(folder: Path) -> None:
 
 
 def _is_run(folder: Path) -> bool:
-    """One that is still reading its data has only its log."""
+    """Tells whether this is a run's folder. A run that is still reading its data has only its log."""
     if any(os.path.isfile(folder / name) for name in ("metrics.jsonl", "results.json")):
         return True
     if not os.path.isfile(folder / "log.txt"):
@@ -97,7 +97,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def _distinct_names(folders: list[Path]) -> list[str]:
-    """The shortest end of each path that no other has. An eval/ folder goes by its run's name too."""
+    """Returns the shortest end of each path that no other has. An eval/ folder's name includes its run's."""
 
     def name(folder: Path) -> str:
         for count in range(1 + (folder.name == "eval"), len(folder.parts)):
@@ -156,7 +156,7 @@ def _versioned(file: Path, kind: type[T], known: int) -> T:
 
 @contextmanager
 def _optional(run: Run, name: str) -> Iterator[None]:
-    """The page does without such a file, and says so where its content would be."""
+    """Turns an error in reading the file `name` into a note on the page."""
     try:
         yield
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""metrics.jsonl as curves, of a size that does not grow with the run."""
+"""Reads metrics.jsonl as curves, whose size does not grow with the run."""
 
 from array import array
 from collections import defaultdict
@@ -20,8 +20,9 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Curve:
-    """A point stands for one line or, in a long run, for several: their mean, lowest and highest values.
+    """Holds one scalar's points.
 
+    A point stands for one line or, in a long run, for several: their mean, lowest and highest values.
     `lowest` and `highest` are the (step, value) of the whole run's.
     """
 
@@ -35,7 +36,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Scalars:
-    """`step` is the last line's, and `evaluated_at` the last evaluation's. Lines are numbered from 1."""
+    """Holds a run's curves. `step` is the last line's, and `evaluated_at` the last evaluation's. Lines count from 1."""
 
     curves: dict[str, Curve] = field(default_factory=dict)
     step: int = 0
@@ -45,7 +46,7 @@ class Scalars:
 
 
 def of_a_class(name: str) -> tuple[str, str] | None:
-    """The metric and the class, if this is one class's result."""
+    """Returns the metric and the class, if this is one class's result."""
     match = OF_A_CLASS.fullmatch(name)
     return (match[1], match[2]) if match else None
 
@@ -69,7 +70,7 @@ def read_scalars(file: Path) -> Scalars:
 
 
 def _parts_of_total(columns: dict[str, Values]) -> list[str]:
-    """A model's losses have any names, but they follow total_loss in a line, and add up to it."""
+    """Returns the names of the model's losses: the scalars that follow total_loss in a line, and add up to it."""
     if "total_loss" not in columns:
         return []
     names, rest = list(columns), float(columns["total_loss"][-1])
@@ -81,7 +82,7 @@ def _parts_of_total(columns: dict[str, Values]) -> list[str]:
 
 
 def _tables(file: Path) -> tuple[dict[tuple[str, ...], "array[float]"], list[int]]:
-    """Lines with the same keys are the rows of one table, which takes a call a line and eight bytes a value."""
+    """Returns a flat table for each set of keys, at eight bytes a value, and the numbers of the damaged lines."""
     tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
     damaged, decode = [], msgspec.json.Decoder(dict[str, Any]).decode
     with file.open(encoding="utf-8-sig", errors="replace") as lines:

@@ -1,4 +1,4 @@
-"""A run's config.yaml by key, without its secrets. It is not checked, so no plugin is imported."""
+"""Reads a run's config.yaml by key, without its secrets. It is not checked, so no plugin is imported."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ def default_settings() -> dict[str, Any]:
 
 
 def read_settings(file: Path) -> dict[str, Any]:
-    """A key that the run's version did not know has its default."""
+    """Returns each key's value. A key that the run's version did not know has its default."""
     config = plain(read_yaml(file))
     if not isinstance(config, dict):
         raise UserError(f"{file} is not a config: it holds no keys. Restore it, or remove it.")
@@ -25,7 +25,7 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def differing(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[str | None]]:
-    """None stands for an argument that a config does not give. Every run has its own OUTPUT_DIR, so that is no news."""
+    """Returns the keys whose values differ, except OUTPUT_DIR. None stands for an argument that a config lacks."""
     sections = list(dict.fromkeys(name.partition(".")[0] for column in columns for name in column))
     names = dict.fromkeys(name for column in columns for name in column if name != "OUTPUT_DIR")
     ordered = sorted(names, key=lambda name: sections.index(name.partition(".")[0]))
@@ -42,7 +42,7 @@ def _leaves(section: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]
 
 
 def _text(value: Any) -> str:
-    """A component in a list reads as a call: `flip(p: 0.5)`."""
+    """Formats a value. A component in a list is written as a call: `flip(p: 0.5)`."""
     if isinstance(value, list):
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, dict) and "NAME" in value and isinstance(value.get("ARGS"), dict):

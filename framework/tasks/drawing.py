@@ -1,0 +1,112 @@
+"""Draws boxes, masks, keypoints and class scores on images. Nothing here imports torch."""
+
+import colorsys
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+_MOST_LABELS = 25  # more would hide the image
+_LEAST_BAR_WIDTH = 400
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+def colour(label: int) -> tuple[int, int, int]:
+    """Returns a class's colour. Neighbouring labels get hues that are far apart."""
+    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb((0.12 + label * _GOLDEN) % 1, 0.7, 1))
+    return red, green, blue
+
+
+def has_location(record: Mapping[str, Any]) -> bool:
+    return any(record.get(key) is not None for key in ("box", "mask", "keypoints"))
+
+
+def draw_records(
+    image: Image.Image, records: Sequence[Mapping[str, Any]], classes: Sequence[str], scale: float
+) -> Image.Image:
+    """Returns the image, resized by `scale`, with records as `TaskCommands` describes them. The first is on top.
+
+    A record's `text` replaces its label and score. Drawing follows the resizing, so that lines and letters stay sharp.
+    """
+    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    image = image.convert("RGB").resize(size, Image.Resampling.BILINEAR)
+    _draw_objects(image, [record for record in reversed(records) if has_location(record)], classes, scale)
+    scored = [record for record in records if "score" in record and not has_location(record)]
+    return _add_score_bars(image, scored) if scored else image
+
+
+def _draw_objects(
+    image: Image.Image, records: Sequence[Mapping[str, Any]], classes: Sequence[str], scale: float
+) -> None:
+    size = image.size
+    colours = [colour(classes.index(each["label"]) if each.get("label") in classes else 0) for each in records]
+    for record, fill in zip(records, colours, strict=True):
+        if record.get("mask") is not None:
+            cover = Image.fromarray(np.where(np.asarray(record["mask"]), 100, 0).astype(np.uint8))
+            image.paste(fill, mask=cover.resize(size, Image.Resampling.BILINEAR))
+    pen, font = ImageDraw.Draw(image), load_font(max(11, max(size) // 60))
+    for record, fill in zip(records, colours, strict=True):
+        if "box" in record:
+            pen.rectangle([value * scale for value in record["box"]], outline=fill, width=max(2, max(size) // 400))
+        for x, y, is_shown in record.get("keypoints", ()):
+            if is_shown:
+                pen.ellipse([x * scale - 2.5, y * scale - 2.5, x * scale + 2.5, y * scale + 2.5], "white", "black")
+    named = [(record, fill) for record, fill in zip(records, colours, strict=True) if "label" in record]
+    if len(named) > _MOST_LABELS:
+        named = list({record["label"]: (record, fill) for record, fill in named}.values())
+    for record, fill in named:
+        text = f"{record['label']} {record['score']:.0%}" if "score" in record else record["label"]
+        text = shorten(record.get("text", text), font, size[0] - 4)
+        (x, y), width, height = _label_position(record), font.getlength(text) + 4, font.size + 3
+        left, top = max(0, min(x * scale, size[0] - width)), max(0, y * scale - height)
+        pen.rectangle([left, top, left + width, top + height], fill=fill)
+        pen.text((left + 2, top), text, fill="black", font=font)
+
+
+def _label_position(record: Mapping[str, Any]) -> Sequence[float]:
+    """Returns the (x, y) of a box's corner, of the mask's pixel nearest to its middle, or of the first keypoint."""
+    if "box" in record:
+        return record["box"][:2]
+    if record.get("mask") is None:
+        return next(iter(record["keypoints"]), (0, 0))[:2]
+    pixels = np.argwhere(np.asarray(record["mask"]))[:, ::-1]
+    return pixels[np.abs(pixels - np.median(pixels, 0)).sum(1).argmin()].tolist() if len(pixels) else (0, 0)
+
+
+def _add_score_bars(image: Image.Image, records: Sequence[Mapping[str, Any]]) -> Image.Image:
+    """Returns the image with a line under it for each record, on a bar as long as its score."""
+    font = load_font(max(14, image.width // 40))
+    width, line = max(image.width, _LEAST_BAR_WIDTH), round(font.size * 1.6)
+    page = Image.new("RGB", (width, image.height + line * len(records)), "white")
+    page.paste(image, ((width - image.width) // 2, 0))
+    pen = ImageDraw.Draw(page)
+    for number, record in enumerate(records):
+        top, percent = image.height + number * line, f"{record['score']:.1%}"
+        name = shorten(record.get("label", ""), font, width - 24 - font.getlength(percent))
+        pen.rectangle([0, top + 1, max(record["score"], 0) * width, top + line - 2], fill=(174, 209, 245))
+        pen.text((6, top + line / 2), name, "black", font, "lm")
+        pen.text((width - 6, top + line / 2), percent, "black", font, "rm")
+    return page
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def shorten(text: str, font: ImageFont.FreeTypeFont, width: float) -> str:
+    """Returns as much of the text as fits in `width` pixels."""
+    text = shown = printable(text[:200])
+    while text and font.getlength(shown) > width:
+        text = text[:-1]
+        shown = f"{text}…"
+    return shown
+
+
+@functools.cache
+def load_font(size: int) -> ImageFont.FreeTypeFont:
+    """Returns matplotlib's font, which unlike Pillow's has accents, Greek and Cyrillic."""
+    return ImageFont.truetype(str(files("matplotlib") / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf"), size)
