@@ -51,12 +51,14 @@ def load(folder: Path, kind: str) -> dict[str, float]:
     """The seconds that it takes, and the resident memory that it adds."""
     from pycocotools.coco import COCO
 
+    from framework import Task
     from framework.tasks.detection.dataset import DetectionDataset
 
+    task = Task()
+    task.fields = (kind,)
+
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
-    loaded: Any = (
-        COCO(folder / _FILE) if kind == "pycocotools" else DetectionDataset(folder, with_masks=kind == "masks")
-    )
+    loaded: Any = COCO(folder / _FILE) if kind == "pycocotools" else DetectionDataset(folder, task=task)
     seconds, added = time.perf_counter() - started, psutil.Process().memory_info().rss - before
     return {
         "seconds": seconds,

@@ -18,8 +18,8 @@ from torchvision.transforms.v2 import functional
 from benchmarks.runs import write_record
 from framework import ImageBatch, cli
 from framework.annotations.image_files import read_image
-from framework.data.build import evaluation_sample_maker, pixel_format
-from framework.tasks.build import task_of
+from framework.data.build import make_test_mapper, pixel_format
+from framework.tasks.build import build_task
 from framework.workbench.trained import Trained, load_trained
 
 LOGITS, SCORE, PIXELS = 1e-4, 0.3, 0.5
@@ -96,9 +96,10 @@ def measure(weights: Path, folder: Path, count: int) -> tuple[str, dict[str, Any
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-    detects, samples = task_of(trained.cfg).detects, evaluation_sample_maker(trained.cfg)
-    images = [samples.for_prediction(read_image(file), detects)[0].as_subclass(Tensor) for file in files]
-    figures = (detector_figures if detects else classifier_figures)(trained, session, images)
+    task = build_task(trained.cfg, trained.vocabulary)
+    mapper = make_test_mapper(trained.cfg, task)
+    images = [mapper.map_image(read_image(file))[0].as_subclass(Tensor) for file in files]
+    figures = (detector_figures if "boxes" in task.fields else classifier_figures)(trained, session, images)
     return trained.cfg.MODEL.NAME, {"folder": folder.name, "images": len(images), **figures}
 
 

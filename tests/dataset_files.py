@@ -5,11 +5,15 @@ import json
 import os
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 from xml.sax.saxutils import escape
 
 import yaml
 from PIL import Image
 
+from framework import HoldOut
+from framework.annotations.holdout import Split
+from framework.data.transforms.outlines import with_bitmaps
 from framework.tasks.classification.dataset import ClassificationDataset
 from framework.tasks.detection.dataset import DetectionDataset
 
@@ -101,7 +105,7 @@ def write_table(root="d", labelled=LABELLED, delimiter=","):
 
 def boxes_in(root="d", split="train", **options):
     """As `expected_boxes` gives them."""
-    dataset = DetectionDataset(Path(root), split, **options)
+    dataset = open_detection(Path(root), split, **options)
     found = {}
     for position, (image, target) in enumerate(dataset):
         objects = zip(target["labels"].tolist(), target["boxes"].tolist(), strict=True)
@@ -117,5 +121,23 @@ def expected_boxes(images=IMAGES):
 
 
 def labels_in(root="d", split="train", **options):
-    dataset = ClassificationDataset(Path(root), split, **options)
+    dataset = open_classification(Path(root), split, **options)
     return {Path(dataset.file_name(place)).stem: dataset.classes[label] for place, (_, label) in enumerate(dataset)}
+
+
+class _Decoded(DetectionDataset):
+    def __getitem__(self, position):
+        file, target = super().__getitem__(position)
+        return file.open(), with_bitmaps(target)
+
+
+def open_detection(*arguments, with_masks=False, with_keypoints=False, holdout=0.0, seed=0, **options):
+    """Returns the detection dataset as a run would build it, with pixels in place of files and outlines."""
+    task = SimpleNamespace(
+        fields=[key for key, is_on in (("masks", with_masks), ("keypoints", with_keypoints)) if is_on]
+    )
+    return _Decoded(*arguments, task=task, holdout=HoldOut(holdout, seed), **options)
+
+
+def open_classification(*arguments, holdout=0.0, seed=0, earlier=None, **options):
+    return ClassificationDataset(*arguments, holdout=HoldOut(holdout, seed, earlier or Split()), **options)

@@ -17,6 +17,7 @@ from tests.dataset_files import (
     boxes_in,
     expected_boxes,
     labels_in,
+    open_detection,
     write,
     write_class_folders,
     write_coco,
@@ -45,7 +46,7 @@ def reads(monkeypatch):
 def test_a_second_load_gives_the_same_samples_and_repairs_and_leaves_the_data_alone(reads, caplog):
     write_blocks(Path("d"))
     before = sorted(Path("d").rglob("*"))
-    first, second = (DetectionDataset(Path("d"), with_masks=True, with_keypoints=True) for _ in range(2))
+    first, second = (open_detection(Path("d"), with_masks=True, with_keypoints=True) for _ in range(2))
     assert (reads(), sorted(Path("d").rglob("*"))) == (1, before)
     torch.testing.assert_close(*([target for _, target in each] for each in (first, second)))
     assert (first.fingerprint, first.classes, first.keypoint_names) == (

@@ -10,8 +10,7 @@ import pytest
 from framework import train
 from framework.cli import main
 from framework.evaluation.coco.metrics import Scorer
-from framework.tasks.detection.dataset import DetectionDataset
-from tests.dataset_files import write_image
+from tests.dataset_files import open_detection, write_image
 from tests.runs import BLOCKS, config, losses, results
 
 pytestmark = pytest.mark.real_data
@@ -59,7 +58,7 @@ def test_an_export_has_its_published_counts_and_scores_100_against_itself(real_d
     assert {name: tuple(counts.values()) for name, counts in report["splits"].items()} == splits
     assert len(report["classes"]) == classes
     for split in splits:
-        truth = DetectionDataset(Path(path), split).truth
+        truth = open_detection(Path(path), split).truth
         images = [truth.of_image(position) for position in range(len(truth.index))]
         found = [
             {"image_id": image["image_id"], "category_id": truth.category_ids[label], "bbox": box, "score": 1.0}
@@ -72,7 +71,7 @@ def test_an_export_has_its_published_counts_and_scores_100_against_itself(real_d
 
 def test_three_formats_give_the_same_boxes(real_data):
     def objects(path):
-        dataset = DetectionDataset(Path(completed(real_data, f"three-formats/{path}")))
+        dataset = open_detection(Path(completed(real_data, f"three-formats/{path}")))
         stems = [Path(dataset.file_name(position)).stem for position in dataset.index.owners()]
         names = [dataset.classes[label] for label in dataset.labels]
         rows = sorted(

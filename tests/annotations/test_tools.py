@@ -8,10 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from framework import UserError
-from framework.tasks.detection.dataset import DetectionDataset
 from tests import tool_files as tools
 from tests.annotations.test_properties import PIECES, detection_data
-from tests.dataset_files import IMAGES, boxes_in, expected_boxes, labels_in, write, write_coco, write_image
+from tests.dataset_files import (
+    IMAGES,
+    boxes_in,
+    expected_boxes,
+    labels_in,
+    open_detection,
+    write,
+    write_coco,
+    write_image,
+)
 
 each_tool = pytest.mark.parametrize("tool", tools.TOOLS, ids=lambda tool: tool.__name__)
 
@@ -23,7 +31,7 @@ def objects(**options):
 
 
 def mask_areas():
-    _, target = DetectionDataset(Path("d"), with_masks=True)[0]
+    _, target = open_detection(Path("d"), with_masks=True)[0]
     return target["masks"].sum((1, 2)).tolist()
 
 
@@ -116,7 +124,7 @@ def test_cvats_rotation_polygons_and_declared_classes():
     meta = "<meta><task><labels><label><name>unused</name></label></labels></task></meta>"
     write("d/annotations.xml", f'<annotations>{meta}<image name="a.png">{shapes}</image></annotations>')
     assert objects() == [("nail", 45, 5, 55, 55), ("nail", 0, 0, 10, 10)]
-    assert (mask_areas(), DetectionDataset(Path("d")).classes) == ([500, 100], ["nail", "unused"])
+    assert (mask_areas(), open_detection(Path("d")).classes) == ([500, 100], ["nail", "unused"])
 
 
 def test_a_cvat_projects_subsets_are_its_splits():
@@ -183,14 +191,14 @@ def test_open_images_groups_are_crowds():
     rows = "a,/m/1,0.1,0.5,0.5,1,-1\na,/m/1,0.6,0.9,0,0.5,1\n"
     write("d/train-annotations-bbox.csv", f"ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf\n{rows}")
     assert objects() == [("/m/1", 10, 30, 50, 60)]
-    assert DetectionDataset(Path("d")).truth.shapes.crowd.tolist() == [False, True]
+    assert open_detection(Path("d")).truth.shapes.crowd.tolist() == [False, True]
 
 
 def test_dotas_oriented_boxes_are_extents_and_masks_and_may_be_difficult():
     write("d/labelTxt/a.txt", "30 10 50 30 30 50 10 30 plane 1\n")
     assert objects() == [("plane", 10, 10, 50, 50)]
     assert mask_areas() == [pytest.approx(800, abs=30)]
-    assert DetectionDataset(Path("d")).truth.shapes.difficult.tolist() == [True]
+    assert open_detection(Path("d")).truth.shapes.difficult.tolist() == [True]
 
 
 def test_metadata_jsonl_with_a_label_for_each_image():

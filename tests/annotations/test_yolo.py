@@ -4,8 +4,16 @@ import pytest
 
 from framework import UserError
 from framework.annotations.keypoints import flip_pairs
-from framework.tasks.detection.dataset import DetectionDataset
-from tests.dataset_files import CLASSES, IMAGES, boxes_in, expected_boxes, write, write_yolo, write_yolo_labels
+from tests.dataset_files import (
+    CLASSES,
+    IMAGES,
+    boxes_in,
+    expected_boxes,
+    open_detection,
+    write,
+    write_yolo,
+    write_yolo_labels,
+)
 
 NAMES = "names: [żaba, 007, no]\n"
 LISTED = "\n".join(CLASSES)
@@ -47,7 +55,7 @@ def test_a_project_as_any_tool_writes_it_gives_the_same_boxes(labels, images, fi
     for name, content in files.items():
         write(f"d/{name}", content)
     assert boxes_in() == expected_boxes()
-    assert DetectionDataset(Path("d")).classes == CLASSES
+    assert open_detection(Path("d")).classes == CLASSES
 
 
 def test_the_data_beside_the_file_wins_over_the_copy_that_its_path_leads_to(caplog):
@@ -77,14 +85,14 @@ def test_lists_of_the_splits_count_though_no_file_names_them(form):
 def test_a_name_with_two_ids_is_one_class_and_is_told(caplog):
     write_yolo()
     write("d/data.yaml", "train: images/train\nnames: [a, b, a]")
-    assert DetectionDataset(Path("d")).labels.tolist() == [0, 1, 0]
+    assert open_detection(Path("d")).labels.tolist() == [0, 1, 0]
     assert "1 names have several ids, and are one class each: 'a'" in caplog.text
 
 
 def test_a_missing_split_is_not_taken_for_all_images(caplog):
     write_yolo()
     write("d/data.yaml", f"train: images/train\nval: val/images\n{NAMES}")
-    assert len(DetectionDataset(Path("d"))) == 3
+    assert len(open_detection(Path("d"))) == 3
     assert "its `val` is val/images, which is not in d" in caplog.text
     write("d/data.yaml", f"train: train/images\n{NAMES}")
     with pytest.raises(UserError, match="its `train` is train/images"):
@@ -95,7 +103,7 @@ def with_rows(rows, yaml="", **options):
     write_yolo(images=[("a", 40, 20, [])])
     write("d/labels/train/a.txt", rows)
     write("d/data.yaml", f"train: images/train\n{NAMES}{yaml}")
-    return DetectionDataset(Path("d"), **options)
+    return open_detection(Path("d"), **options)
 
 
 def test_rows_of_boxes_and_polygons_are_read_one_by_one_and_clipped(caplog):

@@ -107,7 +107,7 @@ def test_two_processes_augment_as_one_does(toy):
 
 
 def test_a_detector_refuses_them(blocks):
-    with pytest.raises(UserError, match="BATCH_TRANSFORMS are for classifiers"):
+    with pytest.raises(UserError, match="BATCH_TRANSFORMS move only the images"):
         train(blocks("INPUT.BATCH_TRANSFORMS", "flip"))
 
 

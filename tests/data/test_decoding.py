@@ -5,10 +5,11 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torchvision.transforms import functional
 
-from framework import make_data_loader
-from framework.data.build import evaluation_sample_maker, training_sample_maker
+from framework import ImageFile, make_data_loader
+from framework.data.build import make_test_mapper, make_training_mapper
 from framework.data.datasets.build import build_training_set
 from framework.resolve import resolve_config
+from framework.tasks.build import build_task
 from tests.photos import on_photos, photo, write_photos
 from tests.runs import config
 
@@ -16,7 +17,7 @@ from tests.runs import config
 def decoder(transforms, *overrides):
     write_photos()
     cfg = resolve_config(on_photos("INPUT.TRAIN_TRANSFORMS", transforms, *overrides))
-    return training_sample_maker(cfg, build_training_set(cfg)).decoder
+    return make_training_mapper(cfg, build_training_set(cfg)).decoder_for(0)
 
 
 @pytest.mark.parametrize(
@@ -45,15 +46,15 @@ def test_a_reduced_jpeg_is_turned_and_coloured_as_a_whole_one(mode, orientation)
     exif[ExifTags.Base.Orientation] = orientation
     photo(400, 200).convert(mode).save("a.jpg", exif=exif, quality=95)
     whole = ImageOps.exif_transpose(Image.open("a.jpg")).convert("RGB").resize((24, 48), Image.Resampling.BILINEAR)
-    reduced = decoder("resize", "INPUT.SIZE", [48, 24])(Path("a.jpg"), None)
+    reduced = decoder("resize", "INPUT.SIZE", [48, 24])(ImageFile(Path("a.jpg")))
     assert 0 < (reduced.float() - functional.pil_to_tensor(whole)).abs().mean() < 1
 
 
 def test_evaluation_and_detectors_decode_whole(blocks):
-    assert evaluation_sample_maker(on_photos()).decoder.reduction((900, 900)) == 1
+    assert make_test_mapper(on_photos(), build_task(on_photos())).decoder_for(0).reduction((900, 900)) == 1
     assert decoder("resize", "INPUT.REDUCED_DECODING", False).reduction((900, 900)) == 1
     cfg = resolve_config(blocks("INPUT.TRAIN_TRANSFORMS", "resize"))
-    assert training_sample_maker(cfg, build_training_set(cfg)).decoder.reduction((9000, 9000)) == 1
+    assert make_training_mapper(cfg, build_training_set(cfg)).decoder_for({}).reduction((9000, 9000)) == 1
 
 
 @pytest.mark.real_data
@@ -62,11 +63,9 @@ def test_coco_is_within_the_stated_levels_of_the_plain_pipeline(real_data, is_re
     settings = ("DATASETS.ROOT", real_data / "coco", "DATALOADER.NUM_WORKERS", 0, "INPUT.REDUCED_DECODING", is_reduced)
     cfg = resolve_config(config("coco_r18", *settings))
     dataset = make_data_loader(cfg).dataset
-    samples, errors = training_sample_maker(cfg, dataset), []
+    samples, errors = make_training_mapper(cfg, dataset), []
     for index in range(len(dataset)):
         plain = functional.resize(Image.open(dataset.describe(index)).convert("RGB"), [224, 224])
-        errors.append(
-            (samples.for_classifier(dataset, index)[0].float() - functional.pil_to_tensor(plain)).abs().mean()
-        )
+        errors.append((samples(dataset, index)[0].float() - functional.pil_to_tensor(plain)).abs().mean())
     assert torch.stack(errors).mean() < mean
     assert max(errors) < worst

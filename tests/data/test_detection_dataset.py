@@ -14,8 +14,8 @@ from pycocotools.coco import COCO
 from framework import UserError
 from framework.annotations.keypoints import flip_pairs, oks_sigmas
 from framework.annotations.masks import pack_mask
-from framework.tasks.detection.dataset import DetectionDataset
 from tests.block_files import CORNERS, block_record, edit_blocks
+from tests.dataset_files import open_detection
 
 BLOCKS = [(2, 3, 20, 10), (15, 8, 12, 16), (30, 1, 9, 9)]
 CLEAN = {
@@ -33,7 +33,7 @@ def read(edit=lambda document: None, masks=True, **options):
     for number in range(2):
         Image.new("RGB", (40, 30)).save(f"{number}.png")
     Path("a.json").write_text(json.dumps(document))
-    return DetectionDataset(Path(), annotations=Path("a.json"), with_masks=masks, with_keypoints=True, **options)
+    return open_detection(Path(), annotations=Path("a.json"), with_masks=masks, with_keypoints=True, **options)
 
 
 def each(change, kind="annotations"):
@@ -216,7 +216,7 @@ def test_flip_pairs_and_sigmas_can_be_set():
 @pytest.mark.real_data
 @pytest.mark.parametrize("kind", ["instances", "person_keypoints"])
 def test_real_coco_gives_what_pycocotools_gives(real_data, kind):
-    dataset = DetectionDataset(real_data / "coco", "val", with_masks=True, with_keypoints=kind != "instances")
+    dataset = open_detection(real_data / "coco", "val", with_masks=True, with_keypoints=kind != "instances")
     reference = COCO(real_data / "coco" / "annotations" / f"{kind}_val2017.json")
     assert dataset.truth.shapes.areas.sum() == pytest.approx(sum(record["area"] for record in reference.anns.values()))
     for position in range(0, len(dataset), 8):
@@ -271,5 +271,5 @@ def test_cvats_turned_boxes_are_counted(blocks, caplog):
             record["attributes"] = {"occluded": False, "rotation": angle}
 
     edit_blocks("train", turn)
-    DetectionDataset(Path("blocks"))
+    open_detection(Path("blocks"))
     assert "2 boxes are turned" in caplog.text

@@ -15,8 +15,7 @@ from framework import DATASETS, UserError, make_data_loader, train
 from framework.annotations import content
 from framework.eval_only import evaluate
 from framework.resolve import resolve_config
-from framework.tasks.classification.dataset import ClassificationDataset
-from tests.dataset_files import write_image
+from tests.dataset_files import open_classification, write_image
 from tests.digits import on_digits, write_digits
 from tests.runs import sabotage
 
@@ -25,7 +24,7 @@ FINAL = ("MODEL.WEIGHTS", "run/model_final.pth")
 
 def sides(root="digits", **options):
     """The files of each side, as paths."""
-    datasets = (ClassificationDataset(Path(root), split, holdout=0.2, **options) for split in ("train", "val"))
+    datasets = (open_classification(Path(root), split, holdout=0.2, **options) for split in ("train", "val"))
     return [[Path(each.file_name(position)) for position in range(len(each))] for each in datasets]
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from benchmarks.kills import differences
 from framework import DATASETS, UserError, make_data_loader, train
+from framework.data.build import make_test_mapper
 from framework.data.images import cache_builder as caching
 from framework.data.images.decoder import Decoder
 from framework.resolve import resolve_config
@@ -192,10 +193,11 @@ def test_a_damaged_image_is_replaced_as_it_is_without_the_cache(caplog):
 
 def test_a_worker_that_is_not_forked_gets_the_path_and_not_the_pixels():
     dataset = make_data_loader(resolve_config(on_photos())).dataset
-    cache = caching.cache_of(dataset, Decoder(3), "a test", may_fork=True)
+    cache = caching.find_cache(dataset, make_test_mapper(on_photos(), dataset.task), "a test", True, may_fork=True)
     sent = pickle.dumps(cache)
-    assert len(sent) < 1000
-    assert_same(pickle.loads(sent).image(3), Decoder(3)(*dataset.file(3)))
+    assert len(sent) < 32 * 32 * 3
+    file = dataset.parts[0].samples[3][0]
+    assert_same(pickle.loads(sent).image(file), cache.decoder(file))
 
 
 def test_a_plugins_dataset_is_left_out_with_a_warning(toy, caplog):
@@ -204,13 +206,11 @@ def test_a_plugins_dataset_is_left_out_with_a_warning(toy, caplog):
 
 
 @pytest.mark.parametrize("overrides", [(), CACHED])
-@pytest.mark.parametrize("method", ["__getitem__", "image"])
-def test_a_subclass_that_loads_in_its_own_way_is_obeyed(method, overrides, caplog):
+def test_a_subclass_that_loads_in_its_own_way_is_obeyed(overrides, caplog):
     def load(self, position):
-        black = Image.new("RGB", (40, 40))
-        return black if method == "image" else (black, 0)
+        return Image.new("RGB", (40, 40)), 0
 
-    DATASETS.register("black")(type("Black", (ClassificationDataset,), {method: load}))
+    DATASETS.register("black")(type("Black", (ClassificationDataset,), {"__getitem__": load}))
     found = batches(on_photos("DATASETS.TRAIN", "black", "INPUT.TRAIN_TRANSFORMS", "resize", *overrides))
     assert {(tuple(images.shape[-2:]), int(images.max())) for images, _ in found} == {((32, 32), 0)}
     assert ("leaves out the dataset 'black'" in caplog.text) == bool(overrides)

@@ -1,4 +1,3 @@
-import functools
 import gzip
 import os
 import pickle
@@ -11,10 +10,11 @@ import torch
 from torchvision import datasets
 
 from framework import UserError, make_data_loader
+from framework.data.build import make_training_mapper
+from framework.data.loader.batch_maker import choose_batch_maker
 from framework.data.sampler import TrainingSampler
-from framework.data.transforms import geometric as transforms
 from framework.tasks.classification.cifar10 import Cifar10
-from framework.tasks.classification.in_memory import InMemory, slicer_for
+from framework.tasks.classification.in_memory import InMemory
 from framework.tasks.classification.mnist import Mnist
 from tests.runs import config
 from tests.small_files import write_cifar10, write_mnist
@@ -112,7 +112,7 @@ def test_each_image_gets_one_of_all_the_flips_and_shifts(monkeypatch, is_batched
     if is_batched:
         monkeypatch.setattr(InMemory, "__getitem__", None)
     else:
-        monkeypatch.setattr("framework.data.build.slicer_for", lambda *_: None)
+        monkeypatch.delattr(InMemory, "get_batch")
     batches = make_data_loader(augmented("DATALOADER.NUM_WORKERS", 0))
     used = [
         way_of[int(label), image.numpy().tobytes()] for batch in batches for image, label in zip(*batch, strict=True)
@@ -126,7 +126,7 @@ def test_a_batchs_augmentation_does_not_depend_on_the_processes_or_the_workers()
     here, by_worker = (make_data_loader(augmented("DATALOADER.NUM_WORKERS", count)) for count in (0, 1))
     assert all(torch.equal(ours[0], theirs[0]) for ours, theirs in zip(here, by_worker, strict=True))
     by_worker.close()
-    slicer = slicer_for(here.dataset, [functools.partial(transforms.shift), functools.partial(transforms.flip)], 3)
+    slicer = choose_batch_maker(here.dataset, make_training_mapper(augmented(), here.dataset), training=True)
     sampler = TrainingSampler(40, 11, seed=0)
     slices = [slicer(sampler.plan(5, rank, 3)).images for rank in range(3)]
     assert torch.equal(torch.cat(slices), slicer(sampler.plan(5)).images)

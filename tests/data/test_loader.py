@@ -108,7 +108,7 @@ def test_a_plain_dataset_may_return_other_forms(toy, kind):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        ("bad label", "sample 3 of the dataset 'made_to_order' has the label 2, not an integer from 0 to 1"),
+        ("bad label", "sample 3 of the dataset 'made_to_order': it has the label 2, not an integer from 0 to 1"),
         ("float label", "has the label 0.5"),
         ("ragged", "Add `resize`"),
         ("two channels", "2 channels, but MODEL.PIXEL_MEAN has 3"),

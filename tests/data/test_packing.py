@@ -57,12 +57,13 @@ def test_a_batchs_targets_come_from_a_worker_in_one_buffer_and_can_be_saved(bloc
     torch.testing.assert_close(torch.load("targets.pth"), own.targets, rtol=0, atol=0)
 
 
-def test_padded_sizes_are_round_up_in_micro_batches_too(blocks):
+def test_padded_sizes_are_rounded_up_in_micro_batches_too(blocks):
     def shapes(multiple):
         sizes = {"MIN_SIZE_TRAIN": list(range(50, 90)), "MAX_SIZE_TRAIN": 128, "TRAIN_TRANSFORMS": "resize_short_side"}
         found = set()
-        for batch in make_data_loader(blocks("INPUT", sizes | {"PAD_MULTIPLE": multiple}, "SOLVER.MAX_ITER", 20)):
-            for part in (batch, *(part for part, _ in micro_batches(batch, 1, multiple))):
+        loader = make_data_loader(blocks("INPUT", sizes | {"PAD_MULTIPLE": multiple}, "SOLVER.MAX_ITER", 20))
+        for batch in loader:
+            for part in (batch, *(part for part, _ in micro_batches(batch, 1, loader.dataset.task.split))):
                 pixels, own = part.images
                 found.add(pixels.shape[-2:])
                 for side, sides in zip(pixels.shape[-2:], zip(*own, strict=True), strict=True):

@@ -17,8 +17,9 @@ from framework import Predictor, UserError, make_data_loader, train
 from framework.annotations.image_files import read_image
 from framework.annotations.mirroring import mirrored_labels
 from framework.annotations.tones import Tones, measure_range
-from framework.data.build import evaluation_sample_maker, training_sample_maker
+from framework.data.build import make_test_mapper, make_training_mapper
 from framework.data.datasets.build import build_training_set
+from framework.tasks.build import build_task
 from framework.weights.pixel_statistics import adopt_pixel_statistics
 from tests import input_cases as cases
 from tests.dataset_files import write
@@ -35,10 +36,10 @@ def classify(*overrides):
     return config("classify_r18", *SMALL, *overrides)
 
 
-def samples_of(cfg, detects=False):
+def samples_of(cfg):
     dataset = build_training_set(cfg)
-    maker = training_sample_maker(cfg, dataset)
-    return [(maker.for_detector if detects else maker.for_classifier)(dataset, place) for place in range(len(dataset))]
+    mapper = make_training_mapper(cfg, dataset)
+    return [mapper(dataset, place) for place in range(len(dataset))]
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
@@ -104,7 +105,7 @@ def test_a_hot_pixel_does_not_set_the_range():
 def test_classify_r18_sees_all_of_a_wide_image():
     image = np.zeros((64, 256, 3), np.uint8)
     image[:, :8, 0] = image[:, -8:, 2] = 255
-    tested = evaluation_sample_maker(classify()).for_prediction(image, detects=False)[0]
+    tested = make_test_mapper(classify(), build_task(classify())).map_image(image)[0]
     assert min(tested[0, 0, 0], tested[2, 0, -1]) > 200
     cases.wide_images(D)
     torch.manual_seed(0)
@@ -116,7 +117,7 @@ def test_classify_r18_sees_all_of_a_wide_image():
 def test_left_and_right_classes_change_places_in_a_flip():
     cases.left_and_right_classes(D)
     flipping = "DATASETS.ROOT", "d", "INPUT.TRAIN_TRANSFORMS", "[{NAME: flip, ARGS: {p: 1}}]"
-    target = samples_of(config("fcos_r18_small", *flipping), detects=True)[0][1]
+    target = samples_of(config("fcos_r18_small", *flipping))[0][1]
     assert (target["labels"].tolist(), target["boxes"][:, 0].tolist()) == ([1, 0], pytest.approx([60, 20]))
     shutil.rmtree(D)
     cases.class_folders(D, ("TurnLeft", "TurnRight", "stop"))

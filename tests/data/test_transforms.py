@@ -10,11 +10,16 @@ from torchvision.transforms import v2
 
 from framework import TRANSFORMS, UserError
 from framework.data.datasets.joined import Dataset, Part
+from framework.data.images.convert import as_tensor
 from framework.data.images.decoder import Decoder
-from framework.data.mapper import SampleMaker
+from framework.data.mapper import Mapper
 from framework.data.transforms import geometric as transforms
 from framework.data.transforms import photo as photo_transforms
+from framework.data.transforms.transform import Transform
+from framework.registry import Entry
+from framework.tasks.build import build_task
 from framework.tasks.vocabulary import Vocabulary
+from tests.runs import config
 
 BUILT_IN = {
     "resize": functools.partial(transforms.resize, input_size=[150, 110]),
@@ -38,8 +43,11 @@ TRIANGLE = torch.tensor([[0.25, 0.25], [0.7, 0.35], [0.35, 0.7]])  # a nose, the
 
 
 def made(sample, *steps):
-    dataset = Dataset([Part("one", [sample])], Vocabulary())
-    return SampleMaker(steps, Decoder(channels=3), flip_pairs=[(1, 2)]).for_detector(dataset, 0)
+    task = build_task(config("faster_rcnn_r18_small"), Vocabulary(["a", "b", "c"], ["nose", "left eye", "right eye"]))
+    task.prepare_training()
+    entry, convert = Entry("", print, {"moves_outlines": False}), functools.partial(as_tensor, channels=3, tones=None)
+    mapper = Mapper(task, "train", [Transform(step, entry, {}, convert) for step in steps], Decoder(3), Decoder(3))
+    return mapper(Dataset([Part("one", [sample])], task), 0)
 
 
 def painted(height, width):

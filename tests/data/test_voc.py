@@ -5,7 +5,7 @@ from PIL import Image
 
 from framework import UserError
 from framework.evaluation.coco.metrics import Scorer
-from framework.tasks.detection.dataset import DetectionDataset
+from tests.dataset_files import open_detection
 
 PAGE = """<annotation>
   <filename>a b.jpg</filename><path>C:\\old\\a b.jpg</path>
@@ -24,7 +24,7 @@ def read(page=PAGE, listing="a b\n", encoding="utf-8", image="a b.jpg"):
     Path("Annotations/a b.xml").write_text(page, encoding=encoding)
     Path("ImageSets/Main/valid.txt").write_bytes(listing.encode())
     Image.new("RGB", (40, 30)).save(Path("JPEGImages", image))
-    return DetectionDataset(Path(), "val")
+    return open_detection(Path(), "val")
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,12 @@ def test_a_faulty_folder_is_refused_with_the_file(variant, message):
 def test_a_missing_split_is_told_with_those_that_there_are():
     read()
     with pytest.raises(UserError, match=r"has no split 'train'.*It has: ImageSets/Main/valid.txt"):
-        DetectionDataset(Path(), "train")
+        open_detection(Path(), "train")
 
 
 @pytest.mark.real_data
 def test_bccd_has_its_published_counts_and_two_empty_boxes(real_data, caplog):
-    splits = [DetectionDataset(real_data / "bccd", split) for split in ("train", "val", "test")]
+    splits = [open_detection(real_data / "bccd", split) for split in ("train", "val", "test")]
     assert [len(split) for split in splits] == [205, 87, 72]
     assert all(split.classes == ["Platelets", "RBC", "WBC"] for split in splits)
     in_files = sum(file.read_text().count("<object>") for file in (real_data / "bccd" / "Annotations").iterdir())

@@ -7,14 +7,14 @@ from pycocotools import mask as coco_mask
 from torchvision.transforms import v2
 
 from framework import DATASETS, EVALUATORS, TRANSFORMS, UserError, train
-from framework.data.inverse_transform import Frame
+from framework.data.inverse_transform import InverseTransform
 from framework.eval_only import evaluate
 from framework.evaluation.coco.results_file import score_file
 from framework.structures import ImageBatch
-from framework.tasks.detection.dataset import DetectionDataset
-from framework.tasks.detection.postprocess import restored
+from framework.tasks.detection.postprocess import postprocess
 from tests.block_files import edit_blocks
 from tests.coco_reference import reference_scores
+from tests.dataset_files import open_detection
 from tests.runs import BLOCKS, results, train_net
 
 FINDER = ("MODEL.NAME", "colour_finder")
@@ -73,7 +73,9 @@ def test_a_mask_that_spans_its_box_is_pasted_at_the_images_own_size():
     half[..., 14:] = 1
     found = {"boxes": torch.tensor([[5.0, 10, 25, 20]]), "labels": torch.tensor([0]), "scores": torch.ones(1)}
     images = ImageBatch(torch.zeros(1, 3, 32, 32), [(25, 30)])
-    (back,) = restored([found | {"box_masks": half}], images, [Frame((100, 120), (0.25, 0.25), (0, 0))], 1)
+    (back,) = postprocess(
+        [found | {"box_masks": half}], images, [InverseTransform((100, 120), (0.25, 0.25), (0, 0))], 1
+    )
     assert coco_mask.toBbox(back["masks"][0]).tolist() == [60, 40, 40, 40]
 
 
@@ -143,7 +145,7 @@ def test_a_plain_dataset_is_scored_from_its_targets_beside_an_evaluator_of_ones_
     @DATASETS.register("plain_blocks")
     class PlainBlocks(list):
         def __init__(self):
-            source = DetectionDataset(Path("blocks"), "val", with_masks=True, with_keypoints=True)
+            source = open_detection(Path("blocks"), "val", with_masks=True, with_keypoints=True)
             self.classes, self.keypoint_names = source.classes[::-1], source.keypoint_names
             ids = [image["id"] for image in json.loads(TRUTH.read_text())["images"]]  # they rank equal scores
             for (image, target), image_id in zip(source, ids, strict=True):

@@ -71,7 +71,9 @@ class Dataset:
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         """Returns a sample to look at, before any transform: its file is decoded, and its masks are rasterised."""
         part, position = self.locate(index)
-        image, target = part.samples[position]
+        if not isinstance(sample := part.samples[position], tuple | list) or len(sample) != 2:
+            return sample
+        image, target = sample
         image = file.open() if (file := as_image_file(image)) else image
         return image, with_bitmaps(target if part.label_map is None else self.task.relabel(target, part.label_map))
 

@@ -7,6 +7,7 @@ import torch
 from framework import STEPS, ImageBatch, UserError, train
 from framework.engine.grad_accumulation import micro_batches
 from framework.structures import Batch
+from framework.tasks.build import build_task
 from tests.runs import STACKED, assert_equals_one_process, config, losses, results, train_net
 
 
@@ -33,9 +34,10 @@ def test_a_weight_that_the_last_pass_leaves_out_is_refused_and_then_trains_throu
     assert_equals_one_process(config(STACKED, *branch, "OUTPUT_DIR", "one"))
 
 
-def test_a_detectors_parts_keep_their_targets_and_lose_their_padding():
+def test_a_detectors_parts_keep_their_targets_and_lose_their_padding(blocks):
+    task = build_task(blocks("INPUT.PAD_MULTIPLE", 1))
     images = ImageBatch(torch.arange(3.0).view(3, 1, 1, 1).expand(3, 1, 8, 9), [(4, 9), (6, 5), (8, 2)])
-    (first, share), (second, _) = micro_batches(Batch(images, [{"id": 0}, {"id": 1}, {"id": 2}], 3, 1.5), 2)
+    (first, share), (second, _) = micro_batches(Batch(images, [{"id": 0}, {"id": 1}, {"id": 2}], 3, 1.5), 2, task.split)
     assert (first.images.tensors.shape, first.targets) == ((2, 1, 6, 9), [{"id": 0}, {"id": 1}])
     assert torch.equal(second.images.tensors, torch.full((1, 1, 8, 2), 2.0))
     assert (share, first.weight, second.weight, second.images.sizes) == (2 / 3, 1, 0.5, [(8, 2)])
