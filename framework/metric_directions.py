@@ -16,7 +16,7 @@ _FILE, _FORMAT = "directions.json", 1
 
 
 def is_better(value: float, other: float, direction: str) -> bool:
-    """Returns whether `value` beats `other` by more than `margin`. `direction` is "min" or "max"."""
+    """Returns whether `value` beats `other`. `direction` is "min" or "max"."""
     return (other - value if direction == "min" else value - other) > 0
 
 

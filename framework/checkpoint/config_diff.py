@@ -12,9 +12,9 @@ from framework.config.keys import Key, flat_keys
 from framework.config.node import Config, stored_cfg
 from framework.config.open_keys import OPEN_KEYS, is_open, keep_as_saved
 from framework.config.values import plain
-from framework.data.datasets.location import path_arguments
+from framework.data.datasets.location import datasets_in, path_arguments
 from framework.errors import UserError, some_of
-from framework.registry import DATASETS, HOOK_LISTS, LR_SCHEDULERS
+from framework.registry import HOOK_LISTS, LR_SCHEDULERS
 from framework.registry.component import Component
 from framework.registry.recorded_config import recorded_config
 
@@ -134,7 +134,5 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _movable_paths(cfg: Config) -> Iterator[str]:
     """Yields the keys of the data's paths. The data may move, since its fingerprint tells whether it is the same."""
-    for split in ("TRAIN", "TEST"):
-        for number, choice in enumerate(cfg.DATASETS[split]):
-            for name in path_arguments(Component(DATASETS, choice)):
-                yield f"DATASETS.{split}.{number}.ARGS.{name}"
+    for dataset in datasets_in([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]):
+        yield from map(dataset.choice.ARGS.key_of, path_arguments(dataset))

@@ -51,9 +51,7 @@ class Signature:
                 n: p for n, p in inherited.parameters.items() if n in inherited.supplied
             } | self.parameters
 
-        self.supplied: dict[str, Supplied] = registry.supplied | {
-            name: Supplied() for name in entry.options.get("_supplied", ())
-        }
+        self.supplied: dict[str, Supplied] = dict(registry.supplied)
         self.nested: dict[str, tuple[Registry, bool]] = {}
         for name in self.parameters:
             for mark, is_list in _marks(self.annotation(name, with_marks=True)):

@@ -1,10 +1,12 @@
 """The built-in classifier."""
 
+from typing import Annotated
+
 from torch import Tensor, nn
 from torch.nn import functional
 
 from framework.errors import UserError
-from framework.registry import MODELS
+from framework.registry import BACKBONES, MODELS
 
 
 @MODELS.register("classifier", channels_last=True)
@@ -14,7 +16,9 @@ class Classifier(nn.Module):
     The backbone gives (N, C, H, W) or, if it pools for itself, (N, C), where C is its `out_channels`.
     """
 
-    def __init__(self, backbone: nn.Module, num_classes: int, label_smoothing: float = 0.0) -> None:
+    def __init__(
+        self, backbone: Annotated[nn.Module, BACKBONES], num_classes: int, label_smoothing: float = 0.0
+    ) -> None:
         super().__init__()
         if not 0 <= label_smoothing < 1:
             raise UserError(f"MODEL.ARGS.label_smoothing is from 0 to under 1, not {label_smoothing}.")
