@@ -24,7 +24,7 @@ from framework.data.sampler import evaluation_plans
 from framework.distributed import comm
 from framework.engine import runner as runner_module
 from framework.eval_only import evaluate
-from framework.evaluation.worst_images import WorstKeeper
+from framework.evaluation.worst_images import WorstImageWriter
 from framework.hooks import timing as timing_module
 from framework.tasks.detection.mistakes import DetectorMistakes
 from tests.block_files import edit_blocks
@@ -114,7 +114,7 @@ def test_mistakes_are_counted_as_pycocotools_does_at_the_threshold_of_the_best_f
     best = max(by_threshold, key=lambda key: by_threshold[key][:, 0].sum() / (by_threshold[key] @ [2, 1, 1]).sum())
     assert mistakes.threshold == best
     worst, counts = mistakes.worst(), by_threshold[best][:, 1:]
-    assert [[each.missed, each.false] for each in worst.values()] == counts[list(worst)].tolist()
+    assert [[each["missed"], each["false"]] for each in worst.values()] == counts[list(worst)].tolist()
     assert counts[list(worst)].sum(1).tolist() == sorted(counts.sum(1), reverse=True)[:6]
 
 
@@ -147,7 +147,7 @@ def test_keeping_the_images_draws_no_random_numbers_and_survives_a_dataset_that_
     with_images = outcome()
     images = stored("worst_images")["images"]
     assert {(int(each["name"].split()[1]) % 2, bool(each["picture"])) for each in images} == {(0, True), (1, False)}
-    monkeypatch.setattr(WorstKeeper, "write", lambda self: None)
+    monkeypatch.setattr(WorstImageWriter, "write", lambda self: None)
     assert outcome() == with_images
 
 

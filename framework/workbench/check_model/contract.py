@@ -68,8 +68,8 @@ def _find_unused_parameters(subject: Subject, losses: dict[str, Tensor]) -> list
     ]:
         raise UserError(
             f"The loss depends on {len(outside)} weights that are not the model's parameters, so they would be neither "
-            f"trained nor saved: of the shapes {some_of(sorted(outside))}. Make layers in __init__, and keep them in an "
-            "nn.ModuleList or nn.ModuleDict, not in a list or dict."
+            f"trained nor saved: of the shapes {some_of(sorted(outside))}. Make layers in __init__, and keep them in "
+            "an nn.ModuleList or nn.ModuleDict, not in a list or dict."
         )
     model.zero_grad()
     total.backward()

@@ -106,8 +106,8 @@ def _trace_and_check(network: Network, first: Case, cases: Sequence[Case]) -> on
             agreement = f"{', '.join(first.expected)} within {difference:.1e}"
     except Mismatch as error:
         raise UserError(
-            f"The exported graph is not the model: {_first_line(error)} A trace keeps the branch that it took and every "
-            "Python number, such as len(x), int(x) or x.item(). Compute those with tensors, and with x.shape."
+            f"The exported graph is not the model: {_first_line(error)} A trace keeps the branch that it took and "
+            "every Python number, such as len(x), int(x) or x.item(). Compute those with tensors, and with x.shape."
         ) from None
     if not count:
         raise UserError(
