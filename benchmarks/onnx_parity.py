@@ -19,7 +19,6 @@ from benchmarks.runs import write_record
 from framework import ImageBatch, cli
 from framework.annotations.image_files import read_image
 from framework.data.build import make_test_mapper, pixel_format
-from framework.tasks.build import build_task
 from framework.workbench.trained import Trained, load_trained
 
 LOGITS, SCORE, PIXELS = 1e-4, 0.3, 0.5
@@ -96,7 +95,7 @@ def measure(weights: Path, folder: Path, count: int) -> tuple[str, dict[str, Any
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-    task = build_task(trained.cfg, trained.vocabulary)
+    task = trained.task
     mapper = make_test_mapper(trained.cfg, task)
     images = [mapper.map_image(read_image(file))[0].as_subclass(Tensor) for file in files]
     figures = (detector_figures if "boxes" in task.fields else classifier_figures)(trained, session, images)

@@ -150,11 +150,11 @@ def _set_up_run(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
                     f"{given.SOLVER.IMS_PER_BATCH} is per process. The global batch is {cfg.SOLVER.IMS_PER_BATCH}, "
                     f"and the learning rate {cfg.SOLVER.BASE_LR:g}."
                 )
-            vars(cfg)["attached_run"] = Run(cfg, saved, first_size)
+            cfg.attach_run(Run(cfg, saved, first_size))
             try:
                 yield cfg, device
             finally:
-                vars(cfg)["attached_run"] = None
+                cfg.attach_run(None)
 
 
 def _look_up_run(cfg: Config) -> Run:

@@ -2,13 +2,15 @@ import json
 import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import framework
 from benchmarks.comparison import page as comparison_page
-from framework import get_cfg, train
+from framework import get_cfg, make_data_loader, train
 from framework.config.aliases import ALIASES
 from framework.config.keys import flat_keys
 from framework.resolve import resolve_config
@@ -18,15 +20,49 @@ from tests.runs import REPOSITORY, config, final_weights, losses, metrics, pytho
 from tests.warm_start import visionrig
 
 DOCS = REPOSITORY / "docs"
+RELEASE = re.search(r"from the release (\w+)", (REPOSITORY / "CHANGELOG.md").read_text())[1]
+CODE = re.compile(r"^```(\w+)\n(.*?)^```$", re.M | re.S)
 
 
 def code_blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```$", (DOCS / page).read_text(encoding="utf-8"), re.M | re.S)
+    return CODE.findall((DOCS / page).read_text(encoding="utf-8"))
+
+
+def released_page(page):
+    shown = subprocess.run(["git", "show", f"{RELEASE}:docs/{page}"], cwd=REPOSITORY, capture_output=True, text=True)
+    if shown.returncode:
+        pytest.skip(f"needs the commit {RELEASE} in this checkout's history")
+    return shown.stdout
 
 
 @pytest.mark.slow
 def test_every_example_of_adding_a_component_runs(blocks):
-    for language, code in [*code_blocks("extending.md"), *code_blocks("api.md")]:
+    topics = [f"extending/{topic}.md" for topic in ("models", "hooks", "data", "solver", "tasks")]
+    run_examples([block for page in (*topics, "extending.md", "api.md") for block in code_blocks(page)], "depth")
+    assert results("output/depth")["error"] < 0.02
+
+    brief = ("PLUGINS", "projects/tiny/average.py", "HOOKS", "uniform_average", "OUTPUT_DIR", "averaged")
+    train(config("projects/all_mine/all_mine.yaml", *brief))
+    assert losses("averaged") == losses("output/all_mine")
+    assert not torch.equal(*(final_weights(run)["backbone.weight"] for run in ("averaged", "output/all_mine")))
+
+    for number in range(20):
+        write_image(f"flat/{'ab'[number % 2]}.{number}.jpg")
+    data = {"ROOT": "flat", "TRAIN": [{"NAME": "every_nth", "ARGS": {"dataset": "flat"}}], "TEST": []}
+    flat = ("projects/all_mine/all_mine.yaml", "PLUGINS", "projects/flat", "OUTPUT_DIR", "new", "DATASETS", data)
+    assert len(make_data_loader(config(*flat)).dataset) == 10
+    held_out = ("DATASETS.TEST", [{"NAME": "flat", "ARGS": {"split": "val"}}])
+    assert len(make_data_loader(config(*flat, *held_out)).dataset) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.git
+def test_the_examples_of_the_released_docs_run_unchanged(blocks):
+    run_examples([block for page in ("extending.md", "api.md") for block in CODE.findall(released_page(page))])
+
+
+def run_examples(examples, *further_runs):
+    for language, code in examples:
         if language == "sh":
             program, *arguments = shlex.split(code)
             by_hand = program == "python"
@@ -37,7 +73,7 @@ def test_every_example_of_adding_a_component_runs(blocks):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(code)
 
-    assert sorted(os.listdir("output")) == ["all_mine", "by_hand", "hook", "tiny_sample"]
+    assert sorted(os.listdir("output")) == sorted(["all_mine", "by_hand", "hook", "tiny_sample", *further_runs])
     assert results("output/tiny_sample")["top1"] > 50
     assert metrics("output/hook/sample")[-1]["gradient_norm"] > 0
     assert results("output/all_mine")["mistakes"] == results("output/by_hand")["mistakes"] == 0
@@ -122,8 +158,27 @@ def test_every_alias_is_documented():
     assert all(f"| `{alias.flag} {alias.metavar}` | `{alias.key}` |" in page for alias in ALIASES)
 
 
-def test_links_between_pages_lead_somewhere():
-    pages = [REPOSITORY / "README.md", *(REPOSITORY / "projects").rglob("README.md"), *DOCS.glob("*.md")]
-    links = [page.parent / to for page in pages for to in re.findall(r"\]\(([^:)#]+)[)#]", page.read_text("utf-8"))]
+def test_links_between_pages_lead_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", CODE.sub("", page.read_text("utf-8")), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    pages = [*REPOSITORY.glob("*.md"), *(REPOSITORY / "projects").rglob("README.md"), *DOCS.rglob("*.md")]
+    links = [
+        (page.parent / to if to else page, anchor)
+        for page in pages
+        for to, anchor in re.findall(r"\]\(([^:)#]*)#?([^:)]*)\)", CODE.sub("", page.read_text("utf-8")))
+    ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [(to, anchor) for to, anchor in links if not to.exists() or (anchor and anchor not in anchors(to))] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"[\w/]+\.py", (DOCS / "architecture.md").read_text("utf-8"))
+    assert named
+    assert [name for name in named if not (REPOSITORY / "framework" / name).exists()] == []
+
+
+@pytest.mark.parametrize("term", ["ddp", "fsdp", "ema", "mixup", "accumulation", "postprocess"])
+def test_a_feature_is_found_by_its_usual_name(term):
+    assert any(term in file.stem.split("_") for file in (REPOSITORY / "framework").rglob("*.py"))

@@ -13,6 +13,7 @@ from framework.distributed.environment import has_launcher
 from framework.distributed.launch import launch
 from framework.distributed.platforms import sagemaker, torchrun
 from framework.errors import UserError
+from framework.registry import MODELS
 from framework.runtime.memory import ask_for_huge_pages
 from framework.runtime.signals import exit_on_second_interrupt, stop_with_parent
 
@@ -29,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     cfg = get_cfg()
     cfg.merge_from_file(args.config)
-    overrides = config_overrides(args, processor_override(cfg.MODEL.NAME) | alias_overrides(vars(args)))
+    device = processor_override(functools.partial(_reads_processor, cfg.MODEL.NAME))
+    overrides = config_overrides(args, device | alias_overrides(vars(args)))
     cfg.merge_from_list(sagemaker_job.folder_overrides(overrides) + overrides if sagemaker.is_job() else overrides)
     cfg.freeze()
     num_procs = _num_procs(args.num_procs, cfg)
@@ -46,6 +48,11 @@ def run(args: argparse.Namespace) -> int:
             return launch(work, num_procs, sagemaker_job.report_failure)
         work()
     return 0
+
+
+def _reads_processor(model: str) -> bool:
+    """Tells whether the model replaces a script that reads the environment variable PROCESSOR."""
+    return model in MODELS and MODELS.entries()[model].options["reads_processor"]
 
 
 def _num_procs(asked: int | None, cfg: Config) -> int:

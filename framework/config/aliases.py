@@ -54,14 +54,14 @@ def alias_overrides(values: Mapping[str, str | None]) -> dict[str, str]:
     return overrides
 
 
-def processor_override(model: str) -> dict[str, str]:
+def processor_override(is_required: Callable[[], bool]) -> dict[str, str]:
     """Returns the MODEL.DEVICE that the environment variable PROCESSOR asks for, if any.
 
-    Other programs set PROCESSOR too, so an unknown value is an error only for the model whose script reads it.
+    Other programs set PROCESSOR too, so an unknown value is an error only if `is_required()`.
     """
     processor = os.environ.get("PROCESSOR", "").strip().lower()
     if processor in _DEVICE_OF_PROCESSOR:
         return {"MODEL.DEVICE": _DEVICE_OF_PROCESSOR[processor]}
-    if processor and model == "cifar10_cnn":
+    if processor and is_required():
         raise UserError(f"PROCESSOR is {processor!r} in the environment. Set it to cpu or gpu, or unset it.")
     return {}

@@ -89,6 +89,10 @@ class Config(CfgNode):
         dict.__setitem__(self, name, value)
         self._origins[name] = origin
 
+    def attach_run(self, run: Any) -> None:
+        """Sets `attached_run`, even on a frozen config."""
+        self.__dict__["attached_run"] = run
+
     def at(self, dotted: str) -> Any:
         """Returns the value of a dotted key, such as "SOLVER.BASE_LR"."""
         return functools.reduce(operator.getitem, dotted.split("."), self)

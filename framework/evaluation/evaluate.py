@@ -103,10 +103,11 @@ class Evaluation:
             with progress_bar("Evaluating", test_set.loader.rounds) as bar:
                 for number, batch in rounds:
                     before_batch()
-                    own = None if batch is None else self._predict(task, model, batch)
+                    own: Any = None if batch is None else self._predict(task, model, batch)
                     for evaluator in local if own else ():
                         evaluator.process(*own)
-                    for rank, predicted in enumerate(comm.gather_object(own) if central or mistakes else ()):
+                    by_rank: list[Any] = comm.gather_object(own) if central or mistakes else []
+                    for rank, predicted in enumerate(by_rank):
                         for evaluator in central if predicted else ():
                             evaluator.process(*predicted)
                         if predicted and mistakes:

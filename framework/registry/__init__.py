@@ -38,7 +38,14 @@ MODELS = Registry(
         "tasks.multi_label.model",
     ),
     supplied=("num_classes", "classes", "num_keypoints", "detections_per_image", "backbone", *map(maker_name, PARTS)),
-    options={"task": "classification", "channels_last": False, "masks": False, "keypoints": False, "check_arg": None},
+    options={
+        "task": "classification",
+        "channels_last": False,
+        "masks": False,
+        "keypoints": False,
+        "check_arg": None,
+        "reads_processor": False,
+    },
 )
 BACKBONES = Registry(
     "backbone",

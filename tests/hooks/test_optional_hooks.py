@@ -50,7 +50,9 @@ def test_a_detectors_validation_losses_are_the_means_over_its_test_images(blocks
     model, data = Predictor("output/blocks/model_final.pth").model, DATASETS.entries()["detection"].target
     model.training, expected = True, []
     for image, target in data(Path("blocks"), "val"):
-        pixels = functional.normalize(functional.to_image(image).float(), cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD)
+        pixels = functional.normalize(
+            functional.to_image(image.open()).float(), cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD
+        )
         expected.append(model(ImageBatch(pixels[None], [pixels.shape[1:]]), [target]))
     means = {f"losses/{name}": sum(each[name].item() for each in expected) / 7 for name in expected[0]}
     found = {name: value for name, value in results("output/blocks").items() if "loss" in name}

@@ -43,7 +43,7 @@ def plain(toy):
 
 def test_a_task_with_a_float_target_learns(toy):
     assert len(PLUGIN.read_text().splitlines()) < 40
-    assert train(toy(*BRIGHTNESS, "SOLVER.MAX_EPOCHS", 12))["error"] < 0.05
+    assert train(toy(*BRIGHTNESS, "SOLVER.MAX_EPOCHS", 12, "SOLVER.LR_SCHEDULER", "cosine"))["error"] < 0.05
 
 
 @pytest.mark.slow
@@ -63,12 +63,12 @@ def test_a_copy_of_the_classification_task_gives_the_same_run(toy, data):
     source, copy = REPOSITORY / "framework" / "tasks" / "classification", Path(f"copy_for_{data}")
     copy.mkdir()
     for name in ("task.py", "commands.py", "mistakes.py"):
-        text = (source / name).read_text().replace('TASKS.register("classification")', 'TASKS.register("sorting")')
+        text = (source / name).read_text().replace('TASKS.register("classification")', f'TASKS.register("{data}")')
         assert "from framework." not in text
         (copy / name).write_text(text.replace("Classification", "Sorting"))
     (copy / "__init__.py").write_text(
         "from framework import MODELS\nfrom . import task\n"
-        'MODELS.register("sorter", task="sorting", channels_last=True)(MODELS.get("toy_net"))\n'
+        f'MODELS.register("sorter", task="{data}", channels_last=True)(MODELS.get("toy_net"))\n'
     )
     write_photos() if data == "photos" else write_cifar10(data)
     common = ("PLUGINS", TOY.with_name("toy_plugin.py"), "DATASETS.ROOT", data)

@@ -147,7 +147,7 @@ def test_keeping_the_images_draws_no_random_numbers_and_survives_a_dataset_that_
     with_images = outcome()
     images = stored("worst_images")["images"]
     assert {(int(each["name"].split()[1]) % 2, bool(each["picture"])) for each in images} == {(0, True), (1, False)}
-    monkeypatch.setattr(WorstImageWriter, "write", lambda self: None)
+    monkeypatch.setattr(WorstImageWriter, "write", lambda self, mistakes: None)
     assert outcome() == with_images
 
 

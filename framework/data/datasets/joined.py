@@ -68,10 +68,11 @@ class Dataset:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
+    def __getitem__(self, index: int) -> Any:
         """Returns a sample to look at, before any transform: its file is decoded, and its masks are rasterised."""
         part, position = self.locate(index)
-        if not isinstance(sample := part.samples[position], tuple | list) or len(sample) != 2:
+        sample: Any = part.samples[position]
+        if not isinstance(sample, tuple | list) or len(sample) != 2:
             return sample
         image, target = sample
         image = file.open() if (file := as_image_file(image)) else image

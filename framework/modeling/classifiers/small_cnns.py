@@ -43,7 +43,7 @@ class MnistCnn(_SmallCnn):
         self.fc2 = nn.Linear(128, num_classes)
 
 
-@MODELS.register("cifar10_cnn", channels_last=True)
+@MODELS.register("cifar10_cnn", channels_last=True, reads_processor=True)
 class Cifar10Cnn(_SmallCnn):
     """Three convolutions and two linear layers, for colour images of 32×32.
 

@@ -62,7 +62,7 @@ def draw_augmented_samples(cfg: Config) -> list[Picture]:
         if isinstance(pixels, tuple | list):  # of several views, the first
             pixels = pixels[0]
         if draws := pixel_format.draws(BatchPlan([position], (cfg.SEED, "sample"), place, 1)):
-            pixels = pixel_format.augmented(pixels[None], draws)[0].round().clamp(0, 255).byte()
+            pixels = pixel_format.augment(pixels[None], draws)[0].round().clamp(0, 255).byte()
         values = pixels.permute(1, 2, 0).numpy()
         if pixels.is_floating_point():
             values = (255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8)
