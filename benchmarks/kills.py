@@ -86,7 +86,11 @@ def _lines(file: Path) -> list[dict[str, float]]:
 def _events(folder: Path) -> list[tuple[int, str, str]]:
     """All that is on the disk, with none of TensorBoard's own dropping of repeated steps."""
     events = (event for file in sorted(folder.iterdir()) for event in LegacyEventFileLoader(str(file)).Load())
-    values = ((event.step, value.tag, value.simple_value.hex()) for event in events for value in event.summary.value)
+    values = (
+        (event.step, value.tag, value.simple_value.hex())
+        for event in events
+        for value in sorted(event.summary.value, key=lambda value: value.tag)
+    )
     return [value for value in values if value[1] not in _TIMINGS]
 
 

@@ -44,7 +44,7 @@ def global_norms(tensors: Sequence[Any], order: float = 2.0) -> Tensor:
     from torch.distributed.tensor import DTensor, Partial
 
     power, reduction = (1.0, Partial("max")) if order == math.inf else (order, Partial())
-    placements = [reduction if placement.is_dtensor() else placement for placement in first.placements]
+    placements = [reduction if placement.is_shard() else placement for placement in first.placements]
     return DTensor.from_local(shard_norms**power, first.device_mesh, placements).full_tensor() ** (1 / power)
 
 

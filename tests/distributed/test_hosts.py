@@ -60,7 +60,7 @@ import os, time
 from framework.data.images import cache_builder as caching
 
 def slowly(*arguments, build=caching._build):
-    time.sleep(12 * (os.environ["RANK"] == "1" and "TRAIN" in str(arguments[4])))
+    time.sleep(12 * (os.environ["RANK"] == "1" and "TRAIN" in arguments[0].purpose))
     build(*arguments)
 
 caching._build = slowly

@@ -91,7 +91,7 @@ def test_the_image_cache_is_on_by_default_and_changes_no_weight():
 @pytest.mark.parametrize(("free_gib", "is_on"), [(7.9, False), (8.1, True)])
 def test_by_default_it_takes_under_a_quarter_of_the_free_disk(monkeypatch, free_gib, is_on):
     write_photos()
-    monkeypatch.setattr("framework.data.images.cache_builder._bytes_of", lambda *_: 2 * 2**30 // 10)  # of ten images
+    monkeypatch.setattr("framework.data.images.cache_builder._Source._bytes_of", lambda *_: 2**31 // 10)  # ten images
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, free_gib * 2**30))
     assert make_data_loader(on_photos(*ON_GPU)).is_cached == is_on
 

@@ -52,7 +52,7 @@ def test_the_symbol_and_the_event_can_be_chosen(toy, library):
     [
         ({"library": "./libmissing.so"}, "libmissing.so cannot be loaded"),
         ({"symbol": "absent"}, "has no function 'absent'"),
-        ({"event": "before_iter"}, "Did you mean before_train_iter"),
+        ({"event": "before_iter"}, "Did you mean .*before_train_iter"),
     ],
 )
 def test_a_mistake_is_an_error_before_the_first_step(toy, library, arguments, message):

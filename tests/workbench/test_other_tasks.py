@@ -24,7 +24,7 @@ from framework import DATASETS, MODELS, TASKS, Task
 TASKS.register("brightness")(type("Brightness", (Task,), {}))
 
 @DATASETS.register("greys")
-def greys():
+def greys(root):
     return [(torch.full((3, 8, 8), 8 * n, dtype=torch.uint8), n / 8) for n in range(32)]
 
 @MODELS.register("brightness_net", task="brightness")
@@ -46,8 +46,9 @@ def command(*arguments):
 @pytest.fixture(scope="module")
 def tagger(tmp_path_factory):
     """The folder of the project that `new` writes for multi_label, with its run in run/."""
-    folder = tmp_path_factory.mktemp("multi_label") / "tagger"
-    assert command("new", "tagger", "--task", "multi_label", "--folder", folder.parent) == 0
+    parent = tmp_path_factory.mktemp("tagger")
+    folder = parent / parent.name  # a worker may set this up twice, and a model's name is registered once
+    assert command("new", folder.name, "--task", "multi_label", "--folder", folder.parent) == 0
     assert train(config(folder / "config.yaml", "OUTPUT_DIR", str(folder / "run")))["mAP"] > 70
     return folder
 
@@ -104,7 +105,8 @@ def test_check_data_lets_an_image_have_several_labels_only_for_multi_label(capsy
         Path("tags").mkdir(exist_ok=True)
         Image.new("RGB", (20, 20), (ord(name), 0, 0)).save(f"tags/{name}.png")
     Path("tags/_classes.csv").write_text("filename,cat,dog\na.png,1,1\nb.png,0,1\nc.png,1,0\nd.png,1,0\n")
-    write_coco("boxes/a.json", "boxes")
+    for split in ("train", "val"):
+        write_coco(f"boxes/{split}/_annotations.coco.json", f"boxes/{split}")
     assert command("check-data", "--data", "tags", "--config", "classify_r18") == 2
     for data in ("tags", "boxes"):
         assert command("check-data", "--data", data, "--config", "multi_label_r18", "--output", f"of_{data}") == 0
