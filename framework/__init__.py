@@ -29,6 +29,7 @@ _EXPORTS = {
     "InverseTransform": "data.inverse_transform",
     "SampleInfo": "tasks.task",
     "Task": "tasks.task",
+    "TransformContext": "data.transforms.context",
     "Predictor": "workbench.predict.predictor",
     "Prefetcher": "data.loader.prefetcher",
     "Runner": "engine.runner",
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from framework.data.images.image_file import ImageFile as ImageFile
     from framework.data.inverse_transform import InverseTransform as InverseTransform
     from framework.data.loader.prefetcher import Prefetcher as Prefetcher
+    from framework.data.transforms.context import TransformContext as TransformContext
     from framework.engine.hook import Hook as Hook
     from framework.engine.runner import Runner as Runner
     from framework.engine.train_step import train_step as train_step

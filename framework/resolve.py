@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from framework.config.derived import output_dir
+from framework.config.derived import output_dir, training_datasets, training_transforms
 from framework.config.node import Config
 from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
@@ -65,6 +65,9 @@ def _locate_outputs(section: Config) -> None:
 def _check_components(cfg: Config) -> None:
     for registry, choice in choices_of(cfg):
         choice.rewrite("ARGS", plain(Component(registry, choice).args))
+    for choice in training_transforms(cfg):
+        if (choice.UNTIL or 0) > 1:
+            raise UserError(f"{choice.where('UNTIL')} is a fraction of the run, from 0 to 1, such as 0.9.")
     for hook in (*cfg.DEFAULT_HOOKS, *cfg.HOOKS):
         try:
             priority_value(hook.PRIORITY or 0)
@@ -75,8 +78,8 @@ def _check_components(cfg: Config) -> None:
 def _locate_data(cfg: Config) -> None:
     # A dataset that wraps others has their locations.
     training, testing = (
-        [each for each in datasets_in(cfg.DATASETS[key]) if each.takes("root") or not each.nested]
-        for key in ("TRAIN", "TEST")
+        [each for each in datasets_in(choices) if each.takes("root") or not each.nested]
+        for choices in (training_datasets(cfg), cfg.DATASETS.TEST)
     )
     roots = {root for dataset in training + testing if (root := dataset_root(cfg, dataset)) and uses_root(dataset)}
     if cfg.DATASETS.ROOT and not roots:

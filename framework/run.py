@@ -112,7 +112,8 @@ class Run:
             of_format_1 = (each.fingerprint_of_format_1 if each else "" for each in datasets)
             reread = [text for each in datasets if each for index in each.indexes for text in index.rereadings]
             refuse_changed_data(saved, " ".join(of_format_1) if saved.format < 3 else fingerprint, self.cfg, reread)
+        trained = [hashes for each in training.with_streams for hashes in each.hashes] if training else []
         for index, hashes in (pair for each in tests for pair in zip(each.indexes, each.hashes, strict=True)):
-            if training and (overlap := describe_overlap(training.hashes, index, hashes)):
+            if overlap := describe_overlap(trained, index, hashes):
                 logger.warning(overlap)
         return fingerprint

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from types import UnionType
+from types import MappingProxyType, UnionType
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -31,6 +31,7 @@ class Batch(tuple[Any, Any]):
         weight: the factor on this rank's loss that makes the mean over ranks a mean over images.
         longest: the most images that any rank has in this step, or 0 if that is not known.
         damaged: the files in whose place it holds other images.
+        streams: the same step's batches of DATASETS.STREAMS, by name.
         draws: until it is on the device, the random numbers of each of INPUT.BATCH_TRANSFORMS.
     """
 
@@ -38,6 +39,7 @@ class Batch(tuple[Any, Any]):
     weight: float
     longest: int = 0
     damaged: Sequence[str] = ()
+    streams: Mapping[str, "Batch"] = MappingProxyType({})
     draws: Sequence[Tensor] = ()
 
     def __new__(cls, images: Any, targets: Any, size: int, weight: float = 1.0) -> Self:
@@ -52,6 +54,13 @@ class Batch(tuple[Any, Any]):
         """Returns a batch with these images and targets, and this one's attributes."""
         batch = type(self)(images, targets, self.size, self.weight)
         vars(batch).update(vars(self))
+        return batch
+
+    def map_streams(self, function: Callable[["Batch"], "Batch"]) -> "Batch":
+        """Returns `function` of this batch, whose streams are `function` of each of this one's."""
+        batch = function(self)
+        if self.streams:
+            batch.streams = {name: function(stream) for name, stream in self.streams.items()}
         return batch
 
     @property

@@ -14,11 +14,11 @@ from framework.checkpoint.config_diff import continue_config, is_over
 from framework.checkpoint.lock import lock_run_folders
 from framework.checkpoint.resume import first_world_size, record_in, saved_record
 from framework.checkpoint.store import CheckpointStore
-from framework.config.derived import checkpoint_dir, output_dir, run_length
-from framework.config.node import Config, get_cfg
+from framework.config.derived import checkpoint_dir, global_batch_size, output_dir, run_length
+from framework.config.node import Config, get_cfg, stored_cfg
 from framework.config.open_keys import keep_as_saved
 from framework.config.opt_level import describe_opt_level
-from framework.data.build import make_training_loader
+from framework.data.build import log_transform_ends, make_training_loader
 from framework.data.datasets.build import build_training_set
 from framework.data.datasets.joined import Dataset
 from framework.data.loader.loaders import TrainingLoader
@@ -85,7 +85,10 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
     dataset = run.dataset
     if not run.saved:
         adopt_pixel_statistics(cfg, run.weights)
-    return make_training_loader(cfg, dataset)
+    loader = make_training_loader(cfg, dataset)
+    before = stored_cfg(run.saved.config) if run.saved else cfg
+    log_transform_ends(cfg, *(run_length(each, loader.iters_per_epoch) for each in (cfg, before)))
+    return loader
 
 
 def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
@@ -192,6 +195,9 @@ def _log_plan(cfg: Config, loader: TrainingLoader, precision: str) -> None:
         f"{loader.iters_per_epoch:,} steps an epoch, {run_length(cfg, loader.iters_per_epoch):,} in all. "
         f"Precision {precision}; workers a process: {loader.num_workers}."
     )
+    for name, stream in loader.dataset.streams.items():
+        images = global_batch_size(cfg, comm.world_size(), cfg.DATASETS.STREAMS[name])
+        logger.info(f"The stream {name!r} has {len(stream):,} images, in batches of {images}.")
     if cfg.SOLVER.LOSS_SCALE != "dynamic" and precision != "fp16":
         logger.warning("SOLVER.LOSS_SCALE is not used: only fp16 scales the loss.")
     if cfg.SOLVER.MAX_ITER and get_cfg().SOLVER.MAX_EPOCHS != cfg.SOLVER.MAX_EPOCHS:

@@ -27,6 +27,7 @@ from framework.errors import UserError, some_of
 from framework.io.files import atomic_write
 from framework.runtime.log import logger
 from framework.runtime.memory import return_free_memory
+from framework.solver.param_groups import learning_rates
 from framework.structures import host_copy
 from framework.weights.checksum import add_checksum, is_intact
 from framework.weights.torch_file import load_plain, save_plain
@@ -71,7 +72,7 @@ class Checkpointer:
         self._has_final_weights = comm.run_on_rank0(lambda: has_final_weights(self._folder, checkpoint))
         self._fixes = describe_fixes(checkpoint["format"], self._cfg)
         if run_length(stored_cfg(checkpoint["config"]), runner.iters_per_epoch) != runner.max_iters:
-            self._lr_before_extension = float(runner.optimizer.param_groups[0]["lr"])
+            self._lr_before_extension = float(learning_rates(runner.optimizer)["lr"])
 
     def start(self, runner: Runner) -> None:
         """Logs where the run stands and, unless it is finished, writes config.yaml and a copy of its plugins."""
@@ -124,7 +125,7 @@ class Checkpointer:
     def warn_if_lr_jumped(self, runner: Runner) -> None:
         """Warns once, before a resumed run's first step, if a new length has moved the learning rate."""
         if (before := self._lr_before_extension) is not None:
-            self._lr_before_extension, now = None, float(runner.optimizer.param_groups[0]["lr"])
+            self._lr_before_extension, now = None, float(learning_rates(runner.optimizer)["lr"])
             if not math.isclose(before, now, rel_tol=0.01):
                 runner.logger.warning(
                     f"The learning rate jumps from {before:.3g} to {now:.3g}, since the schedule is stretched over "

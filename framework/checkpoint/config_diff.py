@@ -7,7 +7,7 @@ from typing import Any
 from framework.checkpoint.plugin_source import changed_files
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, PLUGIN_SOURCE, RunRecord
 from framework.checkpoint.store import CheckpointStore
-from framework.config.derived import checkpoint_dir, output_dir, scaled
+from framework.config.derived import checkpoint_dir, output_dir, scaled, training_datasets
 from framework.config.keys import Key, flat_keys
 from framework.config.node import Config, stored_cfg
 from framework.config.open_keys import OPEN_KEYS, is_open, keep_as_saved
@@ -79,7 +79,8 @@ def refuse_changed_data(saved: RunRecord, fingerprint: str, cfg: Config, rereadi
     """Refuses data with another fingerprint. `rereadings` are repairs that runs before format 4 went without."""
     if saved.data == fingerprint:
         return
-    names = ["DATASETS.TRAIN", *(f"DATASETS.TEST.{number}" for number in range(len(cfg.DATASETS.TEST)))]
+    training = "DATASETS.TRAIN or DATASETS.STREAMS" if cfg.DATASETS.STREAMS else "DATASETS.TRAIN"
+    names = [training, *(f"DATASETS.TEST.{number}" for number in range(len(cfg.DATASETS.TEST)))]
     pairs = zip(names, saved.data.split(" "), fingerprint.split(" "), strict=False)
     changed = " and ".join(name for name, old, new in pairs if old != new) or "DATASETS"
     problem = f"{output_dir(cfg)} holds a run on other data: the images, labels or classes of {changed} differ."
@@ -134,5 +135,5 @@ def _flatten(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _movable_paths(cfg: Config) -> Iterator[str]:
     """Yields the keys of the data's paths. The data may move, since its fingerprint tells whether it is the same."""
-    for dataset in datasets_in([*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]):
+    for dataset in datasets_in([*training_datasets(cfg), *cfg.DATASETS.TEST]):
         yield from map(dataset.choice.ARGS.key_of, path_arguments(dataset))

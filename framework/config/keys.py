@@ -40,11 +40,25 @@ class Choices:
     default: tuple[str, ...] = ()
 
 
+class Sections(dict[str, Any]):
+    """A mapping from names of the user's choice to sections, each with `keys`."""
+
+    def __init__(self, keys: dict[str, Any]) -> None:
+        self.section_keys = keys
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str)
+
+    def __missing__(self, name: str) -> dict[str, Any]:
+        return self.section_keys
+
+
 def choice_keys(name: str = "") -> dict[str, Any]:
     return {"NAME": Key(str, name), "ARGS": Args()}
 
 
 _HOOK_KEYS = {**choice_keys(), "PRIORITY": Key(int | str | None, None)}
+_TRAIN_TRANSFORMS = Choices({**choice_keys(), "UNTIL": Key(float | None, None, minimum=0)})
 
 KEYS: dict[str, Any] = {
     "VERSION": Key(int, CONFIG_VERSION, minimum=1, free=True),
@@ -93,6 +107,13 @@ KEYS: dict[str, Any] = {
         "HOLDOUT_SEED": Key(int, 0, minimum=0),
         "TRAIN": Choices(choice_keys()),
         "TEST": Choices(choice_keys()),
+        "STREAMS": Sections(
+            {
+                "DATASETS": Choices(choice_keys()),
+                "TRANSFORMS": _TRAIN_TRANSFORMS,
+                "IMS_PER_BATCH": Key(int, 0, minimum=0),
+            }
+        ),
     },
     "INPUT": {
         "SIZE": Key(list[int], [224, 224], minimum=1),
@@ -104,7 +125,7 @@ KEYS: dict[str, Any] = {
         "CLASS_FLIP_PAIRS": Key(list[list[str]] | None, None),
         "PIXEL_RANGE": Key(list[float] | None, None, earlier=[]),
         "TRANSPARENCY": Key(Literal["grey", "drop"] | None, None, earlier="drop"),
-        "TRAIN_TRANSFORMS": Choices(choice_keys()),
+        "TRAIN_TRANSFORMS": _TRAIN_TRANSFORMS,
         "TEST_TRANSFORMS": Choices(choice_keys()),
         "BATCH_TRANSFORMS": Choices(choice_keys()),
         "REDUCED_DECODING": Key(bool, True),
@@ -126,6 +147,15 @@ KEYS: dict[str, Any] = {
         "OPTIMIZER": choice_keys("sgd"),
         "BASE_LR": Key(float, 0.001, minimum=0),
         "BACKBONE_MULTIPLIER": Key(float, 1.0, minimum=0),
+        "LAYER_DECAY": Key(float, 1.0, minimum=1e-6),
+        "PARAM_GROUPS": Choices(
+            {
+                "MATCH": Key(list[str], []),
+                "LR_FACTOR": Key(float | None, None, minimum=0),
+                "WEIGHT_DECAY": Key(float | None, None, minimum=0),
+                "OPTIMIZER": choice_keys(),
+            }
+        ),
         "WEIGHT_DECAY": Key(float | None, None, minimum=0),
         "WEIGHT_DECAY_NORM": Key(float | None, None, minimum=0),
         "WEIGHT_DECAY_BIAS": Key(float | None, None, minimum=0),
@@ -173,9 +203,9 @@ KEYS: dict[str, Any] = {
 }
 
 
-def flat_keys(keys: dict[str, Any] = KEYS, prefix: str = "") -> dict[str, Key | Args | Choices]:
+def flat_keys(keys: dict[str, Any] = KEYS, prefix: str = "") -> dict[str, Key | Args | Choices | Sections]:
     """Returns the keys by their dotted names."""
-    flat: dict[str, Key | Args | Choices] = {}
+    flat: dict[str, Key | Args | Choices | Sections] = {}
     for name, key in keys.items():
-        flat |= flat_keys(key, f"{prefix}{name}.") if isinstance(key, dict) else {prefix + name: key}
+        flat |= flat_keys(key, f"{prefix}{name}.") if type(key) is dict else {prefix + name: key}
     return flat

@@ -11,7 +11,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from framework.config.dump import dump_yaml
-from framework.config.keys import KEYS, Args, Choices, Key, choice_keys, flat_keys
+from framework.config.keys import KEYS, Args, Choices, Key, Sections, choice_keys, flat_keys
 from framework.config.migration import migrate_key
 from framework.config.sources import find_config, locate_plugin, read_with_bases
 from framework.config.values import convert, guess, plain
@@ -189,6 +189,10 @@ class Config(CfgNode):
             current._merge_value(rest, value, origin)
         elif rest:
             self._merge_into_list(name, rest, value, origin)
+        elif isinstance(self._keys, Sections) and guess(value) is None:
+            self.pop(name, None)  # a base config's section is dropped
+        elif isinstance(current, Config) and isinstance(current._keys, Sections) and not guess(value):
+            self._assign(name, {}, origin)
         elif isinstance(current, Config) and (self._keys is not None or isinstance(guess(value), Mapping)):
             current._merge(current._as_mapping(value, origin), origin)
             self._origins[name] = origin
@@ -244,7 +248,7 @@ class Config(CfgNode):
         meaning = guess(value)
         if meaning is None or isinstance(meaning, Mapping):
             return meaning or {}
-        if self._keys is not None and "NAME" in self._keys and isinstance(value, str) and ":" not in value:
+        if "NAME" in list(self._keys or ()) and isinstance(value, str) and ":" not in value:
             return {"NAME": value}
         example = f"{next(iter(self._keys or ['name']))}: ..."
         raise _error(origin, f"{self._prefix[:-1]} holds keys, as in {{{example}}}, not the value {plain(value)!r}.")

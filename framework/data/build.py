@@ -1,14 +1,15 @@
 """Building the mappers and the loaders from a config."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from framework.config.derived import global_batch_size, run_length
+from framework.config.derived import global_batch_size, run_length, steps_until, training_transforms
 from framework.config.node import Config
 from framework.config.opt_level import channels_last_choice
 from framework.data.datasets.joined import Dataset
@@ -17,11 +18,12 @@ from framework.data.images.convert import as_tensor
 from framework.data.images.decoder import Decoder
 from framework.data.images.normalize import PixelFormat
 from framework.data.images.pixel_range import settle_range, tones_of
-from framework.data.loader.batch_maker import BatchMaker, SlicingBatchMaker, choose_batch_maker
+from framework.data.loader.batch_maker import BatchMaker, SlicingBatchMaker, StreamsBatchMaker, choose_batch_maker
 from framework.data.loader.loaders import EvaluationLoader, TrainingLoader
 from framework.data.loader.workers import Workers
 from framework.data.mapper import BATCH_TRANSFORMS_REFUSED, Mapper, Mode
-from framework.data.sampler import TrainingSampler, evaluation_plans, repeat_factors
+from framework.data.sampler import BatchPlan, TrainingSampler, evaluation_plans, repeat_factors
+from framework.data.transforms.context import takes_context
 from framework.data.transforms.flip_pairs import class_pairs
 from framework.data.transforms.transform import Transform
 from framework.distributed import comm
@@ -34,15 +36,23 @@ from framework.registry.component import Component
 from framework.runtime.log import logger
 from framework.runtime.open_files import raise_open_file_limit
 from framework.runtime.seeding import preserve_random_state
+from framework.structures import Batch
 from framework.tasks.task import Task
 
 
 def make_training_loader(cfg: Config, dataset: Dataset) -> TrainingLoader:
-    """Returns the loader of the training set. Its workers start with the first batch."""
+    """Returns the loader of the training set and its streams. Its workers start with the first batch."""
     sampler, pixels = _make_sampler(cfg, dataset), training_pixel_format(cfg, dataset.task)
     length = run_length(cfg, sampler.iters_per_epoch)
-    mapper = _add_cache(cfg, make_training_mapper(cfg, dataset), dataset, "DATASETS.TRAIN")
-    workers = _make_workers(cfg, dataset, mapper, length, training=True)
+    mapper = _add_cache(cfg, make_training_mapper(cfg, dataset, length), dataset, "DATASETS.TRAIN")
+    make = choose_batch_maker(dataset, mapper, training=True)
+    makers = {}
+    for name, stream in dataset.streams.items():
+        sampler.streams[name] = _make_sampler(cfg, stream, name)
+        _require_even_split(cfg, name, sampler.batch_size, sampler.streams[name].batch_size)
+        own = _add_cache(cfg, make_stream_mapper(cfg, name, dataset.task, length), stream, f"DATASETS.STREAMS.{name}")
+        makers[name] = choose_batch_maker(stream, own, training=True)
+    workers = _make_workers(cfg, StreamsBatchMaker(make, makers) if makers else make, length)
     return TrainingLoader(dataset, sampler, workers, pixels, length, mapper.cache is not None)
 
 
@@ -56,27 +66,25 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset, for_losses: bool = Fal
         with preserve_random_state():
             BatchMaker(dataset, mapper)(plans[0])
     mapper = _add_cache(cfg, replace(mapper, mode="train" if for_losses else "test"), dataset, "DATASETS.TEST")
-    workers = _make_workers(cfg, dataset, mapper, -(-len(plans) // comm.world_size()), training=False)
+    make = choose_batch_maker(dataset, mapper, training=False)
+    workers = _make_workers(cfg, make, -(-len(plans) // comm.world_size()))
     return EvaluationLoader(plans, workers, pixel_format(cfg, "DATASETS.TEST"))
 
 
-def make_training_mapper(cfg: Config, dataset: Dataset) -> Mapper:
+def make_training_mapper(cfg: Config, dataset: Dataset, max_iters: int = 0) -> Mapper:
     """Returns the mapper of training samples. It also settles INPUT.PIXEL_RANGE, for evaluation too."""
     if line := settle_range(cfg, dataset.indexes):
         logger.info(line)
     dataset.task.prepare_training()
-    mirroring = [
-        any(Component(registry, choice).entry.options["mirrors"] for choice in choices)
-        for registry, choices in (
-            (TRANSFORMS, cfg.INPUT.TRAIN_TRANSFORMS),
-            (BATCH_TRANSFORMS, cfg.INPUT.BATCH_TRANSFORMS),
-        )
-    ]
-    mirrored = class_pairs(dataset.classes, cfg.INPUT.CLASS_FLIP_PAIRS, *mirroring)
-    mapper = _make_mapper(
-        cfg, dataset.task, "train", cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.REDUCED_DECODING, mirrored_labels=mirrored
-    )
-    return replace(mapper, has_batch_transforms=bool(cfg.INPUT.BATCH_TRANSFORMS))
+    mapper = _make_augmenting_mapper(cfg, dataset.task, cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.BATCH_TRANSFORMS)
+    max_iters = max_iters or run_length(cfg, -(-len(dataset) // cfg.SOLVER.IMS_PER_BATCH))
+    return replace(mapper, has_batch_transforms=bool(cfg.INPUT.BATCH_TRANSFORMS), max_iters=max_iters)
+
+
+def make_stream_mapper(cfg: Config, name: str, task: Task, max_iters: int) -> Mapper:
+    """Returns the mapper of one of DATASETS.STREAMS."""
+    mapper = _make_augmenting_mapper(cfg, task, cfg.DATASETS.STREAMS[name].TRANSFORMS, [])
+    return replace(mapper, max_iters=max_iters, is_stream=True)
 
 
 def make_test_mapper(cfg: Config, task: Task, mode: Mode = "test") -> Mapper:
@@ -118,19 +126,57 @@ def training_pixel_format(cfg: Config, task: Task) -> PixelFormat:
     return replace(pixel_format(cfg, "DATASETS.TRAIN"), transforms=built)
 
 
-def _make_sampler(cfg: Config, dataset: Dataset) -> TrainingSampler:
-    threshold = cfg.DATALOADER.REPEAT_THRESHOLD
+def log_transform_ends(cfg: Config, length: int, earlier_length: int) -> None:
+    """Logs the step at which each transform with an UNTIL ends, and how a new length of the run has moved that."""
+    for choice in training_transforms(cfg):
+        if choice.UNTIL is not None:
+            end, earlier = (steps_until(choice.UNTIL, each) for each in (length, earlier_length))
+            line = f"With UNTIL {choice.UNTIL:g}, {choice.NAME} runs for the first {end:,} of the {length:,} steps."
+            if end == earlier:
+                logger.info(line)
+            else:
+                logger.warning(f"{line} The run's new length has moved that point from step {earlier:,}.")
+
+
+def _make_sampler(cfg: Config, dataset: Dataset, stream: str = "") -> TrainingSampler:
+    threshold = 0 if stream else cfg.DATALOADER.REPEAT_THRESHOLD
     groups = dataset.task.batch_groups(dataset.sizes, training=True)
     sampler = TrainingSampler(
         len(dataset),
-        global_batch_size(cfg, comm.world_size()),
+        global_batch_size(cfg, comm.world_size(), cfg.DATASETS.STREAMS.get(stream)),
         cfg.SEED,
         groups=None if groups is None else np.array(groups, dtype=np.int64),
         repeats=repeat_factors(dataset.image_labels(), threshold) if threshold else None,
+        name=stream,
+        is_full=bool(cfg.DATASETS.STREAMS),
     )
     if threshold:
         logger.info(f"With rare classes repeated, an epoch shows {sampler.epoch_length:,} of {len(dataset):,} images.")
     return sampler
+
+
+def _require_even_split(cfg: Config, name: str, main: int, stream: int) -> None:
+    """Refuses a stream's batch size unless every rank's batch and micro-batch can have the main one's share of it."""
+    each, extra = divmod(main, comm.world_size())
+    sizes = {each, each + bool(extra)}
+    count = -(-max(sizes) // (cfg.SOLVER.MICRO_BATCH or main))
+    pieces = {size // count + more for size in sizes for more in {0, bool(size % count)}}
+    if odd := [piece for piece in sorted(pieces) if piece * stream % main]:
+        raise UserError(
+            f"{cfg.DATASETS.STREAMS[name].where('IMS_PER_BATCH')}: a stream is split as the main batch is, but "
+            f"{odd[0]} of its {main} images, in one pass of one process, would go with {odd[0] * stream / main:.3g} "
+            f"of these {stream}. Give a multiple of {main // math.gcd(main, *pieces)}, or change SOLVER.IMS_PER_BATCH, "
+            "SOLVER.MICRO_BATCH or the number of processes."
+        )
+
+
+def _make_augmenting_mapper(cfg: Config, task: Task, choices: Sequence[Config], batched: Sequence[Config]) -> Mapper:
+    mirroring = [
+        any(each.entry.options.get("mirrors") for choice in listed for each in Component(registry, choice).walk())
+        for registry, listed in ((TRANSFORMS, choices), (BATCH_TRANSFORMS, batched))
+    ]
+    mirrored = class_pairs(task.classes, cfg.INPUT.CLASS_FLIP_PAIRS, *mirroring)
+    return _make_mapper(cfg, task, "train", choices, cfg.INPUT.REDUCED_DECODING, mirrored_labels=mirrored)
 
 
 def _make_mapper(
@@ -138,11 +184,16 @@ def _make_mapper(
 ) -> Mapper:
     decoder = Decoder(len(cfg.MODEL.PIXEL_MEAN), tones_of(cfg))
     convert = functools.partial(as_tensor, channels=decoder.channels, tones=decoder.tones)
-    transforms = []
-    for choice in choices:
-        component = Component(TRANSFORMS, choice)
-        call = component.build(cfg, task=task, **supplied)
-        transforms.append(Transform(call, component.entry, component.arguments, convert))
+
+    def as_transform(component: Component) -> Transform:
+        wanted = [takes_context(each.built) for each in component.walk() if each.registry is TRANSFORMS]
+        until = component.choice.get("UNTIL")
+        return Transform(component.built, component.entry, component.arguments, convert, wanted[0], any(wanted), until)
+
+    components = [Component(TRANSFORMS, choice) for choice in choices]
+    for each in (each for component in components for each in component.walk() if each.registry is TRANSFORMS):
+        each.adapt = as_transform
+    transforms = [component.build(cfg, task=task, **supplied) for component in components]
     return Mapper(task, mode, transforms, decoder, decoder.for_transforms(transforms, reduces))
 
 
@@ -156,10 +207,10 @@ def _add_cache(cfg: Config, mapper: Mapper, dataset: Dataset, purpose: str) -> M
     return replace(mapper, cache=cache)
 
 
-def _make_workers(cfg: Config, dataset: Dataset, mapper: Mapper, batches: int, training: bool) -> Workers:
+def _make_workers(cfg: Config, make: Callable[[BatchPlan], Batch], batches: int) -> Workers:
     """Returns the workers. By default there are no more than `batches`, which is all that they are asked for."""
     raise_open_file_limit()
-    count, make = cfg.DATALOADER.NUM_WORKERS, choose_batch_maker(dataset, mapper, training)
+    count = cfg.DATALOADER.NUM_WORKERS
     if isinstance(make, SlicingBatchMaker):
         # Slicing a batch is quicker than fetching one from another process.
         return Workers(make, count or 0, is_exact=True)

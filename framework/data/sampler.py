@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -16,19 +16,22 @@ from framework.runtime.seeding import derive_seed
 class BatchPlan:
     """All that a worker needs to make one process's batch. `size`, `weight` and `longest` are as in `Batch`.
 
-    Sample k of the plan is seeded by `(*stream, first + k)`, which is its place in the run.
+    Sample k of the plan is seeded by `(*seeds, first + k)`, which is its place in the run. `streams` has the plans of
+    DATASETS.STREAMS for the same step.
     """
 
     indices: list[int]
-    stream: tuple[int | str, ...]
+    seeds: tuple[int | str, ...]
     first: int
     size: int
     weight: float = 1.0
     longest: int = 0
+    step: int = 0
+    streams: Mapping[str, "BatchPlan"] = field(default_factory=dict)
 
     def draws(self, *purpose: int | str) -> torch.Tensor:
         """(N, 4) random numbers from 0 to under 1, by each sample's place: Philox can jump to any in its stream."""
-        bits = np.random.Philox(key=derive_seed(*self.stream, *purpose), counter=self.first)
+        bits = np.random.Philox(key=derive_seed(*self.seeds, *purpose), counter=self.first)
         return torch.from_numpy((bits.random_raw((len(self.indices), 4)) >> 40).astype(np.float32) / 2**24)
 
 
@@ -38,6 +41,11 @@ class TrainingSampler:
     Args:
         groups: a number for each sample. A batch holds samples of one group, but for what is left over of each.
         repeats: how often an epoch shows each sample, on average. By default that is once.
+        name: its name in DATASETS.STREAMS, or "" for DATASETS.TRAIN.
+        is_full: an epoch's last batch is filled up with the epoch's first samples.
+
+    Attributes:
+        streams: the samplers of DATASETS.STREAMS, whose batches are split over the ranks in this one's proportions.
     """
 
     def __init__(
@@ -47,8 +55,12 @@ class TrainingSampler:
         seed: int,
         groups: NDArray[np.int64] | None = None,
         repeats: NDArray[np.float64] | None = None,
+        name: str = "",
+        is_full: bool = False,
     ) -> None:
-        self._samples, self._batch_size, self._seed = length, batch_size, seed
+        self.streams: dict[str, TrainingSampler] = {}
+        self._seeds, self._is_full = (seed, "stream", name) if name else (seed,), is_full
+        self._samples, self.batch_size = length, batch_size
         self._groups, self._repeats = groups, repeats
         self.epoch_length = length if repeats is None else round(repeats.sum())
         self.iters_per_epoch = -(-self.epoch_length // batch_size)
@@ -56,27 +68,38 @@ class TrainingSampler:
         self._order: NDArray[np.int64] = np.empty(0, dtype=np.int64)
 
     def plan(self, step: int, rank: int = 0, world_size: int = 1) -> BatchPlan:
-        """A rank's slice. Slices differ by one sample at most, and the larger come first."""
-        epoch, batch = divmod(step, self.iters_per_epoch)
-        start = batch * self._batch_size
-        total = min(self._batch_size, self.epoch_length - start)
+        """Returns the plan of a rank's batch. Those differ by one sample at most, and the larger come first."""
+        left = self.epoch_length - step % self.iters_per_epoch * self.batch_size
+        total = self.batch_size if self._is_full else min(self.batch_size, left)
         each, extra = divmod(total, world_size)
-        size = each + (rank < extra)
+        start, size = rank * each + min(rank, extra), each + (rank < extra)
+        weight, longest = size * world_size / total, -(-total // world_size)
+        streams = {
+            name: other._plan(step, *(n * other.batch_size // total for n in (start, size, longest)), weight, {})
+            for name, other in self.streams.items()
+        }
+        return self._plan(step, start, size, longest, weight, streams)
+
+    def _plan(
+        self, step: int, start: int, size: int, longest: int, weight: float, streams: Mapping[str, BatchPlan]
+    ) -> BatchPlan:
+        epoch, batch = divmod(step, self.iters_per_epoch)
         # A rank with no samples still has to take part in the step, so it repeats the batch's first.
-        first = start + rank * each + min(rank, extra) if size else start
+        first = batch * self.batch_size + (start if size else 0)
         indices = self._epoch_order(epoch)[first : first + max(size, 1)].tolist()
-        stream, longest = (self._seed, "train", epoch), -(-total // world_size)
-        return BatchPlan(indices, stream, first, size, size * world_size / total, longest)
+        return BatchPlan(indices, (*self._seeds, "train", epoch), first, size, weight, longest, step, streams)
 
     def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
         if epoch != self._epoch:
             # RandomState, unlike Generator, promises the same numbers in every NumPy version.
-            random = np.random.RandomState(derive_seed(self._seed, "order", epoch))
+            random = np.random.RandomState(derive_seed(*self._seeds, "order", epoch))
             order = random.permutation(self._samples)
             if self._repeats is not None:
                 order = random.permutation(np.repeat(order, _rounded(self._repeats[order], self.epoch_length, random)))
+            if self._is_full:
+                order = np.resize(order, self.iters_per_epoch * self.batch_size)
             if self._groups is not None:
-                order = _grouped(order, self._groups, self._batch_size, random)
+                order = _grouped(order, self._groups, self.batch_size, random)
             self._order, self._epoch = order, epoch
         return self._order
 

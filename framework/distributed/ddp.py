@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from framework.distributed import comm
-from framework.distributed.strategy import Strategy, find_used_parameters, layers
+from framework.distributed.strategy import Forward, Strategy, find_used_parameters, layers
 from framework.errors import UserError, some_of
 
 
@@ -27,17 +27,12 @@ class DDPStrategy(Strategy):
         self._used: set[Tensor] | None = None
 
     @contextmanager
-    def micro_batch(self, number: int, count: int) -> Iterator[nn.Module]:
-        """Yields the wrapped model. Gradients are all-reduced only in a step's last micro-batch."""
-        ddp, calls, is_last = self._current_wrapper(), [], number == count - 1
+    def micro_batch(self, number: int, count: int) -> Iterator[None]:
+        """Has gradients all-reduced only in a step's last micro-batch."""
+        ddp, is_last = self._current_wrapper(), number == count - 1
         self._ends_accumulation = is_last and count > 1 and not ddp.find_unused_parameters
-        with ddp.register_forward_pre_hook(lambda *_: calls.append(True)), nullcontext() if is_last else ddp.no_sync():
-            yield ddp if self._owns_wrapper else self._given
-        if self._owns_wrapper and not calls:
-            raise UserError(
-                "The step function did not call `model` itself, so the processes did not share their gradients. "
-                "Move the work on its submodules into the model's forward."
-            )
+        with nullcontext() if is_last else ddp.no_sync():
+            yield
         if ddp.find_unused_parameters or not is_last:
             return
         # DDP itself notices only at the next forward pass, when the ranks' weights have already diverged.
@@ -46,6 +41,9 @@ class DDPStrategy(Strategy):
                 f"These parameters got no gradient on rank {comm.rank()}: {some_of(unused)}. To train such a model "
                 "on several processes, set DISTRIBUTED.FIND_UNUSED_PARAMETERS true."
             )
+
+    def forward(self, step: Forward) -> dict[str, Tensor]:
+        return self._ddp(step) if self._ddp is not None and self._owns_wrapper else step(self._given)
 
     def backward(self, loss: Tensor) -> None:
         # With gradient accumulation, having a gradient does not show that this micro-batch used the parameter.
@@ -72,7 +70,7 @@ class DDPStrategy(Strategy):
         self._ddp, self._trained = None, trainable
         gc.collect()  # the old wrapper's gradient hooks last as long as it does
         self._ddp = DistributedDataParallel(
-            self._given,
+            _WholeStep(self._given),
             device_ids=[self._device] if self._device.type == "cuda" else None,
             find_unused_parameters=self._find_unused,
             gradient_as_bucket_view=True,
@@ -82,13 +80,15 @@ class DDPStrategy(Strategy):
         return self._ddp
 
 
-class _SumOfWeights(nn.Module):
+class _WholeStep(nn.Module):
+    """Makes a whole step function one forward pass of DDP, which expects one for each backward pass."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, unused: None) -> torch.Tensor:
-        return torch.stack([weight.sum().float() for weight in self.parameters() if weight.requires_grad]).sum()
+    def forward(self, step: Forward) -> dict[str, Tensor]:
+        return step(self.model)
 
 
 def _settle_buckets(ddp: DistributedDataParallel) -> None:
@@ -97,8 +97,6 @@ def _settle_buckets(ddp: DistributedDataParallel) -> None:
     DDP rebuilds its buckets after the first backward pass. That changes the order in which three or more ranks' values
     are added, so the first step after a resume would round differently from an uninterrupted run's.
     """
-    model = ddp.module
-    ddp.module = _SumOfWeights(model)
-    ddp(None).backward()  # on a GPU, DDP needs an argument
-    ddp.module = model
-    model.zero_grad()
+    weights = [weight for weight in ddp.parameters() if weight.requires_grad]
+    ddp(lambda model: torch.stack([weight.sum().float() for weight in weights]).sum()).backward()
+    ddp.zero_grad()

@@ -79,10 +79,10 @@ class FSDPStrategy(Strategy):
                 unit.register_forward_pre_hook(self._record_unsharded)
 
     @contextmanager
-    def micro_batch(self, number: int, count: int) -> Iterator[nn.Module]:
+    def micro_batch(self, number: int, count: int) -> Iterator[None]:
         if number == 0:
             comm.broadcast_buffers(self.bare)
-        yield self._given
+        yield
 
     def backward(self, loss: Tensor) -> None:
         """Runs the backward pass, with a zero gradient for each weight that only other ranks used.

@@ -1,10 +1,13 @@
 """The `Strategy` class, through which the training loop runs a model without knowing how it is distributed."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+Forward = Callable[[nn.Module], dict[str, Tensor]]
 
 
 def layers(model: nn.Module) -> list[nn.Module]:
@@ -23,9 +26,13 @@ class Strategy:
     def __init__(self, model: nn.Module) -> None:
         self.bare, self._given = layers(model)[-1], model
 
-    def micro_batch(self, number: int, count: int) -> AbstractContextManager[nn.Module]:
-        """Yields the model to call for micro-batch `number`, from 0, of `count`. Call `backward` inside the block."""
-        return nullcontext(self._given)
+    def micro_batch(self, number: int, count: int) -> AbstractContextManager[None]:
+        """Surrounds the `forward` and `backward` of micro-batch `number`, from 0, of `count`."""
+        return nullcontext()
+
+    def forward(self, step: Forward) -> dict[str, Tensor]:
+        """Calls `step` with the model, which it may call any number of times, and returns its losses."""
+        return step(self._given)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()

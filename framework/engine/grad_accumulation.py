@@ -1,10 +1,13 @@
 """Gradient accumulation: cutting a rank's batch into micro-batches that go through the model one after another."""
 
+import functools
 import itertools
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 from framework.distributed import comm
+from framework.errors import UserError
 from framework.structures import Batch
 from framework.tasks.collate import count_images, select_rows
 
@@ -23,9 +26,21 @@ def micro_batches(batch: Batch, limit: int, split: Splitter = select_rows) -> li
     ends = [-(-length * number // count) for number in range(count + 1)]
     parts = []
     for start, end in itertools.pairwise(ends):
-        share, rows = (end - start) / length, slice(start, end) if end > start else slice(1)
-        parts.append((Batch(*split(*batch, rows), end - start if batch.size else 0, batch.weight * share), share))
+        cut = functools.partial(_take_share, split, Fraction(start, length), Fraction(end, length))
+        parts.append((batch.map_streams(cut), (end - start) / length))
     return parts
+
+
+def _take_share(split: Splitter, start: Fraction, end: Fraction, batch: Batch) -> Batch:
+    """Returns the rows between two fractions of a batch's length or, if there are none, a dummy batch."""
+    length = count_images(batch.images)
+    if (start * length).denominator > 1 or (end * length).denominator > 1:
+        raise UserError(
+            f"SOLVER.MICRO_BATCH cannot cut a stream's {length} images as it cuts the main batch, at {end}."
+        )
+    first, last = int(start * length), int(end * length)
+    images, targets = split(batch.images, batch.targets, slice(first, last) if last > first else slice(1))
+    return Batch(images, targets, last - first if batch.size else 0, batch.weight * ((last - first) / length))
 
 
 def _largest_batch(batch: Batch, length: int) -> int:

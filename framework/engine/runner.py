@@ -20,6 +20,7 @@ from framework.distributed.device import synchronize
 from framework.distributed.dtensor import local_shard, unshard
 from framework.engine.hook import Hook, find_listeners, priority_value, warn_of_unknown_events
 from framework.engine.metrics import MetricQueue, StepLosses
+from framework.engine.train_step import NestedSteps
 from framework.engine.updater import StepFunction, Updater
 from framework.engine.vote import Requests, Vote
 from framework.errors import Interrupted, UserError, naming_a_full_disk, suggest
@@ -28,6 +29,7 @@ from framework.runtime.seeding import reseed
 from framework.runtime.signals import record_stop_signals
 from framework.solver.build import make_precision
 from framework.solver.cudnn import configure_kernels
+from framework.solver.param_groups import learning_rates
 from framework.structures import Batch
 
 
@@ -38,7 +40,7 @@ class Runner:
         iter, epoch: the steps and the epochs done before this one.
         steps_done: the same as `iter` until the weights are updated, and then one more.
         model: the model itself, never a wrapper around it.
-        step: the step function. If it has a state, that is saved with the hooks'.
+        steps: the step function, and those nested in it. Any state that they have is saved with the hooks'.
         batch, losses: this process's (images, targets) and named losses in this step, on the device.
         step_started, data_seconds: when this step asked for its batch, by `time.perf_counter`, and how long it waited.
         results: the latest evaluation's results.
@@ -92,9 +94,10 @@ class Runner:
         self._received: list[int] = []
         self._signal = 0
         self._vote = Vote()
-        self.step = train_step
-        if isinstance(train_step, Hook):
-            self.register_hook(train_step, train_step.priority)
+        self.steps = train_step.parts if isinstance(train_step, NestedSteps) else [train_step]
+        for step in self.steps:
+            if isinstance(step, Hook):
+                self.register_hook(step, step.priority)
 
     def register_hook(self, hook: Hook, priority: int | str = "NORMAL") -> None:
         """Adds a hook. Lower priorities run first, and equal ones in the order of registration."""
@@ -158,7 +161,8 @@ class Runner:
         share = self.batch.weight / self.world_size
         self.metric_queue.add_losses(self.steps_done, share, self.losses, self.scaler.skipped)
         self.call("after_train_iter")
-        self.add_scalar("lr", self.optimizer.param_groups[0]["lr"])
+        for name, rate in learning_rates(self.optimizer).items():
+            self.add_scalar(name, rate)
         if self.scaler.is_enabled():
             self.add_scalar("loss_scale", self.scaler.scale_on_device())
         self._obey(self._vote.without_waiting(self._requests()))

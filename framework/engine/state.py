@@ -116,9 +116,9 @@ def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
 
 
 def _restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Loads the state, but keeps this start's kernels and memory format, which depend on the strategy."""
+    """Loads the state, but keeps this start's names of groups, its kernels and its memory format."""
     groups = [
-        saved | {key: own[key] for key in ("fused", "foreach") if key in own}
+        saved | {key: own[key] for key in ("fused", "foreach", "param_names", "lr_name") if key in own}
         for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True)
     ]
     optimizer.load_state_dict(state | {"param_groups": groups})
@@ -178,7 +178,7 @@ def _stateful_hooks(runner: Runner) -> dict[str, Any]:
     """Returns the hooks and the step object that have a state, by class name. A name that repeats is numbered."""
     hooks: dict[str, Any] = {}
     seen: Counter[str] = Counter()
-    for hook in runner.hooks if isinstance(runner.step, Hook) else [*runner.hooks, runner.step]:
+    for hook in [*runner.hooks, *(step for step in runner.steps if not isinstance(step, Hook))]:
         if hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict"):
             name = type(hook).__name__
             seen[name] += 1

@@ -1,9 +1,11 @@
 """What happens around the step function: autocast, gradient accumulation, backward, clipping and the update."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,6 +15,7 @@ from framework.distributed.strategy import Strategy
 from framework.engine.batchnorm_guard import LoneImageGuard
 from framework.engine.grad_accumulation import micro_batches
 from framework.errors import UserError, is_out_of_memory
+from framework.runtime.seeding import save_random_state
 from framework.solver.build import make_clipping
 from framework.solver.loss_scaler import keep_batchnorm_finite
 from framework.solver.precision import Precision
@@ -34,10 +37,19 @@ class Updater:
         self._clipping, self._micro_batch = make_clipping(cfg), cfg.SOLVER.MICRO_BATCH
         self._split = build_task(cfg).split if self._micro_batch else select_rows
         self._lone_image = LoneImageGuard()
+        self._has_closure = getattr(optimizer, "needs_closure", False)
+        self._closure: Callable[[], Tensor] | None = None
+        if self._has_closure and self.scaler.is_enabled():
+            raise UserError(
+                "An optimizer with a closure cannot train in fp16: its further passes would not be scaled. "
+                "Set SOLVER.PRECISION to bf16 or fp32."
+            )
 
     def backward(self, batch: Batch) -> dict[str, Tensor]:
         """Leaves unscaled gradients on the parameters, and returns this process's losses, detached."""
         self._optimizer.zero_grad()
+        if self._has_closure:
+            self._closure = functools.partial(self._repeat, batch, save_random_state(self._precision.device))
         if not self.scaler.is_enabled():
             return self._accumulate(batch)
         with keep_batchnorm_finite(self._strategy.bare):
@@ -47,10 +59,29 @@ class Updater:
 
     def update(self) -> None:
         """Clips the gradients and steps the optimizer, unless they overflowed fp16."""
+        self._clip()
+        if self._closure:
+            self._optimizer.step(self._closure)  # type: ignore[arg-type]
+            self._closure = None
+        else:
+            self.scaler.step(self._optimizer)
+            self.scaler.update()
+
+    def _clip(self) -> None:
         if self._clipping:
             self._clipping.apply(self._strategy.bare)
-        self.scaler.step(self._optimizer)
-        self.scaler.update()
+
+    def _repeat(self, batch: Batch, rewind_random_state: Callable[[], None]) -> Tensor:
+        """Does the step's forward and backward passes again, and returns the global batch's mean loss."""
+        restore_random_state = save_random_state(self._precision.device)
+        rewind_random_state()
+        self._optimizer.zero_grad()
+        with torch.enable_grad(), _preserve_buffers(self._strategy.bare):
+            losses = self._accumulate(batch)
+        self._clip()
+        restore_random_state()
+        total = torch.stack([loss.float().reshape(()) for loss in losses.values()]).sum()
+        return comm.all_reduce(total * batch.weight, "mean")
 
     def _accumulate(self, batch: Batch) -> dict[str, Tensor]:
         parts = micro_batches(batch, self._micro_batch, self._split) if self._micro_batch else [(batch, 1.0)]
@@ -64,9 +95,9 @@ class Updater:
         comm.set_dummy_batch(part.size == 0)
         guard = self._lone_image.around(self._strategy.bare) if part.size <= 1 else nullcontext()
         try:
-            with self._strategy.micro_batch(number, count) as model, guard:
+            with self._strategy.micro_batch(number, count), guard:
                 with self._precision.autocast():
-                    losses = check_losses(self._step(model, part))
+                    losses = self._strategy.forward(lambda model: check_losses(self._step(model, part)))
                 first, *others = losses.values()
                 total = sum(others, first)
                 self._strategy.backward(self.scaler.scale(total if part.weight == 1 else total * part.weight))
@@ -77,6 +108,17 @@ class Updater:
         finally:
             comm.set_dummy_batch(False)
         return {name: self._strategy.detach_loss(loss) for name, loss in losses.items()}
+
+
+@contextmanager
+def _preserve_buffers(model: nn.Module) -> Iterator[None]:
+    """Undoes what the block does to BatchNorm's statistics, and to the model's other buffers."""
+    buffers = list(model.buffers())
+    kept = [buffer.detach().clone() for buffer in buffers]
+    yield
+    with torch.no_grad():
+        for buffer, values in zip(buffers, kept, strict=True):
+            buffer.copy_(values)
 
 
 def _memory_advice(images: int, error: Exception) -> str:

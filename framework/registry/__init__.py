@@ -62,6 +62,7 @@ DATASETS = Registry(
         "tasks.classification.mnist",
         "tasks.multi_label.dataset",
         "data.datasets.shapes",
+        "data.datasets.unlabelled",
         "data.datasets.build",
     ),
     supplied=("root", "training_classes"),
@@ -98,7 +99,12 @@ READERS = Registry(
 )
 TRANSFORMS = Registry(
     "transform",
-    built_in=("data.transforms.geometric", "data.transforms.photo"),
+    built_in=(
+        "data.transforms.geometric",
+        "data.transforms.photo",
+        "data.transforms.views",
+        "tasks.detection.transforms",
+    ),
     supplied=("mirrored_labels",),
     from_keys={
         "input_size": "INPUT.SIZE",
@@ -114,6 +120,7 @@ TRANSFORMS = Registry(
         "batched": "",
     },
     called_with=("sample",),
+    per_call="context",
 )
 BATCH_TRANSFORMS = Registry(
     "batch transform",
@@ -124,8 +131,9 @@ BATCH_TRANSFORMS = Registry(
 )
 OPTIMIZERS = Registry(
     "optimizer",
-    built_in=("solver.optimizers", "solver.lamb", "solver.novograd", "solver.apex"),
+    built_in=("solver.optimizers", "solver.lamb", "solver.novograd", "solver.muon", "solver.apex"),
     supplied=("params", "lr", "weight_decay"),
+    options={"closure": False},
 )
 LR_SCHEDULERS = Registry(
     "schedule",

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from inspect import Parameter
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from framework.config.values import guess, plain
 from framework.errors import UserError, suggest
 from framework.io.credentials import is_masked
 from framework.registry import Registry
-from framework.registry.signature import Signature
+from framework.registry.signature import Signature, map_nested
 
 # Supplied parameters that ARGS may not replace, since the rest of the run relies on their keys.
 _SET_BY_KEY = {
@@ -37,7 +37,8 @@ class Component:
     Attributes:
         args: the converted `ARGS`. A nested component is among them as a plain dict of its NAME and ARGS.
         nested: for each parameter that takes components, those that it gets.
-        built, arguments: what `build` last returned, and what it called the constructor with.
+        adapt: if it is set, `build` returns its result for this component, in place of `built`.
+        built, arguments: what the constructor last returned, and what it was called with.
     """
 
     def __init__(self, registry: Registry, choice: Config, built_in: bool = False) -> None:
@@ -53,11 +54,13 @@ class Component:
         if not self.signature.fits_call:
             raise UserError(f"{self.entry.source}, {self}, has to start with ({', '.join(registry.called_with)}).")
         self.built: Any = None
+        self.adapt: Callable[[Component], Any] | None = None
+        self._shaped: dict[str, Any] = {}  # `nested`, in the lists that the parameters take
         self.arguments: dict[str, Any] = {}
         self.nested: dict[str, list[Component]] = {}
         self.args = {str(name): self._check(str(name), value) for name, value in choice.ARGS.items()}
         for name in self.signature.nested.keys() - self.args.keys():
-            if (default := self.signature.parameters[name].default) is not Parameter.empty:
+            if (default := self.signature.parameters[name].default) not in (Parameter.empty, None):
                 self.args[name] = self._check(name, default)
         self._require(self.signature.supplied)
 
@@ -89,13 +92,13 @@ class Component:
                 arguments[name] = str(value) if is_text else value
         # What a provider gives replaces ARGS, as --data replaces a dataset's own root.
         arguments |= {n: v for n, v in self.args.items() if n not in arguments or n not in self.registry.providers}
-        for name, components in self.nested.items():
-            built = [component.build(cfg, **supplied) for component in components]
-            arguments[name] = built if self.signature.nested[name][1] else built[0]
+        for name, shaped in self._shaped.items():
+            depth = self.signature.nested[name][1]
+            arguments[name] = map_nested(lambda each, _: each.build(cfg, **supplied), shaped, depth)
         self._require(arguments)
         target, self.arguments = self.entry.target, arguments
         self.built = functools.partial(target, **arguments) if self.signature.is_bare_function else target(**arguments)
-        return self.built
+        return self.adapt(self) if self.adapt else self.built
 
     def _supplied_value(self, name: str, cfg: Config | None, supplied: dict[str, Any]) -> Any:
         mark = self.signature.supplied[name]
@@ -126,17 +129,18 @@ class Component:
 
     def _nest(self, name: str, value: Any) -> Any:
         """Adds a parameter's components to `nested`, and returns them as a config records them."""
-        (registry, is_list), key = self.signature.nested[name], self.choice.ARGS.key_of(name)
+        (registry, depth), key = self.signature.nested[name], self.choice.ARGS.key_of(name)
         if value is None:
             return None
-        items = value if is_list and isinstance(value, list | tuple) else [value]
         origin = self.choice.ARGS.where(name).removesuffix(key).removesuffix(": ")
-        self.nested[name] = [
-            Component(registry, make_choice(item, f"{key}.{number}" if is_list else key, origin))
-            for number, item in enumerate(items)
-        ]
-        recorded = [{"NAME": each.entry.name, "ARGS": plain(each.args)} for each in self.nested[name]]
-        return recorded if is_list else recorded[0]
+        components = self.nested[name] = []
+
+        def add(item: Any, place: str) -> Component:
+            components.append(Component(registry, make_choice(item, place, origin)))
+            return components[-1]
+
+        shaped = self._shaped[name] = map_nested(add, value, depth, key)
+        return map_nested(lambda each, _: {"NAME": each.entry.name, "ARGS": plain(each.args)}, shaped, depth)
 
     def _needs(self, name: str) -> bool:
         return self.signature.parameters[name].default is Parameter.empty
@@ -148,9 +152,10 @@ class Component:
                 call = self.registry.called_with
                 is_plain = call and inspect.isfunction(self.entry.target) and not self.signature.is_bare_function
                 hint = f" A function that is itself the {self.registry.kind} starts with ({', '.join(call)})."
-                raise UserError(
-                    f"{self.choice.where('ARGS')} lacks `{name}`, which {self} needs.{hint if is_plain else ''}"
-                )
+                hint = hint if is_plain else ""
+                if name == self.registry.per_call:
+                    hint = f" The framework gives `{name}` at each call: make it a parameter of `__call__`."
+                raise UserError(f"{self.choice.where('ARGS')} lacks `{name}`, which {self} needs.{hint}")
 
 
 class PerComponent(functools.partial[Any]):

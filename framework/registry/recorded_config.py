@@ -1,8 +1,10 @@
 """A config as a run records it: with the defaults of its components' ARGS filled in, and its secrets masked."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from framework.config.derived import training_datasets, training_transforms
 from framework.config.node import Config, make_choice
 from framework.config.values import plain
 from framework.io.credentials import is_secret_name, mask_secrets
@@ -21,7 +23,7 @@ from framework.registry import (
     Registry,
     maker_name,
 )
-from framework.registry.signature import Signature
+from framework.registry.signature import Signature, map_nested
 
 
 def choices_of(cfg: Config) -> Iterator[tuple[Registry, Config]]:
@@ -30,10 +32,13 @@ def choices_of(cfg: Config) -> Iterator[tuple[Registry, Config]]:
         (MODELS, [cfg.MODEL]),
         (BACKBONES, [cfg.MODEL.BACKBONE]),
         *((registry, [cfg.MODEL[key]]) for key, registry in PARTS.items()),
-        (DATASETS, [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]),
-        (TRANSFORMS, [*cfg.INPUT.TRAIN_TRANSFORMS, *cfg.INPUT.TEST_TRANSFORMS]),
+        (DATASETS, [*training_datasets(cfg), *cfg.DATASETS.TEST]),
+        (TRANSFORMS, [*training_transforms(cfg), *cfg.INPUT.TEST_TRANSFORMS]),
         (BATCH_TRANSFORMS, cfg.INPUT.BATCH_TRANSFORMS),
-        (OPTIMIZERS, [cfg.SOLVER.OPTIMIZER]),
+        (
+            OPTIMIZERS,
+            [cfg.SOLVER.OPTIMIZER, *(each.OPTIMIZER for each in cfg.SOLVER.PARAM_GROUPS if each.OPTIMIZER.NAME)],
+        ),
         (LR_SCHEDULERS, [cfg.SOLVER.LR_SCHEDULER]),
         (STEPS, [cfg.SOLVER.STEP]),
         (EVALUATORS, cfg.TEST.EVALUATORS),
@@ -62,12 +67,14 @@ def _fill_defaults(registry: Registry, choice: Config) -> Config:
         # A default in the source is no secret, and once masked it would have to be given.
         if name not in choice.ARGS and not (is_secret_name(name) and isinstance(value, str)):
             choice.ARGS[name] = value
-    for name, (inner, is_list) in signature.nested.items():
+    for name, (inner, depth) in signature.nested.items():
         if (value := plain(choice.ARGS.get(name))) is not None:
-            items = value if isinstance(value, list) else [value]
-            filled = [plain(_fill_defaults(inner, make_choice(item, name))) for item in items]
-            choice.ARGS[name] = filled if is_list else filled[0]
+            choice.ARGS[name] = map_nested(partial(_with_defaults, inner), value, depth, name)
     return choice
+
+
+def _with_defaults(registry: Registry, item: Any, key: str) -> Any:
+    return plain(_fill_defaults(registry, make_choice(item, key)))
 
 
 def dropped_arguments(cfg: Config) -> Iterator[str]:

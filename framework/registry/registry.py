@@ -46,6 +46,7 @@ class Registry:
         options: what `register` accepts besides a name, with the defaults.
         called_with: for components that are themselves called, the call's parameters. A plain function
             that starts with these is the component, and needs no constructor around it.
+        per_call: a further parameter of that call, which only the components that have it get.
 
     Attributes:
         providers: functions of (config, component) for the supplied values that differ between components.
@@ -59,12 +60,13 @@ class Registry:
         from_keys: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
         called_with: tuple[str, ...] = (),
+        per_call: str = "",
     ) -> None:
         self.kind = kind
         self.supplied = {
             name: Supplied(key) for name, key in {**dict.fromkeys(supplied, ""), **(from_keys or {})}.items()
         }
-        self.called_with = called_with
+        self.called_with, self.per_call = called_with, per_call
         self.providers: dict[str, Callable[[Any, Any], Any]] = {}
         self._modules = built_in
         self._options = options or {}

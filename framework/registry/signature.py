@@ -6,7 +6,7 @@ import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from inspect import Parameter
-from types import SimpleNamespace
+from types import SimpleNamespace, UnionType
 from typing import Any
 
 from framework.config.values import convert, guess, plain
@@ -18,7 +18,7 @@ class Signature:
 
     Attributes:
         supplied: the parameters that the framework fills in, by name.
-        nested: the parameters that take other components, each with their registry and whether it takes a list.
+        nested: the parameters that take other components, each with their registry and how deep in lists they are.
         takes_any: the component accepts arguments that it does not list.
         is_bare_function: the function is itself the component, and does not construct one.
     """
@@ -44,6 +44,8 @@ class Signature:
         self.parameters = {
             p.name: p for p in parameters if p.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
         }
+        if self.is_bare_function and is_open(self.parameters.get(registry.per_call)):
+            del self.parameters[registry.per_call]
         if self.takes_any and (base := _built_in_base(registry, entry.target)):
             # Its **kwargs are for the base class, which would otherwise go without its hold-out, say.
             inherited = Signature(registry, base)
@@ -52,11 +54,11 @@ class Signature:
             } | self.parameters
 
         self.supplied: dict[str, Supplied] = dict(registry.supplied)
-        self.nested: dict[str, tuple[Registry, bool]] = {}
+        self.nested: dict[str, tuple[Registry, int]] = {}
         for name in self.parameters:
-            for mark, is_list in _marks(self.annotation(name, with_marks=True)):
+            for mark, depth in _marks(self.annotation(name, with_marks=True)):
                 if isinstance(mark, Registry):
-                    self.nested[name] = mark, is_list
+                    self.nested[name] = mark, depth
                 elif mark is Supplied or isinstance(mark, Supplied):
                     self.supplied[name] = Supplied(mark.key)
 
@@ -101,14 +103,33 @@ def _built_in_base(registry: Registry, target: Callable[..., Any]) -> Entry | No
     return next((by_class[base] for base in getattr(target, "__mro__", ())[1:] if base in by_class), None)
 
 
-def _marks(annotation: Any, is_list: bool = False) -> Iterator[tuple[Any, bool]]:
-    """Yields the metadata of each `Annotated` in a type, and whether it is on a list or inside one."""
-    is_list = is_list or _is_list(annotation)
-    yield from ((mark, is_list) for mark in getattr(annotation, "__metadata__", ()))
+def is_open(parameter: Parameter | None) -> bool:
+    """Tells whether a parameter exists, and has no default but None. Any other makes it a setting."""
+    return parameter is not None and (parameter.default is Parameter.empty or parameter.default is None)
+
+
+def map_nested(function: Callable[[Any, str], Any], value: Any, depth: int, key: str = "") -> Any:
+    """Calls `function` with each item that is `depth` lists deep, and its dotted key. A lone item counts as a list."""
+    if not depth:
+        return function(value, key)
+    items = value if isinstance(value, list | tuple) else [value]
+    return [map_nested(function, item, depth - 1, f"{key}.{number}") for number, item in enumerate(items)]
+
+
+def _marks(annotation: Any) -> Iterator[tuple[Any, int]]:
+    """Yields the metadata of each `Annotated` in a type, and the number of lists in that type."""
+    return ((mark, _list_depth(annotation)) for mark in _metadata(annotation))
+
+
+def _metadata(annotation: Any) -> Iterator[Any]:
+    yield from getattr(annotation, "__metadata__", ())
     for inner in typing.get_args(annotation):
-        yield from _marks(inner, is_list)
+        yield from _metadata(inner)
 
 
-def _is_list(annotation: Any) -> bool:
-    bare = annotation.__origin__ if hasattr(annotation, "__metadata__") else annotation
-    return (typing.get_origin(bare) or bare) in (list, tuple, typing.get_origin(typing.Sequence))
+def _list_depth(annotation: Any) -> int:
+    origin = typing.get_origin(annotation) or annotation
+    is_list = origin in (list, tuple, typing.get_origin(typing.Sequence))
+    if not (is_list or origin in (typing.Annotated, typing.Union, UnionType)):
+        return 0
+    return is_list + max(map(_list_depth, typing.get_args(annotation)), default=0)

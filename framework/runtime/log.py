@@ -78,6 +78,16 @@ def _attach(handler: logging.Handler) -> Iterator[bool]:
 
 
 @contextmanager
+def muted() -> Iterator[None]:
+    """Drops the block's lines."""
+    logger.addFilter(mute := lambda record: False)
+    try:
+        yield
+    finally:
+        logger.removeFilter(mute)
+
+
+@contextmanager
 def to_console(rank: int = 0) -> Iterator[None]:
     """Prints the log during the block. Ranks other than 0 print only errors and FROM_ANY_RANK warnings."""
     level, propagate = logger.level, logger.propagate

@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -26,13 +26,27 @@ def reseed(*position: int | str, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def save_random_state(device: torch.device | None = None) -> Callable[[], None]:
+    """Returns a function that puts the generators that `reseed` sets back to where they are now."""
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    backend = torch.get_device_module(device) if device is not None and device.type != "cpu" else None
+    device_state = backend and backend.get_rng_state(device)
+
+    def restore() -> None:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+        if backend:
+            backend.set_rng_state(device_state, device)
+
+    return restore
+
+
 @contextmanager
 def preserve_random_state() -> Iterator[None]:
     """Restores the global CPU generators of Python, NumPy and torch after the block."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    restore = save_random_state()
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        restore()

@@ -1,5 +1,7 @@
 """Builds the optimizer, the learning-rate scheduler, gradient clipping and the precision from a config."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,31 +18,63 @@ from framework.registry import LR_SCHEDULERS, OPTIMIZERS
 from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
 from framework.solver.clipping import Clipping
+from framework.solver.combined import CombinedOptimizer
 from framework.solver.lr_scheduler import Scheduler
-from framework.solver.param_groups import Decay, parameter_groups
+from framework.solver.param_groups import Decay, Groups, Rule, parameter_groups
 from framework.solver.precision import Precision, choose_precision
 
 
 def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
-    """Returns SOLVER.OPTIMIZER over the model's parameters, grouped by learning rate and weight decay."""
+    """Returns SOLVER.OPTIMIZER over the model's parameters, grouped as the keys of SOLVER say."""
     import_plugins(cfg.PLUGINS)
-    solver = cfg.SOLVER
-    optimizer = Component(OPTIMIZERS, solver.OPTIMIZER)
+    solver, lr = cfg.SOLVER, base_lr(cfg, comm.world_size())
     decay = Decay(solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM, solver.WEIGHT_DECAY_BIAS)
-    if decay.default is not None and "weight_decay" in optimizer.args:
-        raise UserError(
-            f"{solver.OPTIMIZER.ARGS.where('weight_decay')} and SOLVER.WEIGHT_DECAY are both set. Keep one."
-        )
-    has_decay = optimizer.takes("weight_decay") or optimizer.signature.takes_any
-    if (decay.default or decay.norm or decay.bias) and not has_decay:
-        raise UserError(f"SOLVER sets a weight decay, but {optimizer} has no `weight_decay` parameter.")
+    choices = [solver.OPTIMIZER, *(entry.OPTIMIZER for entry in solver.PARAM_GROUPS)]
+    rules = []
+    for number, entry in enumerate(solver.PARAM_GROUPS, 1):
+        if entry.OPTIMIZER.ARGS and not entry.OPTIMIZER.NAME:
+            raise UserError(f"{entry.OPTIMIZER.where('ARGS')} needs a NAME beside it.")
+        own = number if entry.OPTIMIZER.NAME else 0
+        rules.append(Rule(entry.MATCH, entry.where("MATCH"), entry.LR_FACTOR, entry.WEIGHT_DECAY, own))
+    groups = parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, decay, rules, solver.LAYER_DECAY)
+    parts = [_build_optimizer(cfg, choices[number], own, lr, len(groups) > 1) for number, own in groups.items()]
+    if len(parts) > 1:
+        return CombinedOptimizer(parts)
+    parts[0].add_param_group = partial(_add_named_group, parts[0].add_param_group, model)  # type: ignore[method-assign]
+    return parts[0]
 
-    lr = base_lr(cfg, comm.world_size())
-    groups = parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, decay)
+
+def _build_optimizer(cfg: Config, choice: Config, groups: Groups, lr: float, is_one_of_several: bool) -> Optimizer:
+    component, default = Component(OPTIMIZERS, choice), cfg.SOLVER.WEIGHT_DECAY
+    layers = [each for each in component.walk() if each.registry is OPTIMIZERS]
+    for each in layers:
+        if default is not None and "weight_decay" in each.args:
+            raise UserError(f"{each.choice.ARGS.where('weight_decay')} and SOLVER.WEIGHT_DECAY are both set. Keep one.")
+    has_decay = any(each.takes("weight_decay") or each.signature.takes_any for each in layers)
+    if any(group.get("weight_decay") for group in groups) and not has_decay:
+        raise UserError(f"SOLVER sets a weight decay, but {component} has no `weight_decay` parameter.")
+    needs_closure = any(each.entry.options["closure"] for each in layers)
+    if needs_closure and is_one_of_several:
+        raise UserError(
+            f"{choice.where('NAME')}: {component} has a closure, which replaces all gradients. "
+            "SOLVER.PARAM_GROUPS cannot give some parameters another OPTIMIZER beside it."
+        )
     try:
-        return optimizer.build(params=groups, lr=lr, weight_decay=decay.default)
+        optimizer = component.build(cfg, params=groups, lr=lr, weight_decay=default)
     except ValueError as error:  # how PyTorch's optimizers refuse a setting
-        raise UserError(f"{solver.OPTIMIZER.where('ARGS')}: {optimizer} refuses them: {error}") from None
+        raise UserError(f"{choice.where('ARGS')}: {component} refuses them: {error}") from None
+    if needs_closure:
+        optimizer.needs_closure = True
+    return optimizer
+
+
+def _add_named_group(add: Callable[[dict[str, Any]], None], model: nn.Module, group: dict[str, Any]) -> None:
+    """Adds a hook's group with `param_names`, since PyTorch refuses a mix of groups with and without them."""
+    weights = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+    name_of: dict[Any, str] = {weight: name for name, weight in model.named_parameters()}
+    group["params"] = weights
+    group.setdefault("param_names", [name_of.get(weight, "") for weight in weights])
+    add(group)
 
 
 def make_lr_scheduler(cfg: Config, optimizer: Optimizer, iters_per_epoch: int | None = None) -> Any:

@@ -1,13 +1,10 @@
 """SGD, Adam and AdamW. Each uses PyTorch's fused kernel where it can, unless `fused` is false."""
 
-from typing import Any
-
 import torch
 
 from framework.distributed.dtensor import is_dtensor
 from framework.registry import OPTIMIZERS
-
-Groups = list[dict[str, Any]]
+from framework.solver.param_groups import Groups
 
 
 @OPTIMIZERS.register("sgd")

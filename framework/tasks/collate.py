@@ -43,6 +43,8 @@ def pad_images(images: Sequence[Tensor], multiple: int = 1) -> Tensor:
 
 def collate_targets(targets: Sequence[Any]) -> Any:
     """Stacks targets by PyTorch's default collation. Values of a type that it does not know become a list."""
+    if any(each is None for each in targets):
+        return list(targets)
     if isinstance(targets[0], Mapping):
         if odd := next((each for each in targets if each.keys() != targets[0].keys()), None):
             raise UserError(f"The targets of a batch have different keys: {list(targets[0])} and {list(odd)}.")

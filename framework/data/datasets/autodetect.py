@@ -26,6 +26,12 @@ def fit_datasets_to(cfg: Config, root: Path) -> None:
     if (fitting := _choose(own, general, root, cfg.DATASETS.FORMAT)) == own.entry.name:
         return
     logger.info(f"{root} is read by the dataset {fitting!r}, in place of the config's {own.entry.name!r}.")
+    choices += [
+        choice
+        for stream in cfg.DATASETS.STREAMS.values()
+        for choice in stream.DATASETS
+        if own.entry.name == choice.NAME and not _has_own_arguments(choice)
+    ]
     validation = DATASETS.entries()[fitting].options["validation_split"]
     for choice in choices:
         split = "train" if role_of(str(choice.ARGS.get("split", "train"))) == "train" else validation

@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
+from framework.annotations.content import Hashes
 from framework.annotations.holdout import Split
 from framework.annotations.keypoints import unnamed
 from framework.annotations.splits import role_of
 from framework.config.node import Config
 from framework.data.datasets.holdout import HoldOut
-from framework.data.datasets.joined import Dataset, Part
+from framework.data.datasets.indexed import IndexedDataset
+from framework.data.datasets.joined import Dataset, Part, hashes_of_files
 from framework.data.datasets.location import dataset_root, datasets_in, location_of
 from framework.errors import UserError, some_of
 from framework.registry import DATASETS
 from framework.registry.component import Component, PerComponent
+from framework.runtime.log import muted
 from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import build_task
 from framework.tasks.task import Task
@@ -47,6 +51,23 @@ def build_training_set(cfg: Config, earlier: Split | None = None) -> Dataset:
     for samples in backgrounds:
         samples.keypoint_names = tuple(keypoints)
     task.vocabulary = Vocabulary(_pad_classes(cfg.MODEL, classes), keypoints)
+    dataset = Dataset(parts, task, earlier)
+    dataset.streams = {name: _build_stream(cfg, each, task, earlier) for name, each in cfg.DATASETS.STREAMS.items()}
+    return dataset
+
+
+def _build_stream(cfg: Config, stream: Config, task: Task, earlier: Split | None) -> Dataset:
+    """Returns one of DATASETS.STREAMS, under the classes of DATASETS.TRAIN."""
+    if not stream.DATASETS:
+        raise UserError(f"{stream.where('DATASETS')} is empty. Name a registered dataset, such as `unlabelled`.")
+    parts = []
+    for choice in stream.DATASETS:
+        part, label = _build_part(cfg, choice, task, task.classes, earlier, is_test=False), _describe(choice)
+        own = [str(name) for name in getattr(part.samples, "classes", ())]
+        _refuse_unknown_classes(part, label, own, task.classes)
+        if "keypoints" in task.fields and own:
+            _join_keypoints(part.samples, label, task.vocabulary.keypoints)
+        parts.append(_with_label_map(part, label, own, task.classes))
     return Dataset(parts, task, earlier)
 
 
@@ -62,11 +83,7 @@ def build_test_set(cfg: Config, choice: Config, model: Vocabulary, earlier: Spli
                 f"{each.index.source}: {len(damaged)} of the images to evaluate on are damaged: "
                 f"{some_of(map(each.file_name, damaged))}. Replace them, or remove them from the data."
             )
-    if unknown := sorted(set(getattr(part.samples, "used_classes", own)) - set(classes)):
-        raise UserError(
-            f"{_source(part, label)} has classes that training does not declare: {some_of(map(repr, unknown))}. "
-            f"The model's {len(classes)} are {some_of(map(repr, classes))}."
-        )
+    _refuse_unknown_classes(part, label, own, classes)
     keypoints = _join_keypoints(part.samples, label, model.keypoints) if "keypoints" in task.fields else []
     task.vocabulary = Vocabulary(classes, keypoints)
     return Dataset([_with_label_map(part, label, own, classes)], task)
@@ -80,7 +97,16 @@ def make_holdout(cfg: Config, dataset: Component, earlier: Split | None = None, 
         if role_of(str(each.args.get("split"))) == "val" and "holdout" in each.signature.supplied
     ]
     holds_out = is_test or location_of(cfg, dataset) in validating
-    return HoldOut(cfg.DATASETS.HOLDOUT if holds_out else 0.0, cfg.DATASETS.HOLDOUT_SEED, earlier or Split())
+    holdout = HoldOut(cfg.DATASETS.HOLDOUT if holds_out else 0.0, cfg.DATASETS.HOLDOUT_SEED, earlier or Split())
+    return holdout if is_test else replace(holdout, evaluated=partial(_evaluated_hashes, cfg, earlier))
+
+
+def _evaluated_hashes(cfg: Config, earlier: Split | None) -> list[Hashes]:
+    """Returns the hashes of the test sets' image files."""
+    with muted():  # evaluation builds them again, and logs what it finds
+        parts = [_build_part(cfg, choice, build_task(cfg), [], earlier, is_test=True) for choice in cfg.DATASETS.TEST]
+    datasets = [each for part in parts for each in (part.samples, *part.nested)]
+    return [each.hashes if isinstance(each, IndexedDataset) else hashes_of_files(each) for each in datasets]
 
 
 # For a dataset that is nested in a hook, a step or a model too.
@@ -127,6 +153,8 @@ def _source(part: Part, label: str) -> object:
 
 
 def _own_classes(samples: Any, label: str, known: Sequence[str], num_classes: int, task: Task) -> list[str]:
+    if task.needs_classes and getattr(samples, "is_unlabelled", False):
+        raise UserError(f"{label} has no labels, which the task {task.name!r} needs. Put it in DATASETS.STREAMS.")
     names = getattr(samples, "classes", None)
     if names is None and known and list(known) != list(map(str, range(len(known)))):
         raise UserError(f"{label} has no `classes`, so its labels cannot be joined to {some_of(known)}.")
@@ -135,6 +163,14 @@ def _own_classes(samples: Any, label: str, known: Sequence[str], num_classes: in
     if task.needs_classes and not own and not (known and names is not None):
         raise UserError(f"{label} has no `classes`. Give it a list of their names, or set MODEL.NUM_CLASSES.")
     return own
+
+
+def _refuse_unknown_classes(part: Part, label: str, own: list[str], classes: list[str]) -> None:
+    if unknown := sorted(set(getattr(part.samples, "used_classes", own)) - set(classes)):
+        raise UserError(
+            f"{_source(part, label)} has classes that training does not declare: {some_of(map(repr, unknown))}. "
+            f"The model's {len(classes)} are {some_of(map(repr, classes))}."
+        )
 
 
 def _with_label_map(part: Part, label: str, own: list[str], classes: list[str]) -> Part:

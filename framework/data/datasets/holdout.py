@@ -1,7 +1,7 @@
 """The run's hold-out, as a dataset gets it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,12 +23,14 @@ class HoldOut:
         share, seed: DATASETS.HOLDOUT and DATASETS.HOLDOUT_SEED. The share is 0 if no test set would use the images.
         earlier: the split of the weights that the run starts from, resumes with or scores. Images stay on its sides.
         drawn: the split that the dataset has ended up with. Weight files remember it.
+        evaluated: returns the hashes of the test sets' images. For a test set itself, it returns none.
     """
 
     share: float = 0.0
     seed: int = 0
     earlier: Split = field(default_factory=Split)
     drawn: Split = field(default_factory=Split)
+    evaluated: Callable[[], list[Hashes]] = list
 
     def select(self, files: Sequence[str | os.PathLike[str]], split: str) -> list[int]:
         """Returns the positions of those `files` that belong to `split`, which is `train` or `val`.
@@ -51,6 +53,13 @@ class HoldOut:
                 "out for that, by DATASETS.HOLDOUT and DATASETS.HOLDOUT_SEED."
             )
         return np.flatnonzero(is_held == is_validation).tolist()
+
+    def exclude_evaluated(self, files: Sequence[str | os.PathLike[str]]) -> list[int]:
+        """Returns the positions of those `files` whose content is in none of the run's test sets."""
+        if not (evaluated := self.evaluated()):
+            return list(range(len(files)))
+        hashes = image_hashes(_index_of(files))
+        return np.flatnonzero(~np.isin(hashes, np.concatenate(evaluated)) | (hashes == 0)).tolist()
 
     def draw(self, index: Index, hashes: Hashes) -> NDArray[np.bool_]:
         """Returns whether each image of an index is held out."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from framework.annotations.content import Hashes, file_hashes
@@ -58,11 +59,13 @@ class Dataset:
     Attributes:
         task: the run's task, with this dataset's vocabulary.
         earlier: the split that its hold-out was drawn under.
+        streams: of a training set, the datasets of DATASETS.STREAMS by name.
     """
 
     def __init__(self, parts: Sequence[Part], task: Task, earlier: Split | None = None) -> None:
         self.parts, self.task, self.earlier = parts, task, earlier or Split()
         self.vocabulary, self.classes = task.vocabulary, task.classes
+        self.streams: dict[str, Dataset] = {}
         self._starts = [0, *itertools.accumulate(len(part.samples) for part in parts)]
 
     def __len__(self) -> int:
@@ -111,6 +114,11 @@ class Dataset:
         return labels
 
     @property
+    def with_streams(self) -> list["Dataset"]:
+        """This dataset, followed by its streams."""
+        return [self, *self.streams.values()]
+
+    @property
     def indexes(self) -> list[Index]:
         """The annotation indexes of the parts that have one."""
         return [each.index for part in self.parts for each in part.indexed]
@@ -125,12 +133,14 @@ class Dataset:
         """The images that weights have been trained on and validated on, once they are trained on this."""
         splits = [each.drawn for part in self.parts for each in part.holdouts]
         splits += [each.undivided_split() for part in self.parts for each in part.indexed]
+        splits += [stream.split for stream in self.streams.values()]
         return functools.reduce(operator.or_, splits, self.earlier | Split())
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest that changes with the classes, and with a part's length, files or own `fingerprint`."""
-        return self._digest([part.fingerprint() for part in self.parts])
+        streams = "".join(self.streams[name].fingerprint for name in sorted(self.streams))
+        return self._digest([part.fingerprint() for part in self.parts]) + streams
 
     @property
     def fingerprint_of_format_1(self) -> str:
@@ -154,9 +164,14 @@ def _file_name(samples: Any, position: int) -> str | None:
     return None
 
 
-def _hash_files(samples: Any) -> str:
-    """Returns a digest of the content of a dataset's files, or "" if it names none."""
+def hashes_of_files(samples: Any) -> Hashes:
+    """Returns the hash of each of a dataset's files. There are none if it names none."""
     if not (first := _file_name(samples, 0)):
-        return ""
-    paths = [os.path.abspath(_file_name(samples, position) or "") for position in range(len(samples))]
-    return hashlib.sha256(file_hashes(paths, first).tobytes()).hexdigest()
+        return np.zeros(0, np.int64)
+    return file_hashes(
+        [os.path.abspath(_file_name(samples, position) or "") for position in range(len(samples))], first
+    )
+
+
+def _hash_files(samples: Any) -> str:
+    return hashlib.sha256(hashes.tobytes()).hexdigest() if len(hashes := hashes_of_files(samples)) else ""

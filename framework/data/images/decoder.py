@@ -1,5 +1,6 @@
 """Decoding an image file, with no more work than the transforms need."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class Decoder:
 
     def for_transforms(self, transforms: Sequence[Transform], reduces: bool) -> "Decoder":
         """Returns a decoder for images whose targets do not follow them, so that it may shrink them early."""
+        transforms = list(itertools.takewhile(lambda each: each.is_steady, transforms))
         count = next((n for n, each in enumerate(transforms) if not each.options["deterministic"]), len(transforms))
         first = transforms[0] if reduces and transforms and _spare_resolution(transforms[0], (1, 1)) else None
         return Decoder(self.channels, self.tones, transforms[:count], first)

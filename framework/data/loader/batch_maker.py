@@ -1,7 +1,7 @@
 """Making the batch that a plan describes: sample by sample, or by one of two shortcuts that skip the mapper."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from framework.annotations.image_files import DamagedImage
 from framework.data.datasets.joined import Dataset
 from framework.data.images.convert import size_of
 from framework.data.images.normalize import BatchTransform
-from framework.data.mapper import Mapper
+from framework.data.mapper import MOST_SUBSTITUTES, Mapper
 from framework.data.sampler import BatchPlan
 from framework.data.shortcuts import offers
 from framework.errors import UserError, some_of
@@ -23,7 +23,6 @@ from framework.runtime.shared_memory import new_tensor
 from framework.structures import Batch
 from framework.tasks.collate import Sample, ShapeMismatch
 
-_MOST_SUBSTITUTES = 30
 _SAMPLE_METHODS = ("before_transforms", "apply_transform", "after_transforms", "collate")
 
 
@@ -41,7 +40,7 @@ class BatchMaker:
     def __call__(self, plan: BatchPlan) -> Batch:
         damaged: list[str] = []
         places = enumerate(plan.indices, plan.first)
-        loaded = [self._load_or_substitute((*plan.stream, place), index, damaged) for place, index in places]
+        loaded = [self._load_or_substitute((*plan.seeds, place), index, plan.step, damaged) for place, index in places]
         try:
             images, targets = self.mapper.task.collate([sample for _, sample in loaded], self.training)
         except ShapeMismatch as error:
@@ -53,19 +52,19 @@ class BatchMaker:
         return batch
 
     def _load_or_substitute(
-        self, position: tuple[int | str, ...], index: int, damaged: list[str]
+        self, position: tuple[int | str, ...], index: int, step: int, damaged: list[str]
     ) -> tuple[int, Sample]:
-        for attempt in range(_MOST_SUBSTITUTES if self.training else 0):
+        for attempt in range(MOST_SUBSTITUTES if self.training else 0):
             with suppress(DamagedImage):
-                return index, self._load(position, index)
+                return index, self._load(position, index, step, damaged)
             damaged.append(self.dataset.describe(index))
             index = derive_seed(*position, "substitute", attempt) % len(self.dataset)
-        return index, self._load(position, index)
+        return index, self._load(position, index, step, damaged)
 
-    def _load(self, position: tuple[int | str, ...], index: int) -> Sample:
+    def _load(self, position: tuple[int | str, ...], index: int, step: int, damaged: list[str]) -> Sample:
         reseed(*position)
         try:
-            return self.mapper(self.dataset, index)
+            return self.mapper(self.dataset, index, step, damaged)
         except UserError as error:
             name = self.dataset.describe(index)
             if name in str(error):
@@ -111,6 +110,20 @@ class SlicingBatchMaker:
         return Batch(images, targets, plan.size, plan.weight)
 
 
+@dataclass(frozen=True)
+class StreamsBatchMaker:
+    """Makes a step's batch of DATASETS.TRAIN, with those of DATASETS.STREAMS as its `streams`."""
+
+    main: Callable[[BatchPlan], Batch]
+    streams: Mapping[str, Callable[[BatchPlan], Batch]]
+
+    def __call__(self, plan: BatchPlan) -> Batch:
+        batch = self.main(plan)
+        batch.streams = {name: make(plan.streams[name]) for name, make in self.streams.items()}
+        batch.damaged = [file for each in (batch, *batch.streams.values()) for file in each.damaged]
+        return batch
+
+
 def choose_batch_maker(dataset: Dataset, mapper: Mapper, training: bool) -> Callable[[BatchPlan], Batch]:
     """Returns the fastest maker that the task, the dataset and the transforms allow."""
     general, (part, *others) = BatchMaker(dataset, mapper, training), dataset.parts
@@ -129,7 +142,8 @@ def choose_batch_maker(dataset: Dataset, mapper: Mapper, training: bool) -> Call
 def _batched_form(transform: Any) -> Any:
     """Returns the batch transform that does the same to the images, or None if there is none."""
     name = transform.options["batched"]
-    if not name or transform.arguments.get("mirrored_labels"):  # a batch transform leaves the labels
+    # A batch transform leaves the labels.
+    if not name or not transform.is_steady or transform.arguments.get("mirrored_labels"):
         return None
     entry = BATCH_TRANSFORMS.entries(only_built_in=True).get(name) or BATCH_TRANSFORMS.entries()[name]
     own = {key: value for key, value in transform.arguments.items() if key not in ("mirrored_labels", "task")}

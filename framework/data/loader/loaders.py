@@ -47,8 +47,9 @@ class TrainingLoader:
         self.pixel_format = pixel_format
         self.num_workers, self.is_cached = workers.count, is_cached
         self._sampler, self._workers, self._length = sampler, workers, length
-        self._damage = DamageCount(len(dataset))
-        self._damage.add(str(index.path(position)) for index in dataset.indexes for position in index.damaged)
+        self._damage = DamageCount(sum(map(len, dataset.with_streams)))
+        indexes = [index for each in dataset.with_streams for index in each.indexes]
+        self._damage.add(str(index.path(position)) for index in indexes for position in index.damaged)
         self._step = 0
         self._batches: Iterator[Batch] | None = None
 
@@ -97,17 +98,17 @@ class EvaluationLoader:
         self.rounds = -(-len(plans) // comm.world_size())
         self._all_plans = plans
         self._plans = plans[comm.rank() :: comm.world_size()]
-        self._stand_in = dataclasses.replace(plans[0], indices=plans[0].indices[:1], size=0)
+        self._dummy = dataclasses.replace(plans[0], indices=plans[0].indices[:1], size=0)
         self._workers = workers
 
     def positions(self, round_number: int, rank: int) -> list[int]:
-        """Where in the dataset the samples are that `rank` gets in a round."""
+        """Returns the indices of the samples that `rank` gets in a round."""
         return self._all_plans[round_number * comm.world_size() + rank].indices
 
     def padded(self) -> Self:
-        """The same with a batch in every round. Those that are added are stand-ins, of size 0."""
+        """Returns a copy that has a batch in every round. Those that are added are dummy batches."""
         padded = copy.copy(self)
-        padded._plans = self._plans + [self._stand_in] * (self.rounds - len(self._plans))
+        padded._plans = self._plans + [self._dummy] * (self.rounds - len(self._plans))
         return padded
 
     def start(self) -> None:

@@ -107,7 +107,9 @@ def unpack(buffer: Tensor, layout: Any) -> Any:
 
 def unpack_targets(batch: Batch) -> Batch:
     """Returns the batch with plain targets, if they are still as a worker packed them."""
-    return batch.holding(batch.images, unpack(*batch.targets)) if isinstance(batch.targets, Packed) else batch
+    if not isinstance(batch.targets, Packed):
+        return batch
+    return batch.map_streams(lambda each: each.holding(each.images, unpack(*each.targets)))
 
 
 def _nonzero_span(values: NDArray[np.uint8]) -> Any:

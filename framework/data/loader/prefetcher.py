@@ -94,6 +94,9 @@ class _Stage:
 
     def finish(self, batch: Batch, ready: Any) -> Batch:
         # On a CPU, converting early would take the model's cores and hold a second float batch, to no gain.
+        return batch.map_streams(self._prepare)
+
+    def _prepare(self, batch: Batch) -> Batch:
         images, targets = batch
         images, targets = map_tensors(self._moved, images), map_tensors(self._moved, targets)
         return self._for_model(batch, images, targets, batch.draws and map_tensors(self._moved, batch.draws))
@@ -118,10 +121,13 @@ class _CudaStage(_Stage):
         batch = _as_batch(batch)
         torch.cuda.set_device(self.device)
         with torch.cuda.stream(self._stream):
-            # A worker's buffer goes on as it is, so all the targets take one copy.
-            packed = batch.targets if isinstance(batch.targets, Packed) else pack(batch.targets, _new_pinned)
-            images, packed, draws = map_tensors(self._moved, (batch.images, packed, batch.draws))
-            return self._for_model(batch, images, unpack(*packed), draws), self._stream.record_event()
+            return batch.map_streams(self._prepare), self._stream.record_event()
+
+    def _prepare(self, batch: Batch) -> Batch:
+        # A worker's buffer goes on as it is, so all the targets take one copy.
+        packed = batch.targets if isinstance(batch.targets, Packed) else pack(batch.targets, _new_pinned)
+        images, packed, draws = map_tensors(self._moved, (batch.images, packed, batch.draws))
+        return self._for_model(batch, images, unpack(*packed), draws)
 
     def _moved(self, tensor: Tensor) -> Tensor:
         return (tensor.pin_memory() if tensor.is_cpu else tensor).to(self.device, non_blocking=True)
@@ -130,7 +136,9 @@ class _CudaStage(_Stage):
         current = torch.cuda.current_stream(self.device)
         current.wait_event(ready)
         # Or the allocator could hand this memory to the next copy while the model still reads it.
-        map_tensors(lambda tensor: tensor.record_stream(current), [batch.images, batch.targets])
+        map_tensors(
+            lambda tensor: tensor.record_stream(current), [[*each] for each in (batch, *batch.streams.values())]
+        )
         return batch
 
 

@@ -26,8 +26,7 @@ class _Jobs(Dataset[_Result]):
 
     def __getitem__(self, plan: BatchPlan) -> _Result:
         try:
-            batch = self._make(plan)
-            return batch.holding(batch.images, pack(batch.targets, new_tensor))
+            return self._make(plan).map_streams(lambda each: each.holding(each.images, pack(each.targets, new_tensor)))
         except UserError as error:
             return error  # if raised, its message would come back wrapped in a traceback
 

@@ -63,7 +63,7 @@ def flip(
     if torch.rand(()) >= p:
         return sample
     image, target = _move(sample, mirrored, Outlines.flip)
-    if not (mirrored_labels and task):
+    if not (mirrored_labels and task) or target is None:
         return image, target
     label_map = torch.tensor([mirrored_labels.get(label, label) for label in range(len(task.classes))])
     return image, task.relabel(target, label_map)
@@ -76,7 +76,7 @@ def crop(sample: Sample, min_fraction: float = 0.7, p: float = 1.0) -> Sample:
         raise UserError(f"crop's min_fraction is above 0 and at most 1, not {min_fraction}.")
     if torch.rand(()) >= p:
         return sample
-    height, width = (max(1, round(side * _uniform(min_fraction, 1))) for side in size_of(sample[0]))
+    height, width = (max(1, round(side * uniform(min_fraction, 1))) for side in size_of(sample[0]))
     return _crop_at_random(sample, height, width)
 
 
@@ -101,10 +101,21 @@ def large_scale_jitter(sample: Sample, input_size: list[int], min_scale: float =
         raise UserError(f"large_scale_jitter needs 0 < min_scale <= max_scale, not {min_scale} and {max_scale}.")
     height, width = height_and_width(input_size)
     fit = min(height / size_of(sample[0])[0], width / size_of(sample[0])[1])
-    sample = scale_sample(sample, fit * _uniform(min_scale, max_scale))
+    sample = scale_sample(sample, fit * uniform(min_scale, max_scale))
     sample = _crop_at_random(sample, min(height, size_of(sample[0])[0]), min(width, size_of(sample[0])[1]))
     padding = [0, 0, width - size_of(sample[0])[1], height - size_of(sample[0])[0]]
     return pad_sample(sample, padding, GREY)
+
+
+@TRANSFORMS.register("zoom_out", moves_outlines=True)
+def zoom_out(sample: Sample, max_scale: float = 4.0, p: float = 0.5) -> Sample:
+    """SSD's zoom-out: with the probability `p`, puts the image on a grey canvas up to `max_scale` times as wide."""
+    if max_scale < 1:
+        raise UserError(f"zoom_out's max_scale is at least 1, not {max_scale}.")
+    if torch.rand(()) >= p:
+        return sample
+    chosen = v2.RandomZoomOut(side_range=(1.0, max_scale)).make_params(find_leaves(Tensor, sample[0])[:1])
+    return pad_sample(sample, chosen["padding"], GREY)
 
 
 @TRANSFORMS.register("color_jitter", output_size="same", moves_outlines=True)
@@ -122,7 +133,7 @@ def height_and_width(input_size: list[int]) -> tuple[int, int]:
     return input_size[0], input_size[-1]
 
 
-def _uniform(low: float, high: float) -> float:
+def uniform(low: float, high: float) -> float:
     return low + (high - low) * float(torch.rand(()))
 
 
@@ -136,12 +147,12 @@ def _move(sample: Sample, move: Callable[[Tensor], Tensor], move_outlines: Calla
 
 def pad_sample(sample: Sample, padding: list[int], fill: int = 0) -> Sample:
     """Pads at the left, top, right and bottom. A uint8 image gets `fill`, and all else gets zeros."""
-    (height, width), (left, top, right, bottom) = size_of(sample[0]), padding
+    left, top, right, bottom = padding
     filled = [id(view) for view in find_leaves(Tensor, sample[0]) if not view.is_floating_point()]
     return _move(
         sample,
         lambda part: functional.pad(part, padding, fill=fill if id(part) in filled else 0),
-        lambda masks: masks.crop(-top, -left, top + height + bottom, left + width + right),
+        lambda masks: masks.crop(-top, -left, top + masks.size[0] + bottom, left + masks.size[1] + right),
     )
 
 
@@ -171,14 +182,18 @@ def crop_sample(sample: Sample, top: int, left: int, height: int, width: int) ->
     window = top, left, height, width
     image, target = _move(sample, lambda part: functional.crop(part, *window), lambda masks: masks.crop(*window))
     if isinstance(target, dict) and {"boxes", "masks"} <= target.keys():
-        low, high = _mask_boxes(sample[1]["masks"]).view(-1, 2, 2).unbind(1)
+        low, high = mask_boxes(sample[1]["masks"]).view(-1, 2, 2).unbind(1)
         is_outside = (low < torch.tensor([left, top])) | (high > torch.tensor([left + width, top + height]))
         is_cut = is_outside.any(1) & high.any(1)
-        target["boxes"][is_cut] = _mask_boxes(target["masks"])[is_cut]
+        target["boxes"][is_cut] = mask_boxes(select_masks(target["masks"], is_cut.nonzero()[:, 0].tolist()))
     return image, target
 
 
-def _mask_boxes(masks: Tensor | Outlines) -> Tensor:
+def select_masks(masks: Tensor | Outlines, rows: list[int]) -> Tensor | Outlines:
+    return masks.select(rows) if isinstance(masks, Outlines) else masks[rows]
+
+
+def mask_boxes(masks: Tensor | Outlines) -> Tensor:
     """Returns (N, 4): the corners of each mask's pixels, or zeros where it has none."""
     if isinstance(masks, Outlines):
         return masks.boxes()

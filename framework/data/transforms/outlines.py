@@ -14,28 +14,41 @@ from framework.annotations import masks as codec
 Size = tuple[int, int]
 Points = NDArray[np.float64]  # (P, 2), as x and y
 
+_ARRAYS = ("original_sizes", "corners", "windows")
+
 
 @dataclass(frozen=True, eq=False)
 class Outlines:
-    """An image's masks as the index holds them, and where the transforms have put that image.
+    """Holds masks as the index has them, and where the transforms have put each one's original image.
 
     Attributes:
-        packed: each object's polygons or RLE, in the pixels of the original image. It is empty for no mask.
-        original_size, size: the image's (height, width) at first, and now.
-        corners: (2, 2), where the original's top left and bottom right corners are now. A flip swaps their x.
-        window: (2, 2), the top left and bottom right of the part that no crop has cut off.
+        packed: each object's polygons or RLE, in the pixels of its original image. It is empty for no mask.
+        size: the image's (height, width) now.
+        original_sizes: (N, 2), the height and width of each object's original image.
+        corners: (N, 2, 2), where its top left and bottom right corners are now. A flip swaps their x.
+        windows: (N, 2, 2), the top left and bottom right of the part of it that no crop has cut off.
     """
 
     packed: Sequence[bytes]
-    original_size: Size
     size: Size
+    original_sizes: NDArray[np.int64]
     corners: Points
-    window: Points
+    windows: Points
 
     @classmethod
     def of_image(cls, packed: Sequence[bytes], size: Size) -> Self:
-        corners = np.array([(0, 0), size[::-1]], dtype=np.float64)
-        return cls(packed, size, size, corners, corners)
+        corners = np.tile(np.array([(0, 0), size[::-1]], dtype=np.float64), (len(packed), 1, 1))
+        return cls(packed, size, np.tile(size, (len(packed), 1)), corners, corners)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """Joins the objects of images that have one size."""
+        arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS)
+        return cls([each for part in parts for each in part.packed], parts[0].size, *arrays)
+
+    def select(self, rows: list[int]) -> Self:
+        """Returns the masks of some objects."""
+        return type(self)([self.packed[row] for row in rows], self.size, *(getattr(self, n)[rows] for n in _ARRAYS))
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -74,7 +87,7 @@ class Outlines:
         """
         objects = [
             np.concatenate([np.empty((0, 3)), *(np.insert(part, 2, number, 1) for number, part in enumerate(parts, 1))])
-            for parts in map(self._visible_polygons, self.packed)
+            for parts in map(self._visible_polygons, range(len(self)))
         ]
         padded = np.zeros((len(self), max(map(len, objects), default=0), 3), np.float32)
         for rows, points in zip(padded, objects, strict=True):
@@ -82,32 +95,32 @@ class Outlines:
         return torch.from_numpy(padded)
 
     def _move(self, size: Size, scale: tuple[float, float] = (1, 1), shift: tuple[float, float] = (0, 0)) -> Self:
-        window = np.sort(self.window * scale + shift, axis=0).clip(0, size[::-1])
-        return replace(self, size=size, corners=self.corners * scale + shift, window=window)
+        windows = np.sort(self.windows * scale + shift, axis=1).clip(0, size[::-1])
+        return replace(self, size=size, corners=self.corners * scale + shift, windows=windows)
 
-    @property
-    def _scale(self) -> Points:
-        return (self.corners[1] - self.corners[0]) / self.original_size[::-1]
+    def _scale(self, row: int) -> Points:
+        return (self.corners[row, 1] - self.corners[row, 0]) / self.original_sizes[row, ::-1]
 
     def _rles(self) -> Iterator[codec.Rle]:
-        for packed in self.packed:
+        for row, packed in enumerate(self.packed):
             if codec.rle_size(packed):
-                yield self._resampled(codec.as_rle(packed, self.original_size))
+                yield self._resample(row, codec.as_rle(packed, tuple(self.original_sizes[row].tolist())))
             else:
-                yield codec.polygon_rle([part.ravel().tolist() for part in self._visible_polygons(packed)], self.size)
+                yield codec.polygon_rle([part.ravel().tolist() for part in self._visible_polygons(row)], self.size)
 
-    def _visible_polygons(self, packed: bytes) -> list[Points]:
-        moved = (np.reshape(part, (-1, 2)) * self._scale + self.corners[0] for part in codec.polygons_of(packed))
-        return [clipped for part in moved if len(clipped := _clip_polygon(part, self.window)) >= 3]
+    def _visible_polygons(self, row: int) -> list[Points]:
+        scale, origin = self._scale(row), self.corners[row, 0]
+        moved = (np.reshape(part, (-1, 2)) * scale + origin for part in codec.polygons_of(self.packed[row]))
+        return [clipped for part in moved if len(clipped := _clip_polygon(part, self.windows[row])) >= 3]
 
-    def _resampled(self, rle: codec.Rle) -> codec.Rle:
+    def _resample(self, row: int, rle: codec.Rle) -> codec.Rle:
         """Gives each pixel the value of the original's pixel under its centre."""
         shown, sources = [], []
         for axis in (0, 1):
-            start, end = np.ceil(self.window[:, axis] - 0.5).astype(int)
-            original = (np.arange(start, end) + 0.5 - self.corners[0, axis]) / self._scale[axis]
+            start, end = np.ceil(self.windows[row, :, axis] - 0.5).astype(int)
+            original = (np.arange(start, end) + 0.5 - self.corners[row, 0, axis]) / self._scale(row)[axis]
             shown.append(slice(start, end))
-            sources.append(original.astype(int).clip(0, self.original_size[1 - axis] - 1))
+            sources.append(original.astype(int).clip(0, self.original_sizes[row, 1 - axis] - 1))
         by_column = np.zeros(self.size[::-1], np.uint8)
         by_column[*shown] = codec.decode(rle).T[sources[0]][:, sources[1]]
         return codec.encode(by_column.T)

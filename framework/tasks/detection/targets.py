@@ -63,13 +63,10 @@ def wrap_target(target: Any, size: Size, per_object: Collection[str] = ()) -> Ta
     """Returns a dataset's target as the transforms get it, without its crowd regions."""
     target = check_target(target, size)
     if "iscrowd" in target:
-        target = _select_objects(target, ~target["iscrowd"], per_object)
+        target = select_objects(target, ~target["iscrowd"], per_object)
     if "keypoints" in target:
         target["visibility"] = target["keypoints"][..., 2]
         target["keypoints"] = target["keypoints"][..., :2]
-        # A right angle. Whatever the transforms are, it turns the other way after an odd number of mirrorings.
-        height, width = size
-        target["handedness"] = torch.tensor([[1.0, 1.0], [2.0, 1.0], [1.0, 2.0]]) * torch.tensor([width, height]) / 3
     return _wrap(target, size, "soft")
 
 
@@ -79,8 +76,13 @@ def rasterise_masks(target: Target) -> Target:
     return target | {"masks": tv_tensors.Mask(masks.bitmaps())} if isinstance(masks, Outlines) else target
 
 
-def check_transformed(before: Target, after: Any, old_size: Size, size: Size) -> Target:
-    """Checks that a transform has taken everything along, and wraps again what it has left as plain tensors."""
+def check_transformed(
+    before: Target, after: Any, old_size: Size, size: Size, flip_pairs: Sequence[tuple[int, int]]
+) -> Target:
+    """Checks that a transform has taken everything along, and wraps again what it has left as plain tensors.
+
+    Left and right keypoints change places if it has mirrored the image.
+    """
     if not isinstance(after, Mapping) or not before.keys() <= after.keys():
         raise UserError(f"a transform has to return a dict with the keys that it was given: {list(before)}.")
     target = dict(after)
@@ -97,18 +99,25 @@ def check_transformed(before: Target, after: Any, old_size: Size, size: Size) ->
         raise UserError(f"a transform left different numbers of {counts}. Empty boxes are dropped for you.")
     if "visibility" in target:
         # Now, because padding could bring a point that has been cut off back onto the canvas.
-        points = _tensor(target["keypoints"])
-        target["visibility"] = target["visibility"] * _inside(points, size)
+        target = hide_outside_keypoints(target, size)
+        corner, *ends = _tensor(target["handedness"])
+        if len(target["keypoints"]) and torch.det(torch.stack(ends) - corner) < 0:
+            order = list(range(target["keypoints"].shape[1]))
+            for first, second in flip_pairs:
+                order[first], order[second] = second, first
+            target |= {key: _tensor(target[key])[:, order] for key in ("keypoints", "visibility")}
     return _wrap(target, size, getattr(before["boxes"], "clamping_mode", "soft"))
 
 
-def unwrap_target(
-    target: Target, size: Size, flip_pairs: Sequence[tuple[int, int]], per_object: Collection[str] = ()
-) -> Target:
-    """Returns the target as the model gets it, without the objects that have left the image.
+def hide_outside_keypoints(target: Target, size: Size) -> Target:
+    """Returns the target with the keypoints that are not on an image of `size` marked as not labelled."""
+    if "visibility" not in target:
+        return target
+    return target | {"visibility": target["visibility"] * _inside(_tensor(target["keypoints"]), size)}
 
-    Left and right keypoints change places if the image has been mirrored.
-    """
+
+def unwrap_target(target: Target, size: Size, per_object: Collection[str] = ()) -> Target:
+    """Returns the target as the model gets it, without the objects that have left the image."""
     if isinstance(target.get("masks"), Outlines):
         target = with_bitmaps(target) | {"polygons": target["masks"].polygons()}
     target = {key: _tensor(value) if isinstance(value, Tensor) else value for key, value in target.items()}
@@ -117,15 +126,9 @@ def unwrap_target(
     if "keypoints" in target:
         points = target["keypoints"]
         visibility = target.pop("visibility") * _inside(points, size)
-        keypoints = torch.cat([points, visibility[..., None]], -1) * (visibility > 0)[..., None]
-        corner, *ends = target.pop("handedness")
-        if len(keypoints) and torch.det(torch.stack(ends) - corner) < 0:
-            order = list(range(keypoints.shape[1]))
-            for first, second in flip_pairs:
-                order[first], order[second] = second, first
-            keypoints = keypoints[:, order]
-        target["keypoints"] = keypoints
-    return _select_objects(target, (boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE).all(1), per_object)
+        target["keypoints"] = torch.cat([points, visibility[..., None]], -1) * (visibility > 0)[..., None]
+        del target["handedness"]
+    return select_objects(target, (boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE).all(1), per_object)
 
 
 def _inside(points: Tensor, size: Size) -> Tensor:
@@ -143,12 +146,15 @@ def _wrap(target: Target, size: Size, clamping_mode: str | None) -> Target:
     target["boxes"] = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size, clamping_mode=clamping_mode)
     if "masks" in target and not isinstance(target["masks"], Outlines):
         target["masks"] = tv_tensors.Mask(target["masks"])
-    for key in {"keypoints", "handedness"} & target.keys():
-        target[key] = tv_tensors.KeyPoints(target[key], canvas_size=size)
+    if "keypoints" in target:
+        # A right angle. Whatever a transform does, that turns the other way if the image is mirrored.
+        angle = torch.tensor([[1.0, 1.0], [2.0, 1.0], [1.0, 2.0]]) * torch.tensor(size[::-1]) / 3
+        target["handedness"] = tv_tensors.KeyPoints(angle, canvas_size=size)
+        target["keypoints"] = tv_tensors.KeyPoints(target["keypoints"], canvas_size=size)
     return target
 
 
-def _select_objects(target: Target, kept: Tensor, declared: Collection[str]) -> Target:
+def select_objects(target: Target, kept: Tensor, declared: Collection[str]) -> Target:
     """Returns the target with only some objects. `declared` are the dataset's own fields with an entry for each."""
     rows, target = kept.nonzero()[:, 0].tolist(), dict(target)
     for key in target.keys() & {*_PER_OBJECT, *declared}:
@@ -158,5 +164,42 @@ def _select_objects(target: Target, kept: Tensor, declared: Collection[str]) -> 
                 f"its `{key}` is among `per_object_fields`, but has no entry for each of {len(kept)} boxes."
             )
         if len(rows) < len(kept):
-            target[key] = values[rows] if isinstance(values, Tensor | np.ndarray) else [values[row] for row in rows]
+            target[key] = _select_rows(values, rows)
     return target
+
+
+def join_objects(targets: Sequence[Target], declared: Collection[str]) -> Target:
+    """Returns the first target with the objects of all, which are on images of one size."""
+    joined = dict(targets[0])
+    for key in joined.keys() & {*_PER_OBJECT, *declared}:
+        if key in declared and not all(key in each for each in targets):
+            raise UserError(f"its `{key}` is among `per_object_fields`, but another training set's objects lack that.")
+        # Only the likes of `iscrowd` can be missing.
+        joined[key] = _concatenate(
+            [each.get(key, torch.zeros_like(each["labels"], dtype=torch.bool)) for each in targets]
+        )
+    return joined
+
+
+def per_object_fields(dataset: Any) -> Sequence[str]:
+    """Returns the dataset's further fields that have an entry for each box."""
+    fields = getattr(dataset, "per_object_fields", ())
+    return [fields] if isinstance(fields, str) else fields
+
+
+def _select_rows(values: Any, rows: list[int]) -> Any:
+    if isinstance(values, Outlines):
+        return values.select(rows)
+    if isinstance(values, tv_tensors.TVTensor):
+        return tv_tensors.wrap(values[rows], like=values)
+    return values[rows] if isinstance(values, Tensor | np.ndarray) else [values[row] for row in rows]
+
+
+def _concatenate(parts: list[Any]) -> Any:
+    if all(isinstance(part, Outlines) for part in parts):
+        return Outlines.concatenate(parts)
+    if not isinstance(parts[0], Tensor | Outlines):
+        return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [each for part in parts for each in part]
+    tensors = [part.bitmaps() if isinstance(part, Outlines) else _tensor(part) for part in parts]
+    # An image with no objects may not know the shape that the others' have.
+    return torch.cat([each for each in tensors if len(each)] or tensors[:1])

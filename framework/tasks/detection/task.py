@@ -16,7 +16,7 @@ from framework.data.transforms.flip_pairs import Pairs, keypoint_pairs
 from framework.errors import UserError
 from framework.registry import TASKS, Supplied
 from framework.solver.cudnn import without_autotuning
-from framework.structures import ImageBatch, map_tensors, round_up, to_cpu
+from framework.structures import ImageBatch, map_leaves, map_tensors, round_up, to_cpu
 from framework.tasks.collate import Sample, pad_images
 from framework.tasks.detection import targets
 from framework.tasks.detection.commands import DetectionCommands
@@ -76,18 +76,19 @@ class Detection(DetectionCommands):
         image, target = sample
         if info.mode != "train":
             return image, InverseTransform.probe(info.size)
-        return image, self._require_fields(targets.wrap_target(target, info.size, _per_object_fields(info)))
+        wrapped = targets.wrap_target(target, info.size, targets.per_object_fields(info.dataset))
+        return image, self._require_fields(wrapped)
 
     def apply_transform(self, transform: Any, sample: Sample) -> Sample:
         image, before = sample
         before = before if transform.options["moves_outlines"] else targets.rasterise_masks(before)
         moved, after = transform((image, dict(before)))
-        return moved, targets.check_transformed(before, after, size_of(image), size_of(moved))
+        return moved, targets.check_transformed(before, after, size_of(image), size_of(moved), self._flip_pairs)
 
     def after_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
         image, target = sample
         if info.mode == "train":
-            target = targets.unwrap_target(target, size_of(image), self._flip_pairs, _per_object_fields(info))
+            target = targets.unwrap_target(target, size_of(image), targets.per_object_fields(info.dataset))
             _check_labels(target["labels"], len(self.classes))
             return image, target
         truth = self._require_fields(ground_truth_of(info)) if info.mode == "test" else {}
@@ -97,17 +98,22 @@ class Detection(DetectionCommands):
         _check_labels(truth.get("labels", []), len(self.classes))
         return image, TestTarget(InverseTransform.from_probe(target, info.size), truth)
 
-    def collate(self, samples: Sequence[Sample], training: bool) -> tuple[ImageBatch, list[Any]]:
-        images = [image for image, _ in samples]
-        padded = pad_images(images, self._pad_multiple if training else 1)
-        return ImageBatch(padded, list(map(size_of, images))), [target for _, target in samples]
+    def collate(self, samples: Sequence[Sample], training: bool) -> tuple[Any, list[Any]]:
+        def pad(images: Sequence[Any]) -> Any:
+            if isinstance(images[0], tuple):
+                return tuple(map(pad, zip(*images, strict=True)))
+            return ImageBatch(pad_images(images, self._pad_multiple if training else 1), list(map(size_of, images)))
+
+        return pad([image for image, _ in samples]), [target for _, target in samples]
 
     def split(self, images: Any, targets: Any, rows: slice) -> tuple[Any, Any]:
-        images, targets = super().split(images, targets, rows)
-        if isinstance(images, ImageBatch):  # without the padding that only other images needed
+        def trim(images: ImageBatch) -> ImageBatch:
+            """Removes the padding that only other images needed."""
             height, width = (round_up(max(sides), self._pad_multiple) for sides in zip(*images.sizes, strict=True))
-            images = ImageBatch(images.tensors[..., :height, :width], images.sizes)
-        return images, targets
+            return ImageBatch(images.tensors[..., :height, :width], images.sizes)
+
+        images, targets = super().split(images, targets, rows)
+        return map_leaves(ImageBatch, trim, images), targets
 
     def forward(self, model: nn.Module, images: Any) -> Any:
         options = {"box_masks": True} if "box_masks" in inspect.signature(model.forward).parameters else {}
@@ -132,12 +138,6 @@ class Detection(DetectionCommands):
             if key not in target and ("bbox" not in target or len(target["bbox"])):
                 raise UserError(f"its target has no `{key}`, which the model needs.")
         return target
-
-
-def _per_object_fields(info: SampleInfo) -> Sequence[str]:
-    """Returns the dataset's further fields that have an entry for each box."""
-    fields = getattr(info.dataset, "per_object_fields", ())
-    return [fields] if isinstance(fields, str) else fields
 
 
 def _check_labels(labels: Any, num_classes: int) -> list[int]:

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from framework.config.node import Config
-from framework.data.build import make_test_mapper, make_training_mapper, training_pixel_format
+from framework.data.build import make_stream_mapper, make_test_mapper, make_training_mapper, training_pixel_format
 from framework.data.datasets.build import build_training_set
 from framework.data.datasets.joined import Dataset, Part
 from framework.data.datasets.location import is_nowhere
@@ -33,6 +33,7 @@ from framework.structures import Batch, map_tensors
 from framework.tasks.build import build_task
 
 _IMAGES, _MOST_OF_A_TARGET, _MOST_LOOKED_AT = 8, 4, 400  # in choosing the batch to overfit
+_STREAM_IMAGES = 2  # of each of DATASETS.STREAMS, which go with every batch
 _SMALL_SIDE = 128  # the most that a task's own samples are resized to
 
 
@@ -57,6 +58,14 @@ class Subject:
         self._pixels = training_pixel_format(cfg, self.task)
         order = np.random.RandomState(0).permutation(len(dataset))[:_MOST_LOOKED_AT].tolist()
         self.augmented_batch = self._make_batch(dataset, augmenting, (order * 2)[:2], augments=True)
+        self._streams = {
+            name: self._make_batch(
+                stream,
+                make_stream_mapper(cfg, name, self.task, augmenting.max_iters),
+                [index % len(stream) for index in range(_STREAM_IMAGES)],
+            )
+            for name, stream in dataset.streams.items()
+        }
         samples = self.task.overfit_samples()
         self.has_own_samples = bool(samples)
         if samples:
@@ -70,9 +79,11 @@ class Subject:
     def compute_losses(self, batch: Batch, autocast: bool = False) -> dict[str, Tensor]:
         """Calls the config's step function on a copy of the batch, which it may change."""
         self.model.train()
-        images, targets = map_tensors(torch.clone, tuple(batch))
+        batch = batch.holding(*batch)
+        batch.streams = self._streams
+        batch = batch.map_streams(lambda each: each.holding(*map_tensors(torch.clone, tuple(each))))
         with (self.precision if autocast else self._fp32).autocast():
-            return check_losses(self._step(self.model, Batch(images, targets, batch.size)))
+            return check_losses(self._step(self.model, batch))
 
     @torch.no_grad()
     def predict(self, batch: Batch, model: nn.Module | None = None, autocast: bool = False) -> tuple[Any, Any]:
@@ -141,6 +152,8 @@ def _substitute_missing_data(cfg: Config) -> Config:
         logger.info(f"The config's data is not at hand, so generated {name} stand in for it. --data names its folder.")
         size = task.generated_size or (cfg.INPUT.SIZE[0], cfg.INPUT.SIZE[-1])
         cfg.DATASETS.TRAIN = [{"NAME": name, "ARGS": {"size": list(size)}}]
+        for stream in cfg.DATASETS.STREAMS.values():
+            stream.DATASETS = cfg.DATASETS.TRAIN
         cfg.INPUT.KEYPOINT_FLIP_PAIRS = []
         if len(getattr(DATASETS.get(name), "classes", ())) > cfg.MODEL.NUM_CLASSES:
             cfg.MODEL.NUM_CLASSES = 0

@@ -119,6 +119,4 @@ class _Repeated:
     def __iter__(self) -> Iterator[Batch]:
         for batch in itertools.cycle(self.batches):
             # A step may change its targets in place. Its images are made anew from these.
-            again = Batch(batch.images, map_tensors(torch.clone, batch.targets), batch.size)
-            again.draws = batch.draws
-            yield again
+            yield batch.map_streams(lambda each: each.holding(each.images, map_tensors(torch.clone, each.targets)))

@@ -1,0 +1,53 @@
+"""The transform that makes several differently augmented views of an image."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+from framework.data.transforms.geometric import SPATIAL
+from framework.data.transforms.transform import Transform
+from framework.errors import UserError
+from framework.registry import TRANSFORMS
+from framework.structures import find_leaves
+from framework.tasks.collate import Sample
+
+Pipeline = Sequence[Annotated[Transform, TRANSFORMS]]
+
+
+@TRANSFORMS.register("views")
+class Views:
+    """Makes a tuple of views. Each goes through `transforms` with its own random numbers, and then its list in `each`.
+
+    There are `count` views, which is by default one for each of those lists, or else two.
+    """
+
+    def __init__(
+        self,
+        transforms: Pipeline | None = None,
+        each: Sequence[Pipeline] | None = None,
+        count: int | None = None,
+        mirrored_labels: Mapping[int, int] | None = None,
+    ) -> None:
+        if count is not None and (count < 1 or (each and count != len(each))):
+            raise UserError(f"views' count is at least 1, and equals the number of lists in `each`. It is {count}.")
+        self._pipelines = [[*(transforms or ()), *own] for own in each or [()] * (count or 2)]
+        mirrors = any(transform.options["mirrors"] for pipeline in self._pipelines for transform in pipeline)
+        self._changes_labels = bool(mirrored_labels) and mirrors
+
+    def __call__(self, sample: Sample) -> Sample:
+        image, target = sample
+        if isinstance(image, tuple):
+            raise UserError("`views` takes one image, but this sample has several views already.")
+        if find_leaves(SPATIAL, target):
+            raise UserError("its boxes or masks cannot follow several `views`. Use those on an unlabelled stream.")
+        if self._changes_labels and target is not None:
+            raise UserError(
+                "a flip inside `views` would give them different labels, as some classes change places in a mirror. "
+                "Put the flip before `views`, or set INPUT.CLASS_FLIP_PAIRS []."
+            )
+        views = []
+        for pipeline in self._pipelines:
+            view = image.clone(), target  # a transform may work in place
+            for transform in pipeline:
+                view = transform(view)
+            views.append(view[0])
+        return tuple(views), target
