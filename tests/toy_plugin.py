@@ -197,9 +197,13 @@ class Forks(Hook):
         assert children[0].exitcode == -signal.SIGTERM
 
 
-@STEPS.register("around_the_wrapper")
-def around_the_wrapper(model, batch):
-    return getattr(model, "module", model)(*batch)
+@STEPS.register("in_several_calls")
+def in_several_calls(model, batch):
+    images, labels = batch
+    with torch.no_grad():
+        model(images, labels)
+    mirrored = model(images.flip(3), labels)["loss_cls"]
+    return {**model(images, labels), "loss_mirrored": mirrored, "loss_features": model.backbone(images).square().mean()}
 
 
 @EVALUATORS.register("tally")

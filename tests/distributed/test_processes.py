@@ -81,9 +81,20 @@ def test_parameters_that_a_hook_thaws_and_freezes_stay_shared(toy):
     assert_equals_one_process(toy("HOOKS", "thaw", "SOLVER.OPTIMIZER.ARGS.fused", False, "OUTPUT_DIR", "one"))
 
 
-def test_a_step_that_goes_around_the_wrapper_is_refused_with_that_message_last():
-    printed = train_net("--config", TOY, "--num-procs", 2, "SOLVER.STEP", "around_the_wrapper", status=2)
-    assert "did not call `model` itself" in printed.splitlines()[-1]
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_a_step_may_call_the_model_several_times_and_its_parts_alone(toy, finds_unused):
+    step = ("SOLVER.STEP", "in_several_calls", "MODEL.ARGS.batch_norm", True, "MODEL.SYNC_BN", True)
+    settings = (
+        *step,
+        "SOLVER.IMS_PER_BATCH",
+        7,
+        "SOLVER.MAX_ITER",
+        4,
+        "DISTRIBUTED.FIND_UNUSED_PARAMETERS",
+        finds_unused,
+    )
+    train_net("--config", TOY, "--num-procs", 2, *settings)
+    assert_equals_one_process(toy(*settings, "OUTPUT_DIR", "one"))
 
 
 @pytest.mark.parametrize("rank", [0, 1])

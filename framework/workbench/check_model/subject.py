@@ -19,6 +19,8 @@ from framework.data.loader.batch_maker import BatchMaker
 from framework.data.mapper import Mapper
 from framework.data.sampler import BatchPlan
 from framework.distributed.device import choose_device
+from framework.engine.hook import Hook
+from framework.engine.runner import Runner
 from framework.engine.train_step import build_step
 from framework.engine.updater import check_losses
 from framework.errors import UserError
@@ -27,7 +29,7 @@ from framework.modeling.build import build_starting_model
 from framework.registry import DATASETS
 from framework.registry.component import Component
 from framework.runtime.log import logger
-from framework.solver.build import make_precision
+from framework.solver.build import make_optimizer, make_precision
 from framework.solver.precision import Precision
 from framework.structures import Batch, map_tensors
 from framework.tasks.build import build_task
@@ -75,6 +77,12 @@ class Subject:
         self.model = build_starting_model(cfg, self.vocabulary)
         self.task.speed_up_checks(self.model)
         self._step = build_step(cfg, self.vocabulary.classes, self.device)
+        if any(isinstance(step, Hook) for step in getattr(self._step, "parts", [self._step])):
+            # It may set itself up in the events of a run's start.
+            runner = Runner(self.model, self._step, cfg, self.device, make_optimizer(cfg, self.model), None)
+            runner.max_iters = runner.iters_per_epoch = augmenting.max_iters
+            runner.call("before_restore")
+            runner.call("before_run")
 
     def compute_losses(self, batch: Batch, autocast: bool = False) -> dict[str, Tensor]:
         """Calls the config's step function on a copy of the batch, which it may change."""

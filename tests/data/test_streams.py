@@ -1,0 +1,222 @@
+"""DATASETS.STREAMS, and a folder of images without labels."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+from benchmarks.kills import differences
+from framework import STEPS, Prefetcher, UserError, build_model, make_data_loader, train
+from framework.config.derived import scaled
+from framework.distributed import comm
+from framework.engine.grad_accumulation import micro_batches
+from framework.resolve import resolve_config
+from tests.dataset_files import write_image
+from tests.digits import command, on_digits, write_digits
+from tests.photos import write_photos
+from tests.runs import TOY, assert_equals_one_process, config, final_weights, sabotage, train_net
+
+STEP = """
+from framework import STEPS
+
+@STEPS.register("with_extra")
+def with_extra(model, batch):
+    return {**model(*batch), "loss_extra": model(*batch.streams["extra"])["loss_cls"]}
+"""
+
+
+def stream(images=10, **keys):
+    extra = {"DATASETS": [{"NAME": "toy", "ARGS": {"length": 13, "seed": 2}}], "IMS_PER_BATCH": images, **keys}
+    return "DATASETS.STREAMS", {"extra": extra}
+
+
+@pytest.fixture(scope="module")
+def two_losses(tmp_path_factory):
+    (plugin := tmp_path_factory.getbasetemp() / "two_losses.py").write_text(STEP)
+    return "PLUGINS", str(plugin), "SOLVER.STEP", "with_extra"
+
+
+def rows(images):
+    return [image.numpy().tobytes() for image in images]
+
+
+def test_every_batch_is_full_and_each_stream_goes_through_its_own_epochs(toy):
+    loader = make_data_loader(toy(*stream(4)))
+    batches = list(loader)
+    assert (loader.iters_per_epoch, len(batches)) == (5, 20)
+    assert {(len(each.images), len(each.streams["extra"].images)) for each in batches} == {(5, 4)}
+    assert len({row for each in batches[:5] for row in rows(each.images)}) == 21
+    for start in (0, 4):
+        assert len({row for each in batches[start : start + 4] for row in rows(each.streams["extra"].images)}) == 13
+
+
+def test_a_run_takes_the_steps_of_a_plain_loop(toy, two_losses):
+    cfg = toy(*stream(TRANSFORMS=["flip"]), *two_losses, "SOLVER.MAX_ITER", 7)
+    model = build_model(cfg)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    for batch in make_data_loader(cfg):
+        optimizer.zero_grad()
+        for images, labels in (batch, batch.streams["extra"]):
+            mean, std = (torch.tensor(each).view(3, 1, 1) for each in (cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD))
+            model((images - mean) / std, labels)["loss_cls"].backward()
+        optimizer.step()
+    train(toy(*stream(TRANSFORMS=["flip"]), *two_losses, "SOLVER.MAX_ITER", 7, "SOLVER.MICRO_BATCH", 2))
+    torch.testing.assert_close(final_weights(), model.state_dict(), atol=1e-5, rtol=0, check_stride=False)
+
+
+@pytest.mark.parametrize("world_size", [2, 3, 7])
+def test_ranks_and_micro_batches_cut_each_stream_in_the_main_ones_proportions(toy, monkeypatch, world_size):
+    cfg = toy(*stream(TRANSFORMS=["shift"]), "SOLVER.MAX_ITER", 6)
+    whole, by_rank = list(make_data_loader(cfg)), []
+    for rank in range(world_size):
+        loader = make_data_loader(cfg)
+        with monkeypatch.context() as patch:
+            patch.setattr(comm, "world_size", lambda: world_size)
+            patch.setattr(comm, "rank", lambda rank=rank: rank)
+            batches = list(loader)
+        by_rank.append([[part for part, _ in micro_batches(batch, 2)] for batch in batches])
+    for step, expected in enumerate(whole):
+        parts = [part for batches in by_rank for part in batches[step]]
+        extras = [part.streams["extra"] for part in parts]
+        assert [(each.size, each.weight) for each in extras] == [(2 * each.size, each.weight) for each in parts]
+        assert rows(torch.cat([each.images[: each.size] for each in extras])) == rows(expected.streams["extra"].images)
+
+
+@pytest.mark.parametrize(("images", "fits"), [(3, True), (9, True), (4, False)])
+def test_sizes_that_cannot_be_split_alike_are_refused_before_the_run(toy, images, fits):
+    cfg = toy(*stream(images), "SOLVER.IMS_PER_BATCH", 6, "SOLVER.MICRO_BATCH", 2)
+    if fits:
+        assert [len(part.streams["extra"].images) for part, _ in micro_batches(next(make_data_loader(cfg)), 2)] == [
+            images // 3
+        ] * 3
+    else:
+        with pytest.raises(UserError, match="Give a multiple of 3"):
+            make_data_loader(cfg)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "strategy"), [(3, "ddp"), (2, "fsdp")])
+def test_several_processes_get_the_weights_of_one(toy, two_losses, count, strategy):
+    settings = (*stream(), *two_losses, "SOLVER.MAX_ITER", 6)
+    train_net(
+        "--config", TOY, "--num-procs", count, *settings, "SOLVER.MICRO_BATCH", 1, "DISTRIBUTED.STRATEGY", strategy
+    )
+    assert_equals_one_process(toy(*settings, "OUTPUT_DIR", "one"))
+
+
+def test_it_resumes_exactly_and_refuses_a_changed_stream(toy, two_losses):
+    settings = (*stream(TRANSFORMS=["shift"]), *two_losses, *sabotage("raise", 8, marker="marker"))
+    with pytest.raises(ZeroDivisionError):
+        train(toy(*settings))
+    with pytest.raises(UserError, match=r"STREAMS.extra.IMS_PER_BATCH was 10, and is now 5"):
+        train(toy(*settings, "DATASETS.STREAMS.extra.IMS_PER_BATCH", 5))
+    train(config("output/toy/config.yaml", "DATALOADER.NUM_WORKERS", 1))
+    train(toy(*settings, "OUTPUT_DIR", "undisturbed"))
+    assert differences(Path("output/toy"), Path("undisturbed")) == []
+
+
+def test_a_stream_is_dropped_by_null_and_scaled_with_the_batch(toy):
+    assert toy(*stream(), "DATASETS.STREAMS.extra", "null").DATASETS.STREAMS == {}
+    assert toy(*stream(), "DATASETS.STREAMS", "{}").DATASETS.STREAMS == {}
+    with pytest.raises(UserError, match=r"Did you mean DATASETS.STREAMS.extra.TRANSFORMS"):
+        toy(*stream(TRANSFORM=[]))
+    assert scaled(toy(*stream(), "SOLVER.SCALE_WITH_WORLD_SIZE", "batch"), 3).DATASETS.STREAMS.extra.IMS_PER_BATCH == 30
+
+
+def test_a_streams_labels_are_joined_by_name():
+    write_digits()
+    write_digits("more", "c", 4, seed=1)
+    more = {"DATASETS": [{"NAME": "classification", "ARGS": {"root": "more"}}]}
+    own = [{"NAME": "classification", "ARGS": {"root": "digits"}}]
+    data = ("DATASETS", {"ROOT": "", "TRAIN": own, "TEST": [], "STREAMS": {"more": more}})
+    write_digits("more", "b", 4, seed=1)
+    assert set(next(make_data_loader(on_digits(*data))).streams["more"].targets.tolist()) == {1, 2}
+    write_digits("more", "z", 4, seed=1)
+    with pytest.raises(UserError, match="does not declare: 'z'"):
+        make_data_loader(on_digits(*data))
+
+
+def unlabelled(transforms=(), **arguments):
+    folder = {"NAME": "unlabelled", "ARGS": arguments}
+    return "DATASETS.STREAMS", {"folder": {"DATASETS": [folder], "TRANSFORMS": list(transforms)}}
+
+
+def test_an_unlabelled_folder_has_none_of_the_held_out_images_under_any_name():
+    write_digits()
+    shutil.copytree("digits", "pool/2024")
+    write_image("pool/żółw 1.PNG", 28, 28)
+    Path("pool/._junk.png").write_text("junk")
+    loader = make_data_loader(resolve_config(on_digits(*unlabelled(images="pool"))))
+    trained, pool = loader.dataset, loader.dataset.streams["folder"]
+    assert len(pool) == len(trained) + 1 < 60
+    assert {trained[n][0].tobytes() for n in range(len(trained))} < {pool[n][0].tobytes() for n in range(len(pool))}
+    images, targets = next(loader).streams["folder"]
+    assert (images.shape, targets) == ((16, 1, 28, 28), [None] * 16)
+
+
+def test_the_data_folder_itself_serves_without_its_test_and_validation_splits(toy):
+    write_photos()
+    write_image("photos/test/a/1.jpg")
+    loader = make_data_loader(toy(*unlabelled(["resize"]), "DATASETS.ROOT", "photos"))
+    pool = loader.dataset.streams["folder"]
+    assert [Path(pool.describe(n)).parent.parent.name for n in range(len(pool))] == ["train"] * 10
+
+
+def test_a_new_unlabelled_image_stops_a_resume():
+    write_digits()
+    write_digits("pool", seed=1)
+    train(on_digits(*unlabelled(images="pool")))
+    write_image("pool/new.png", 28, 28)
+    with pytest.raises(UserError, match=r"DATASETS.STREAMS differ"):
+        train(on_digits(*unlabelled(images="pool"), "SOLVER.MAX_ITER", 8))
+
+
+def test_a_classifier_refuses_it_as_its_training_set():
+    write_digits()
+    with pytest.raises(UserError, match=r"has no labels.*DATASETS.STREAMS"):
+        train(on_digits("DATASETS.TRAIN", "unlabelled", "DATASETS.TEST", []))
+
+
+def test_a_detector_gets_padded_views_of_unlabelled_images(blocks):
+    write_photos()
+    transforms = ["resize_short_side", {"NAME": "views", "ARGS": {"each": [[], ["color_jitter"]]}}]
+    loader = make_data_loader(blocks(*unlabelled(transforms, images="photos"), "DATALOADER.NUM_WORKERS", 1))
+    batch = next(batches := Prefetcher(loader, "cpu"))
+    batches.close()
+    (weak, strong), targets = micro_batches(batch, 1, loader.dataset.task.split)[1][0].streams["folder"]
+    assert (weak.sizes, targets) == (strong.sizes, [None])
+    assert weak.tensors.shape[2:] == tuple(side + -side % 32 for side in weak.sizes[0])
+    assert weak.tensors.is_floating_point()
+
+
+def test_mixup_passes_the_mixed_batch_and_its_streams_to_any_step(toy):
+    seen = []
+
+    @STEPS.register("counting")
+    class Counting:
+        calls = 0
+
+        def __call__(self, model, batch):
+            self.calls += 1
+            seen.append((self.calls, batch[1].shape, len(batch.streams["extra"][0])))
+            return {"loss": functional.cross_entropy(model.head(model.backbone(batch[0])), batch[1])}
+
+        def state_dict(self):
+            return {"calls": self.calls}
+
+        def load_state_dict(self, state):
+            self.calls = state["calls"]
+
+    for length in (2, 3):
+        train(
+            toy(*stream(), "SOLVER.STEP", {"NAME": "cutmix", "ARGS": {"step": "counting"}}, "SOLVER.MAX_ITER", length)
+        )
+    assert seen == [(calls, (5, 3), 10) for calls in (1, 2, 3)]
+
+
+@pytest.mark.slow
+def test_check_model_and_profile_give_the_step_its_streams(two_losses):
+    assert command("check-model", "--config", TOY, *stream(), *two_losses) == 0
+    assert command("profile", "--config", TOY, "--seconds", 0.01, *stream(), *two_losses) == 0
