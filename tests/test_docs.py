@@ -38,7 +38,11 @@ def released_page(page):
 @pytest.mark.slow
 def test_every_example_of_adding_a_component_runs(blocks):
     topics = [f"extending/{topic}.md" for topic in ("models", "hooks", "data", "solver", "tasks")]
-    run_examples([block for page in (*topics, "extending.md", "api.md") for block in code_blocks(page)], "depth")
+    run_examples(
+        [block for page in (*topics, "extending.md", "api.md") for block in code_blocks(page)], "depth", "groups"
+    )
+    assert {"lr/head", "lr/depth_1"} <= metrics("output/groups")[-1].keys()
+    assert resolve_config(config("streams.yaml")).DATASETS.STREAMS.unlabelled.IMS_PER_BATCH == 96
     assert results("output/depth")["error"] < 0.02
 
     brief = ("PLUGINS", "projects/tiny/average.py", "HOOKS", "uniform_average", "OUTPUT_DIR", "averaged")
@@ -62,7 +66,7 @@ def test_the_examples_of_the_released_docs_run_unchanged(blocks):
 
 
 def run_examples(examples, *further_runs):
-    for language, code in examples:
+    for language, code in sorted(examples, key=lambda example: example[0] == "sh"):  # the files first
         if language == "sh":
             program, *arguments = shlex.split(code)
             by_hand = program == "python"

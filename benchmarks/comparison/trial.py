@@ -61,9 +61,11 @@ def timed(arguments: Sequence[object], epochs: int, cores: slice = ALL_CORES, **
     return {"rate": round(int(images.replace(",", "")) * epochs / (ended - started), 2), "peak_mib": peak}
 
 
-def rates_between_lines(arguments: Sequence[object], batch_size: int, steps: Sequence[int]) -> list[float]:
+def rates_between_lines(
+    arguments: Sequence[object], batch_size: int, steps: Sequence[int], **variables: str
+) -> list[float]:
     """Returns the images a second from each of `steps` to the next, by when Python prints `step N/` for them."""
-    lines, _ = _run(arguments, ALL_CORES, {})
+    lines, _ = _run(arguments, ALL_CORES, variables)
     times = [next(when for when, line in lines if f"step {step}/" in line) for step in steps]
     spans = zip(itertools.pairwise(steps), itertools.pairwise(times), strict=True)
     return [round(batch_size * (last - first) / (end - start), 2) for (first, last), (start, end) in spans]
@@ -74,9 +76,9 @@ def peak_mib(arguments: Sequence[object]) -> int:
     return _run(arguments, ALL_CORES, {})[1]
 
 
-def reported(arguments: Sequence[object], cores: slice = ALL_CORES) -> Figures:
-    """What it prints as JSON in its last line."""
-    lines, peak = _run(arguments, cores, {})
+def reported(arguments: Sequence[object], cores: slice = ALL_CORES, **variables: str) -> Figures:
+    """Returns what Python prints as JSON in its last line."""
+    lines, peak = _run(arguments, cores, variables)
     return json.loads(lines[-1][1]) | {"peak_mib": peak}
 
 
