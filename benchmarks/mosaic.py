@@ -27,7 +27,7 @@ _BATCHES = 30
 
 def time_pipelines(recipe: str, data: str, rounds: int) -> dict[str, float]:
     """Returns each pipeline's median cost in plain samples."""
-    loaders = {}
+    loaders: dict[str, Any] = {}
     for name, transforms in PIPELINES.items():
         cfg = vr.get_cfg()
         cfg.merge_from_file(recipe)

@@ -33,7 +33,7 @@ def image_hashes(index: Index) -> Hashes:
 
 
 def file_hashes(paths: Sequence[str], source: str | os.PathLike[str]) -> Hashes:
-    """`source` names the cache of these files. One that cannot be read gets 0.
+    """Hashes the files' contents, through a cache that is named by `source`. An unreadable file's hash is 0.
 
     One process reads them, while others that share the cache wait for it.
     """

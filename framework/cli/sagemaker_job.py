@@ -32,7 +32,7 @@ _FOR_OUTPUT_DIR = ("results.json", "metrics.jsonl", "log.txt")
 
 
 def arguments(argv: Sequence[str]) -> list[str]:
-    """The command line with its hyperparameters taken from SM_HPS, where they keep their types and their spaces."""
+    """Returns the command line with its hyperparameters from SM_HPS, where they keep their types and spaces."""
     hyperparameters = sagemaker.job().hyperparameters
     kept, is_kept = [], True
     for word in argv:
@@ -53,14 +53,14 @@ def arguments(argv: Sequence[str]) -> list[str]:
 
 
 def folder_overrides(overrides: Sequence[str]) -> list[str]:
-    """The whole run goes where a spot job gets it back, whatever folders the config has for other machines."""
+    """Returns overrides that put the whole run where a spot job gets it back, whatever folders its config has."""
     given, kept = overrides[::2], str(sagemaker.job().checkpoints)
     folders = {"CHECKPOINT.DIR": kept} if "OUTPUT_DIR" in given else {"OUTPUT_DIR": kept, "CHECKPOINT.DIR": '""'}
     return [word for key, value in folders.items() if key not in given for word in (key, value)]
 
 
 def run_as_job(work: Callable[[Config], None], cfg: Config, given_keys: Sequence[str]) -> None:
-    """Every process calls this. `given_keys` are those that the job itself has set."""
+    """Runs `work` on a job's channels, and delivers the run. `given_keys` are those that the job itself has set."""
     with reporting_failure():
         job = sagemaker.job()
         unpacked = _folders_to_unpack(job)
@@ -85,7 +85,7 @@ def reporting_failure() -> Iterator[None]:
 
 
 def report_failure(reason: str) -> None:
-    """The first of a host's processes to fail has the cause."""
+    """Writes the job's failure file, unless another process has: the first to fail has the cause."""
     if sagemaker.is_job():
         with suppress(OSError):
             sagemaker.output_dir().mkdir(parents=True, exist_ok=True)
@@ -111,7 +111,7 @@ def _folders_to_unpack(job: sagemaker.Job) -> list[Path]:
 
 
 def _in_channels(path: str, channels: dict[str, Path]) -> Path:
-    """A path may start with a channel's name."""
+    """Resolves a path that may start with a channel's name."""
     first, _, rest = path.partition("/")
     return channels[first] / rest if first in channels else Path(path)
 
@@ -149,7 +149,7 @@ def _takes_folder(choice: Config) -> bool:
 
 
 def _top(folder: Path, unpacked: list[Path]) -> Path:
-    """An archive usually holds one folder, with the data inside that."""
+    """Returns the one folder that an unpacked archive holds, or else `folder` itself."""
     if folder not in unpacked:
         return folder
     entries = [each for each in folder.iterdir() if not (is_archive(each) or each.name.startswith((".", "__MACOSX")))]

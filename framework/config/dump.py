@@ -10,7 +10,7 @@ from framework.config.yaml_text import Text
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """Also quotes the strings that YAML leaves bare but `guess` would convert, such as `1e3` and `None`."""
+        """Quotes the strings that YAML leaves bare but `guess` would convert, such as `1e3` and `None`."""
         return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if guess(Text(text)) == text else '"')
 
 

@@ -1,4 +1,4 @@
-"""Which samples make up a batch."""
+"""The samplers, which choose the samples of each batch."""
 
 import itertools
 from collections import Counter
@@ -30,13 +30,13 @@ class BatchPlan:
     streams: Mapping[str, "BatchPlan"] = field(default_factory=dict)
 
     def draws(self, *purpose: int | str) -> torch.Tensor:
-        """(N, 4) random numbers from 0 to under 1, by each sample's place: Philox can jump to any in its stream."""
+        """Returns (N, 4) random numbers from 0 to under 1, which depend only on each sample's place in the run."""
         bits = np.random.Philox(key=derive_seed(*self.seeds, *purpose), counter=self.first)
         return torch.from_numpy((bits.random_raw((len(self.indices), 4)) >> 40).astype(np.float32) / 2**24)
 
 
 class TrainingSampler:
-    """The global batch at a step as a function of the seed and that step.
+    """Chooses each step's global batch from the seed and the step alone.
 
     Args:
         groups: a number for each sample. A batch holds samples of one group, but for what is left over of each.
@@ -74,10 +74,10 @@ class TrainingSampler:
         each, extra = divmod(total, world_size)
         start, size = rank * each + min(rank, extra), each + (rank < extra)
         weight, longest = size * world_size / total, -(-total // world_size)
-        streams = {
-            name: other._plan(step, *(n * other.batch_size // total for n in (start, size, longest)), weight, {})
-            for name, other in self.streams.items()
-        }
+        streams = {}
+        for name, other in self.streams.items():
+            its_start, its_size, its_longest = (n * other.batch_size // total for n in (start, size, longest))
+            streams[name] = other._plan(step, its_start, its_size, its_longest, weight, {})
         return self._plan(step, start, size, longest, weight, streams)
 
     def _plan(
@@ -124,9 +124,9 @@ def _grouped(
 
 
 def repeat_factors(labels: Sequence[Iterable[int]], threshold: float) -> NDArray[np.float64]:
-    """For each image, sqrt(threshold / f) and at least 1, where f is the share of images that have its rarest class.
+    """Returns how often an epoch shows each image, by the rule of LVIS (Gupta, Dollár and Girshick, 2019).
 
-    This is the rule of LVIS (Gupta, Dollár and Girshick, 2019).
+    That is sqrt(threshold / f) and at least 1, where f is the share of images that have its rarest class.
     """
     images_with = Counter(label for each in labels for label in set(each))
     rarest = np.array([min((images_with[label] for label in each), default=np.inf) for each in labels])
@@ -134,14 +134,14 @@ def repeat_factors(labels: Sequence[Iterable[int]], threshold: float) -> NDArray
 
 
 def evaluation_plans(sizes: Sequence[Hashable], batch_size: int, seed: int) -> list[BatchPlan]:
-    """Every sample once. The ranks take these batches whole, so none depends on how many ranks there are."""
+    """Plans batches that hold every sample once. Ranks take them whole, so none depends on the number of ranks."""
     batches = batches_of_alike(sizes, batch_size)
     firsts = itertools.accumulate(map(len, batches), initial=0)
     return [BatchPlan(batch, (seed, "test"), first, len(batch)) for batch, first in zip(batches, firsts, strict=False)]
 
 
 def batches_of_alike(sizes: Sequence[Hashable], batch_size: int) -> list[list[int]]:
-    """Positions that have the same size, in the order of each batch's first. One whose size is None is alone."""
+    """Batches the positions that have the same size, in the order of each batch's first. A size of None is alone."""
     batches: list[list[int]] = []
     filling: dict[Hashable, list[int]] = {}
     for position, size in enumerate(sizes):

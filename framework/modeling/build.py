@@ -59,7 +59,7 @@ def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -
 
 
 def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool) -> nn.Module:
-    """On the CPU. `pretrained` loads MODEL.BACKBONE.WEIGHTS, which is wasted if other weights will replace them."""
+    """Builds the model on the CPU. `pretrained` loads MODEL.BACKBONE.WEIGHTS, which other weights make needless."""
     component = Component(MODELS, cfg.MODEL)
     reseed(cfg.SEED, "model")
     supplied: dict[str, object] = {
@@ -88,7 +88,7 @@ def _probe(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
 
 
 def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
-    """The constructors of the neck and the heads, which only the model can give their shapes."""
+    """Returns the constructors of the neck and the heads, as only the model can give those their shapes."""
     task, defaults = build_task(cfg), get_cfg().MODEL
     switched_on = {"ROI_MASK_HEAD": "masks" in task.fields, "ROI_KEYPOINT_HEAD": "keypoints" in task.fields}
     makers: dict[str, Callable[..., Any]] = {}

@@ -31,7 +31,7 @@ _RULE = "=" * 78
 
 
 def needs_sample(cfg: Config) -> bool:
-    """Whether this is one plain process that wants COCO, with no location given and none found."""
+    """Tells whether this is one plain process that wants COCO, with no location given and none found."""
     if is_cluster_launch() or os.environ.get(DATASETS_VARIABLE) or not cfg.DATASETS.TRAIN:
         return False
     import_plugins(cfg.PLUGINS)
@@ -40,7 +40,7 @@ def needs_sample(cfg: Config) -> bool:
 
 
 def train_on_sample(cfg: Config, overrides: Sequence[str], name: str) -> None:
-    """What the user's config or command line (`overrides`) has set is kept. `name` is the config's."""
+    """Trains the config `name` on generated images, and keeps what the user has set in it or in `overrides`."""
     # Never the real run's folder, which the real run would then refuse as holding other settings.
     chosen = output_dir(cfg)
     folder = chosen.with_name(f"{name}_sample") if chosen == Path("output", name) else chosen / "sample"

@@ -20,6 +20,7 @@ from framework.registry import Entry
 from framework.tasks.build import build_task
 from framework.tasks.vocabulary import Vocabulary
 from tests.runs import config
+from tests.tasks.test_detection_transforms import PIPELINES
 
 BUILT_IN = {
     "resize": functools.partial(transforms.resize, input_size=[150, 110]),
@@ -68,7 +69,8 @@ def turn(points):
 
 def test_every_built_in_transform_is_in_the_property_test():
     built_in = {name for name, entry in TRANSFORMS.entries().items() if entry.source.startswith("framework.")}
-    assert built_in - REFUSED_FOR_BOXES == BUILT_IN.keys()
+    with_a_dataset = {step["NAME"] if isinstance(step, dict) else step for steps in PIPELINES for step in steps}
+    assert built_in - REFUSED_FOR_BOXES - {"views"} == BUILT_IN.keys() | with_a_dataset
 
 
 @settings(max_examples=200)

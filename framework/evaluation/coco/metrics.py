@@ -56,7 +56,7 @@ class Scorer:
     def score(
         self, truths: Sequence[Truth], detections: Sequence[Record] | Boxes, kind: str
     ) -> dict[str, float | None]:
-        """In percent. A class or a size with no objects is None."""
+        """Returns the metrics in percent. A class or a size with no objects is None."""
         # Equal scores are ranked by their images' ids, as pycocotools does.
         ordered = sorted(truths, key=lambda truth: (isinstance(truth["image_id"], str), truth["image_id"]))
         numbers = {str(truth["image_id"]): number for number, truth in enumerate(ordered)}
@@ -84,7 +84,7 @@ class Scorer:
         return dict(zip(self.names(kind), values, strict=True))
 
     def crowding(self, counts: Sequence[int], kind: str, setting: str) -> str | None:
-        """A warning if the cap is under some image's number of objects. `setting` is how the user raises it."""
+        """Returns a warning if an image has more objects than the cap. `setting` is how the user raises that."""
         cap = self._caps(kind)[-1]
         if over := sum(count > cap for count in counts):
             return (
@@ -94,7 +94,7 @@ class Scorer:
         return None
 
     def _table(self, found: Boxes, numbers: NDArray[np.int64]) -> NDArray[np.float64]:
-        """COCO's (D, 7) form of results."""
+        """Returns the detections in COCO's (D, 7) form."""
         ids, labels = np.array(sorted(self.label_of.items()), dtype=np.int64).reshape(-1, 2).T
         return np.column_stack(
             [numbers[found.images], found.boxes, found.scores, labels[np.searchsorted(ids, found.category_ids)]]
@@ -105,7 +105,7 @@ class Scorer:
         return [cap] if kind == "keypoints" else [*(fewer for fewer in (1, 10) if fewer < cap), cap]
 
     def _cells(self, kind: str) -> dict[str, tuple[str, tuple[Any, ...]]]:
-        """Each metric's part of COCO's arrays, which run over overlaps, (recalls,) classes, sizes and caps."""
+        """Returns each metric's part of COCO's arrays, which run over overlaps, (recalls,) classes, sizes and caps."""
         sizes = dict(enumerate("ml" if kind == "keypoints" else "sml", 1))
         by_overlap = {name: (overlaps, ..., 0, -1) for name, overlaps in _OVERLAPS.items()}
         by_size = {name: (..., place, -1) for place, name in sizes.items()}

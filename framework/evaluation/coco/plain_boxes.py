@@ -35,7 +35,7 @@ class PlainBoxes:
         self._boxes = np.fromiter(numbers, np.float64, 4 * len(records)).reshape(-1, 4)
 
     def matched(self, positions: Mapping[str, int], truth: GroundTruth) -> Boxes | None:
-        """None if any record is at fault. `positions` has each image's, by the text of its id."""
+        """Returns the boxes with their images' `positions`, which are by id, or None if any record is at fault."""
         image_ids, places = np.unique(self._image_ids, return_inverse=True)
         images = np.array([positions.get(str(each), -1) for each in image_ids.tolist()], np.int64)[places]
         is_known = np.isin(self._category_ids, list(truth.index.categories))

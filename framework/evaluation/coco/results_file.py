@@ -27,7 +27,7 @@ def score_file(
     sigmas: Sequence[float] = (),
     crowd_as_instances: bool = False,
 ) -> dict[str, float | None]:
-    """The metrics of each kind that both files have: boxes, masks, keypoints."""
+    """Scores a results file, on each of boxes, masks and keypoints that both files have."""
     with pause_gc():
         return _scored(annotations, results, cap, sigmas, crowd_as_instances)
 
@@ -96,7 +96,7 @@ def _annotated(kinds: list[str], truth: GroundTruth, results: Path) -> list[str]
 
 
 def _with_common_fields(records: list[Record]) -> list[Record]:
-    """COCO takes every detection's area from its box if the first has one, else from its mask, else its points."""
+    """Drops the fields that only some records have, as COCO takes all areas from a field of the first record."""
     partial = [name for name in FIELD_OF_KIND.values() if len({name in record for record in records}) > 1]
     if not partial:
         return records

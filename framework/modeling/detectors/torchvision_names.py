@@ -22,6 +22,6 @@ def from_torchvision(key: str) -> str:
 
 
 def from_torchvision_retinanet(key: str) -> str:
-    """Also renumbers the towers of old RetinaNet files, which counted their ReLUs. FCOS's towers still count them."""
+    """Renames a RetinaNet's key, and renumbers the towers of old files, which counted their ReLUs as FCOS's do."""
     pattern = r"^(head\.\w+_head\.conv)\.([0246])\.(weight|bias)$"
     return re.sub(pattern, lambda found: f"{found[1]}.{int(found[2]) // 2}.0.{found[3]}", from_torchvision(key))
