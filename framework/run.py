@@ -9,7 +9,7 @@ from framework.annotations.splits import role_of
 from framework.checkpoint.config_diff import refuse_changed_data
 from framework.checkpoint.plugin_source import digests, read_plugins
 from framework.checkpoint.record import RunRecord
-from framework.checkpoint.splits import split_of_weights
+from framework.checkpoint.splits import split_of_starting_weights
 from framework.config.derived import output_dir
 from framework.config.node import Config
 from framework.data.build import make_evaluation_loader
@@ -51,7 +51,7 @@ class Run:
     @cached_property
     def earlier_split(self) -> Split:
         """Returns the split that the run's own has to respect: that of the weights from which it first started."""
-        return self.saved.earlier if self.saved else split_of_weights(self.weights, self.cfg)
+        return self.saved.earlier if self.saved else split_of_starting_weights(self.weights, self.cfg)
 
     @cached_property
     def dataset(self) -> Dataset:

@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, UnionType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
+
+from framework.errors import UserError
 
 Place = tuple[Any, ...]  # the keys and positions that lead to a value in nested dicts and lists
 
@@ -21,6 +23,13 @@ class ImageBatch(NamedTuple):
 
     tensors: Tensor
     sizes: list[tuple[int, int]]
+
+
+class Streams(dict[str, "Batch"]):
+    """A step's batches of DATASETS.STREAMS, by name."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise UserError(f"The step reads the stream {name!r}, but DATASETS.STREAMS has {list(self) or 'none'}.")
 
 
 class Batch(tuple[Any, Any]):
@@ -39,7 +48,7 @@ class Batch(tuple[Any, Any]):
     weight: float
     longest: int = 0
     damaged: Sequence[str] = ()
-    streams: Mapping[str, "Batch"] = MappingProxyType({})
+    streams: Mapping[str, "Batch"] = MappingProxyType(Streams())
     draws: Sequence[Tensor] = ()
 
     def __new__(cls, images: Any, targets: Any, size: int, weight: float = 1.0) -> Self:
@@ -60,7 +69,7 @@ class Batch(tuple[Any, Any]):
         """Returns `function` of this batch, whose streams are `function` of each of this one's."""
         batch = function(self)
         if self.streams:
-            batch.streams = {name: function(stream) for name, stream in self.streams.items()}
+            batch.streams = Streams({name: function(stream) for name, stream in self.streams.items()})
         return batch
 
     @property

@@ -1,5 +1,6 @@
 """Finding the hold-out that a run, or the weights that it uses, have had before."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,12 +9,21 @@ from framework.checkpoint.store import CheckpointStore
 from framework.config.node import Config, stored_cfg
 from framework.data.datasets.build import build_training_set
 from framework.errors import UserError
-from framework.weights.weight_file import Weights
+from framework.weights.weight_file import Weights, read_weights
 
 
 def split_of_weights(weights: Weights | None, cfg: Config) -> Split:
     """Returns the split that the weights were trained on. One by file name holds only for the same data."""
     return weights.split if weights and (not weights.split.by_name or _is_their_data(weights, cfg)) else Split()
+
+
+def split_of_starting_weights(weights: Weights | None, cfg: Config) -> Split:
+    """Returns the split of MODEL.WEIGHTS, which is `weights`, or else of the file that the backbone starts from."""
+    source = cfg.MODEL.BACKBONE.WEIGHTS
+    if weights is None and os.path.isfile(os.path.expanduser(source)):
+        with suppress(UserError):  # building the model reports it
+            weights = read_weights(source)
+    return split_of_weights(weights, cfg)
 
 
 def _is_their_data(weights: Weights, cfg: Config) -> bool:

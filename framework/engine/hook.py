@@ -17,7 +17,7 @@ PRIORITIES = {"HIGHEST": 0, "VERY_HIGH": 10, "HIGH": 30, "NORMAL": 50, "LOW": 70
 class Hook:
     """Code that runs around the training steps. Override the events that you need. Every process calls each.
 
-        before_restore                  # the checkpoint hook restores the run
+        before_restore                  # after it, the checkpoint hook restores the run
         before_run
         for each step:
             before_train_epoch          # on an epoch's first step
@@ -43,7 +43,7 @@ class Hook:
     priority: int | str = "NORMAL"
 
     def before_restore(self, runner: Runner) -> None:
-        """Called first at every start, when the model and the hooks may not yet have their saved state."""
+        """Called first at every start, before the model and the hooks get their saved state."""
 
     def before_run(self, runner: Runner) -> None:
         """Called at every start, after any checkpoint is restored."""

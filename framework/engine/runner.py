@@ -134,12 +134,13 @@ class Runner:
 
     def _start(self, batches: Prefetcher) -> None:
         self.model.train()
-        self._call_and_agree("before_restore")
+        self.call("before_restore")
+        self._call_deferred()
+        self._agree()
         self.iter, self.epoch = self.steps_done, (self.steps_done - self.is_mid_step) // self.iters_per_epoch
         self.was_finished = self.finished and not self.is_mid_step
         self._call_and_agree("before_run")
-        while self._deferred:
-            self._deferred.pop(0)()
+        self._call_deferred()
         batches.seek(self.steps_done)
         if hasattr(self.scheduler, "seek"):
             self.scheduler.seek(self.steps_done, self.max_iters)
@@ -275,7 +276,7 @@ class Runner:
             listener(self)
 
     def defer(self, function: Callable[[], None]) -> None:
-        """Has `function` called once every hook's `before_run` has returned."""
+        """Has `function` called once every hook's `before_restore` has returned or, if that is past, `before_run`."""
         self._deferred.append(function)
 
     def open_log(self, folder: Path | None = None) -> None:
@@ -310,9 +311,17 @@ class Runner:
             other.copy_(kept)
 
     def _call_and_agree(self, event: str) -> None:
-        """Calls the hooks, and then waits for all processes to agree on what any of them was asked for."""
         self.call(event)
+        self._agree()
+
+    def _agree(self) -> None:
+        """Waits for all processes to agree on what any of them was asked for."""
         self._obey(self._vote.now(self._requests()))
+
+    def _call_deferred(self) -> None:
+        due, self._deferred = self._deferred, []
+        for function in due:
+            function()
 
     def _requests(self) -> Requests:
         return Requests(self._stop_requested, self._save_requested, self._received[0] if self._received else 0)

@@ -23,7 +23,7 @@ class Checkpoint(Hook):
         self._before_evaluation: dict[str, Any] | None = None
 
     def before_restore(self, runner: Runner) -> None:
-        self._checkpointer.restore(runner)
+        runner.defer(lambda: self._checkpointer.restore(runner))  # so that any hook can make its state in this event
 
     def before_run(self, runner: Runner) -> None:
         self._saved_step, self._saved_at = runner.steps_done, time.monotonic()

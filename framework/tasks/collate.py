@@ -24,7 +24,8 @@ def stack_images(images: Sequence[Any]) -> Any:
         return tuple(map(stack_images, zip(*images, strict=True)))
     if any(image.shape != images[0].shape for image in images):
         raise ShapeMismatch(
-            "The images of a batch need one shape. Add `resize` to INPUT.TRAIN_TRANSFORMS and INPUT.TEST_TRANSFORMS."
+            "The images of a batch need one shape. Add `resize` to INPUT.TRAIN_TRANSFORMS and INPUT.TEST_TRANSFORMS, "
+            "and to the TRANSFORMS of any of DATASETS.STREAMS."
         )
     return pad_images(images)
 

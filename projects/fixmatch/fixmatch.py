@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import Subset
 
-from framework import DATASETS, STEPS, Hook, Runner, build_model
+from framework import DATASETS, STEPS, Hook, Runner, UserError, build_model
 
 
 @STEPS.register("fixmatch")
@@ -29,7 +29,10 @@ class FixMatch(Hook):
         self.classes, self.stream, self.threshold, self.weight, self.decay = classes, stream, threshold, weight, decay
 
     def __call__(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        (weak, strong), _ = batch.streams[self.stream]
+        views = batch.streams[self.stream].images
+        if not (isinstance(views, tuple) and len(views) == 2):
+            raise UserError(f"FixMatch needs a weak and a strong view. Give the stream {self.stream!r} two `views`.")
+        weak, strong = views
         with torch.no_grad():
             confidence, labels = self.teacher(weak).float().softmax(1).max(1)
         losses = functional.cross_entropy(model(strong), labels, reduction="none") * (confidence >= self.threshold)

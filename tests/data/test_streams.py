@@ -2,21 +2,23 @@
 
 import shutil
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 import torch
+from PIL import Image
 from torch.nn import functional
 
 from benchmarks.kills import differences
-from framework import STEPS, Prefetcher, UserError, build_model, make_data_loader, train
+from framework import DATASETS, STEPS, HoldOut, Prefetcher, Supplied, UserError, build_model, make_data_loader, train
 from framework.config.derived import scaled
 from framework.distributed import comm
 from framework.engine.grad_accumulation import micro_batches
 from framework.resolve import resolve_config
-from tests.dataset_files import write_image
+from tests.dataset_files import write, write_image
 from tests.digits import command, on_digits, write_digits
 from tests.photos import write_photos
-from tests.runs import TOY, assert_equals_one_process, config, final_weights, sabotage, train_net
+from tests.runs import REPOSITORY, TOY, assert_equals_one_process, config, final_weights, sabotage, train_net
 
 STEP = """
 from framework import STEPS
@@ -162,6 +164,70 @@ def test_the_data_folder_itself_serves_without_its_test_and_validation_splits(to
     loader = make_data_loader(toy(*unlabelled(["resize"]), "DATASETS.ROOT", "photos"))
     pool = loader.dataset.streams["folder"]
     assert [Path(pool.describe(n)).parent.parent.name for n in range(len(pool))] == ["train"] * 10
+
+
+def pool_of(cfg):
+    pool = make_data_loader(resolve_config(cfg)).dataset.streams["folder"]
+    return {Path(pool.describe(n)).relative_to(Path.cwd()) for n in range(len(pool))}
+
+
+@pytest.mark.parametrize("arguments", [{}, {"images": "voc/JPEGImages"}])
+def test_a_test_split_that_only_the_annotations_tell_is_left_out(arguments):
+    Path("voc/JPEGImages").mkdir(parents=True)
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
+    for number, split in enumerate(("train", "val", "test")):
+        Image.new("RGB", (20, 20), (80 * number, 0, 0)).save(f"voc/JPEGImages/{number}.jpg")
+        content = f"<filename>{number}.jpg</filename><object><name>a</name>{box}</object>"
+        write(f"voc/Annotations/{number}.xml", f"<annotation>{content}</annotation>")
+        write(f"voc/ImageSets/Main/{split}.txt", str(number))
+    cfg = config("fcos_r18_small", "DATASETS.ROOT", "voc", "MODEL.BACKBONE.WEIGHTS", "", *unlabelled(**arguments))
+    assert pool_of(cfg) == {Path("voc/JPEGImages/0.jpg")}
+
+
+def test_split_folders_with_longer_names_are_left_out(toy):
+    for seed, split in enumerate(("seg_train", "seg_test")):
+        write_digits(f"scenes/{split}", count=2, seed=seed)
+    assert pool_of(toy(*unlabelled(), "DATASETS.ROOT", "scenes")) == set(Path("scenes/seg_train").rglob("*.png"))
+
+
+@pytest.mark.parametrize("holds_out", [True, False])
+def test_the_test_images_of_a_plugin_that_has_no_file_name_are_left_out(holds_out):
+    write_digits(classes="a")
+    files = sorted(Path("digits").rglob("*.png"))
+
+    @DATASETS.register("flat")
+    class Flat(list):
+        classes = ("a",)
+
+        def __init__(self, holdout: Annotated[HoldOut, Supplied()], split: str):
+            if holds_out:
+                super().__init__((Image.open(files[n]).copy(), 0) for n in holdout.select(files, split))
+            else:
+                super().__init__((file, 0) for file in (files[:5] if split == "val" else files[5:]))
+
+    data = {key: [{"NAME": "flat", "ARGS": {"split": split}}] for key, split in (("TRAIN", "train"), ("TEST", "val"))}
+    cfg = on_digits("DATASETS", data, *unlabelled())
+    assert len(pool_of(cfg)) == len(make_data_loader(cfg).dataset) < 20
+
+
+@pytest.mark.parametrize("key", ["MODEL.WEIGHTS", "MODEL.BACKBONE.WEIGHTS"])
+def test_weights_remember_their_unlabelled_images(key):
+    write_digits()
+    small = ("MODEL", {"NAME": "classifier", "BACKBONE.NAME": "two_layers"}, "SOLVER.MAX_ITER", 1)
+    small += ("MODEL.PIXEL_MEAN", [0] * 3, "MODEL.PIXEL_STD", [255] * 3)
+    plugins = ("PLUGINS", [str(TOY.with_name("toy_plugin.py")), str(REPOSITORY / "tests/projects/methods_plugin.py")])
+    first = ("DATASETS", {"TRAIN": ["shapes"], "TEST": []}, *unlabelled())
+    train(on_digits(*plugins, *small, *first))
+    with pytest.raises(UserError, match="the weights have been trained on its images"):
+        train(on_digits(*plugins, *small, key, "run/model_final.pth", "OUTPUT_DIR", "second"))
+
+
+def test_a_step_that_reads_a_missing_stream_is_told_which_there_are(toy, two_losses):
+    write_photos()
+    with pytest.raises(UserError, match=r"the stream 'extra', but DATASETS.STREAMS has none"):
+        train(toy(*two_losses))
+    with pytest.raises(UserError, match=r"DATASETS.STREAMS has \['folder'\]"):
+        train(toy(*two_losses, *unlabelled(["resize"], images="photos")))
 
 
 def test_a_new_unlabelled_image_stops_a_resume():

@@ -1,5 +1,6 @@
 """Building the config's datasets, and joining their classes by name."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from framework.annotations.content import Hashes
+from framework.annotations.content import Hashes, file_hashes
 from framework.annotations.holdout import Split
 from framework.annotations.keypoints import unnamed
 from framework.annotations.splits import role_of
@@ -17,10 +18,11 @@ from framework.data.datasets.holdout import HoldOut
 from framework.data.datasets.indexed import IndexedDataset
 from framework.data.datasets.joined import Dataset, Part, hashes_of_files
 from framework.data.datasets.location import dataset_root, datasets_in, location_of
+from framework.data.images.image_file import as_image_file
 from framework.errors import UserError, some_of
 from framework.registry import DATASETS
 from framework.registry.component import Component, PerComponent
-from framework.runtime.log import muted
+from framework.runtime.log import logger, muted
 from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import build_task
 from framework.tasks.task import Task
@@ -105,8 +107,26 @@ def _evaluated_hashes(cfg: Config, earlier: Split | None) -> list[Hashes]:
     """Returns the hashes of the test sets' image files."""
     with muted():  # evaluation builds them again, and logs what it finds
         parts = [_build_part(cfg, choice, build_task(cfg), [], earlier, is_test=True) for choice in cfg.DATASETS.TEST]
-    datasets = [each for part in parts for each in (part.samples, *part.nested)]
-    return [each.hashes if isinstance(each, IndexedDataset) else hashes_of_files(each) for each in datasets]
+    found = []
+    for part in parts:
+        own = [each.drawn.held_out for each in part.holdouts]
+        own += [_hashes_of_images(each) for each in (part.samples, *part.nested)]
+        if not any(map(len, own)):
+            logger.warning(
+                f"The test set {part.name!r} names no image files, so unlabelled images are not checked against it."
+            )
+        found += own
+    return found
+
+
+def _hashes_of_images(samples: Any) -> Hashes:
+    """Returns the hashes of the files that a dataset names or, failing that, returns as its images."""
+    hashes = samples.hashes if isinstance(samples, IndexedDataset) else hashes_of_files(samples)
+    if len(hashes) or not (isinstance(first := samples[0], tuple | list) and as_image_file(first[0])):
+        return hashes
+    files = (as_image_file(samples[position][0]) for position in range(len(samples)))
+    paths = [os.path.abspath(str(file.path)) for file in files if file]
+    return file_hashes(paths, paths[0])
 
 
 # For a dataset that is nested in a hook, a step or a model too.

@@ -54,12 +54,16 @@ class HoldOut:
             )
         return np.flatnonzero(is_held == is_validation).tolist()
 
-    def exclude_evaluated(self, files: Sequence[str | os.PathLike[str]]) -> list[int]:
-        """Returns the positions of those `files` whose content is in none of the run's test sets."""
-        if not (evaluated := self.evaluated()):
-            return list(range(len(files)))
+    def exclude_evaluated(self, files: Sequence[str | os.PathLike[str]], others: Sequence[Hashes] = ()) -> list[int]:
+        """Returns the positions of those `files` that may be trained on, by their content.
+
+        Left out are the images of the run's test sets, those that its first weights held out, and `others`.
+        """
         hashes = image_hashes(_index_of(files))
-        return np.flatnonzero(~np.isin(hashes, np.concatenate(evaluated)) | (hashes == 0)).tolist()
+        is_held = np.isin(hashes, np.concatenate([self.earlier.held_out, *self.evaluated()]))
+        is_kept = ~(is_held | np.isin(hashes, np.concatenate([hashes[:0], *others]))) | (hashes == 0)
+        self.drawn = Split(hashes[is_kept], hashes[is_held])
+        return np.flatnonzero(is_kept).tolist()
 
     def draw(self, index: Index, hashes: Hashes) -> NDArray[np.bool_]:
         """Returns whether each image of an index is held out."""

@@ -4,8 +4,12 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+from framework.annotations.builder import Wanted
+from framework.annotations.content import Hashes, image_hashes
 from framework.annotations.folder import DataFolder
 from framework.annotations.index import pack_names
+from framework.annotations.layouts import recognise
+from framework.annotations.reading import read_split
 from framework.annotations.splits import is_role_name, role_of
 from framework.data.datasets.holdout import HoldOut
 from framework.data.images.image_file import ImageFile
@@ -18,7 +22,7 @@ from framework.runtime.log import logger
 class UnlabelledDataset:
     """Every image under a folder, with the target None: under `images` or, without that, under --data.
 
-    It leaves out the folders inside that are named as validation or test splits, and the images of DATASETS.TEST.
+    It leaves out the data's validation and test splits, folders that are named as such, and the run's test sets.
     """
 
     is_unlabelled = True
@@ -35,8 +39,11 @@ class UnlabelledDataset:
             for name in listing.images
         ]
         files = [file for file, is_for_evaluation in found if not is_for_evaluation]
-        if files and holdout:
-            files = [files[position] for position in holdout.exclude_evaluated(files)]
+        if files:
+            # The annotations that tell the splits may lie beside the folder of images.
+            folders = {top, root if top.resolve().is_relative_to(root.resolve()) else top}
+            reserved = [hashes for folder in folders for hashes in _hashes_of_evaluation_splits(folder)]
+            files = [files[position] for position in (holdout or HoldOut()).exclude_evaluated(files, reserved)]
         count = len(found) - len(files)
         left_out = f" {count:,} images there are for evaluation, and are left out." if count else ""
         if not files:
@@ -55,6 +62,17 @@ class UnlabelledDataset:
 
     def file_name(self, position: int) -> str:
         return os.fsdecode(self._names[range(len(self))[position]])
+
+
+def _hashes_of_evaluation_splits(folder: Path) -> list[Hashes]:
+    """Returns the hashes of the images in each validation and test split of the folder's layout, if it has one."""
+    try:
+        layout = recognise(folder)
+    except UserError:
+        return []
+    names = [name for name in layout.splits if role_of(name) in ("val", "test")]
+    indexes = [read_split(layout, name, Wanted(shapes=False))[0] for name in names]
+    return [image_hashes(index) for index in indexes if index is not None]
 
 
 def _is_for_evaluation(folder: str) -> bool:

@@ -20,7 +20,7 @@ from framework.errors import UserError, some_of
 from framework.registry import BATCH_TRANSFORMS
 from framework.runtime.seeding import derive_seed, reseed
 from framework.runtime.shared_memory import new_tensor
-from framework.structures import Batch
+from framework.structures import Batch, Streams
 from framework.tasks.collate import Sample, ShapeMismatch
 
 _SAMPLE_METHODS = ("before_transforms", "apply_transform", "after_transforms", "collate")
@@ -119,7 +119,7 @@ class StreamsBatchMaker:
 
     def __call__(self, plan: BatchPlan) -> Batch:
         batch = self.main(plan)
-        batch.streams = {name: make(plan.streams[name]) for name, make in self.streams.items()}
+        batch.streams = Streams({name: make(plan.streams[name]) for name, make in self.streams.items()})
         batch.damaged = [file for each in (batch, *batch.streams.values()) for file in each.damaged]
         return batch
 

@@ -31,6 +31,8 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor, targets: Tensor | None = None) -> Tensor | dict[str, Tensor]:
         """Maps (N, C, H, W) images to (N, num_classes) logits or, in training with targets, to a dict of losses."""
+        if isinstance(images, tuple):
+            raise UserError("The classifier takes one view of an image. Several `views` need your own SOLVER.STEP.")
         features = self.backbone(images)
         logits = self.head(features.mean((2, 3)) if features.ndim == 4 else features)
         if self.training and targets is not None:

@@ -31,7 +31,7 @@ from framework.registry.component import Component
 from framework.runtime.log import logger
 from framework.solver.build import make_optimizer, make_precision
 from framework.solver.precision import Precision
-from framework.structures import Batch, map_tensors
+from framework.structures import Batch, Streams, map_tensors
 from framework.tasks.build import build_task
 
 _IMAGES, _MOST_OF_A_TARGET, _MOST_LOOKED_AT = 8, 4, 400  # in choosing the batch to overfit
@@ -88,7 +88,7 @@ class Subject:
         """Calls the config's step function on a copy of the batch, which it may change."""
         self.model.train()
         batch = batch.holding(*batch)
-        batch.streams = self._streams
+        batch.streams = Streams(self._streams)
         batch = batch.map_streams(lambda each: each.holding(*map_tensors(torch.clone, tuple(each))))
         with (self.precision if autocast else self._fp32).autocast():
             return check_losses(self._step(self.model, batch))
