@@ -1,8 +1,8 @@
 """What happens around the step function: autocast, gradient accumulation, backward, clipping and the update."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class Updater:
         """Leaves unscaled gradients on the parameters, and returns this process's losses, detached."""
         self._optimizer.zero_grad()
         if self._has_closure:
-            self._closure = functools.partial(self._repeat, batch, save_random_state(self._precision.device))
+            self._closure = functools.partial(self._repeat, batch, self._save_state())
         if not self.scaler.is_enabled():
             return self._accumulate(batch)
         with keep_batchnorm_finite(self._strategy.bare):
@@ -71,15 +71,32 @@ class Updater:
         if self._clipping:
             self._clipping.apply(self._strategy.bare)
 
-    def _repeat(self, batch: Batch, rewind_random_state: Callable[[], None]) -> Tensor:
-        """Does the step's forward and backward passes again, and returns the global batch's mean loss."""
+    def _save_state(self) -> Callable[[], None]:
+        """Returns a function that puts the random generators and the model's buffers back as they are now."""
         restore_random_state = save_random_state(self._precision.device)
-        rewind_random_state()
+        buffers = [
+            (module, name, buffer, buffer.detach().clone())
+            for module in self._strategy.bare.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+
+        @torch.no_grad()
+        def restore() -> None:
+            restore_random_state()
+            for module, name, buffer, values in buffers:
+                setattr(module, name, buffer.copy_(values))  # a layer may have replaced its tensor
+
+        return restore
+
+    def _repeat(self, batch: Batch, rewind: Callable[[], None]) -> Tensor:
+        """Does the step's forward and backward passes again, and returns the global batch's mean loss."""
+        restore = self._save_state()
+        rewind()
         self._optimizer.zero_grad()
-        with torch.enable_grad(), _preserve_buffers(self._strategy.bare):
+        with torch.enable_grad():
             losses = self._accumulate(batch)
         self._clip()
-        restore_random_state()
+        restore()
         total = torch.stack([loss.float().reshape(()) for loss in losses.values()]).sum()
         return comm.all_reduce(total * batch.weight, "mean")
 
@@ -108,17 +125,6 @@ class Updater:
         finally:
             comm.set_dummy_batch(False)
         return {name: self._strategy.detach_loss(loss) for name, loss in losses.items()}
-
-
-@contextmanager
-def _preserve_buffers(model: nn.Module) -> Iterator[None]:
-    """Undoes what the block does to BatchNorm's statistics, and to the model's other buffers."""
-    buffers = list(model.buffers())
-    kept = [buffer.detach().clone() for buffer in buffers]
-    yield
-    with torch.no_grad():
-        for buffer, values in zip(buffers, kept, strict=True):
-            buffer.copy_(values)
 
 
 def _memory_advice(images: int, error: Exception) -> str:

@@ -33,6 +33,12 @@ def test_the_closure_gives_the_steps_own_gradients_and_loss_again(toy):
     assert_repeated_exactly()
 
 
+def test_it_does_so_where_a_lone_image_is_normalised_by_the_running_statistics(toy):
+    for optimizer in (AGAIN, ONCE):
+        train(toy(*EVERYTHING, "SOLVER.MICRO_BATCH", 2, *optimizer))
+    assert_repeated_exactly()
+
+
 @pytest.mark.slow
 def test_it_does_so_on_two_processes():
     for optimizer in (AGAIN, ONCE):
