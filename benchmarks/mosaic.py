@@ -34,12 +34,12 @@ def time_pipelines(recipe: str, data: str, rounds: int) -> dict[str, float]:
         cfg.merge_from_list(["DATASETS.ROOT", data, "DATALOADER.NUM_WORKERS", 0, "INPUT.TRAIN_TRANSFORMS", transforms])
         cfg.merge_from_list(["MODEL.DEVICE", "cpu", "SOLVER.IMS_PER_BATCH", 4])
         next(loaders.setdefault(name, vr.make_data_loader(cfg)))
-    seconds: dict[str, list[float]] = {name: [] for name in loaders}
-    for _, (name, loader) in itertools.product(range(rounds), loaders.items()):
+    seconds = {name: [0.0] * rounds for name in loaders}
+    # A batch of each in turn, so that a slow moment of the machine costs them all alike.
+    for number, _, (name, loader) in itertools.product(range(rounds), range(_BATCHES), loaders.items()):
         started = time.perf_counter()
-        for _ in range(_BATCHES):
-            next(loader)
-        seconds[name].append(time.perf_counter() - started)
+        next(loader)
+        seconds[name][number] += time.perf_counter() - started
     return {
         name: round(statistics.median(own / plain for own, plain in zip(each, seconds["plain"], strict=True)), 2)
         for name, each in seconds.items()

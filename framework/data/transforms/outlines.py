@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -85,10 +86,7 @@ class Outlines:
 
         An object whose mask is an RLE has no points.
         """
-        objects = [
-            np.concatenate([np.empty((0, 3)), *(np.insert(part, 2, number, 1) for number, part in enumerate(parts, 1))])
-            for parts in map(self._visible_polygons, range(len(self)))
-        ]
+        objects = [np.concatenate([np.empty((0, 3)), *map(_numbered, enumerate(parts, 1))]) for parts in self._visible]
         padded = np.zeros((len(self), max(map(len, objects), default=0), 3), np.float32)
         for rows, points in zip(padded, objects, strict=True):
             rows[: len(points)] = points
@@ -106,7 +104,11 @@ class Outlines:
             if codec.rle_size(packed):
                 yield self._resample(row, codec.as_rle(packed, tuple(self.original_sizes[row].tolist())))
             else:
-                yield codec.polygon_rle([part.ravel().tolist() for part in self._visible_polygons(row)], self.size)
+                yield codec.polygon_rle([part.ravel().tolist() for part in self._visible[row]], self.size)
+
+    @cached_property
+    def _visible(self) -> list[list[Points]]:
+        return [self._visible_polygons(row) for row in range(len(self))]
 
     def _visible_polygons(self, row: int) -> list[Points]:
         scale, origin = self._scale(row), self.corners[row, 0]
@@ -133,14 +135,21 @@ def with_bitmaps(target: Any) -> Any:
     return target
 
 
+def _numbered(polygon: tuple[int, Points]) -> NDArray[np.float64]:
+    number, points = polygon
+    return np.concatenate([points, np.full((len(points), 1), number)], 1)
+
+
 def _clip_polygon(points: Points, window: Points) -> Points:
     """Returns the part of a polygon inside a rectangle, by Sutherland and Hodgman's method: one side at a time."""
+    if not ((points < window[0]) | (points > window[1])).any():
+        return points
     for corner, inward in zip(window, (1, -1), strict=True):
         for axis in (0, 1):
             depth = inward * (points[:, axis] - corner[axis])
             if (depth >= 0).all():
                 continue
-            following, next_depth = np.roll(points, -1, 0), np.roll(depth, -1)
+            following, next_depth = (np.concatenate([each[1:], each[:1]]) for each in (points, depth))
             crosses = (depth < 0) != (next_depth < 0)
             share = depth / np.where(crosses, depth - next_depth, 1)
             crossings = points + share[:, None] * (following - points)

@@ -54,10 +54,8 @@ def mosaic(
         width = min(full_width, size[1] - x if is_right else x)
         # The tile's corner touches the point, and its far sides are what is cut off.
         window = 0 if is_below else full_height - height, 0 if is_right else full_width - width
-        pixels, target = crop_sample(tile, *window, height, width)
-        is_kept = ops.box_area(target["boxes"]) >= min_visible * ops.box_area(tile[1]["boxes"])
-        target = select_objects(hide_outside_keypoints(target, (height, width)), is_kept, fields & target.keys())
-        placed.append(_paste((pixels, target), canvas, y if is_below else y - height, x if is_right else x - width))
+        tile = _crop_tile(tile, *window, (height, width), min_visible, fields & tile[1].keys())
+        placed.append(_paste(tile, canvas, y if is_below else y - height, x if is_right else x - width))
     return canvas, _join(sample[1], placed, context)
 
 
@@ -139,6 +137,19 @@ def _blank_like(image: Tensor) -> Tensor:
 def _fit(sample: Sample, size: Size, scale: float = 1.0) -> Sample:
     """Scales a sample to the largest that fits into `size`, times `scale`."""
     return scale_sample(sample, scale * min(side / own for side, own in zip(size, size_of(sample[0]), strict=True)))
+
+
+def _crop_tile(tile: Sample, top: int, left: int, size: Size, min_visible: float, fields: set[str]) -> Sample:
+    """Crops a sample, and drops the objects that keep less than `min_visible` of their box."""
+    boxes = tile[1]["boxes"].as_subclass(Tensor)
+    areas = ops.box_area(boxes)
+    shown = ops.box_area(ops.clip_boxes_to_image(boxes - torch.tensor([left, top] * 2), size))
+    # By the boxes first, which saves rasterising the masks of objects that are dropped or left whole.
+    may_stay = shown >= min_visible * areas
+    cut = (~shown.isclose(areas))[may_stay].nonzero()[:, 0].tolist()
+    pixels, target = crop_sample((tile[0], select_objects(tile[1], may_stay, fields)), top, left, *size, cut)
+    is_kept = ops.box_area(target["boxes"].as_subclass(Tensor)) >= min_visible * areas[may_stay]
+    return pixels, select_objects(hide_outside_keypoints(target, size), is_kept, fields)
 
 
 def _paste(sample: Sample, canvas: Tensor, top: int, left: int) -> Target:
