@@ -10,7 +10,15 @@ from torchvision.transforms import v2
 from framework.annotations.tones import GREY
 from framework.data.images.convert import size_of
 from framework.data.transforms.context import TransformContext
-from framework.data.transforms.geometric import SPATIAL, crop_sample, mask_boxes, pad_sample, scale_sample, uniform
+from framework.data.transforms.geometric import (
+    SPATIAL,
+    crop_sample,
+    mask_boxes,
+    pad_sample,
+    resize_sample,
+    scale_sample,
+    uniform,
+)
 from framework.errors import UserError
 from framework.registry import TRANSFORMS
 from framework.structures import find_leaves
@@ -48,13 +56,14 @@ def mosaic(
     y, x = (min(max(round(side * uniform(0.25, 0.75)), 1), side - 1) for side in size)
     canvas, placed = _blank_like(sample[0]), []
     for number, corner in enumerate(torch.randperm(4).tolist()):
-        tile = _fit(context.draw() if number else sample, size, uniform(min_scale, max_scale))
-        (full_height, full_width), is_below, is_right = size_of(tile[0]), corner // 2, corner % 2
-        height = min(full_height, size[0] - y if is_below else y)
-        width = min(full_width, size[1] - x if is_right else x)
-        # The tile's corner touches the point, and its far sides are what is cut off.
-        window = 0 if is_below else full_height - height, 0 if is_right else full_width - width
-        tile = _crop_tile(tile, *window, (height, width), min_visible, fields & tile[1].keys())
+        tile, is_below, is_right = context.draw() if number else sample, corner // 2, corner % 2
+        full, room = size_of(tile[0]), (size[0] - y if is_below else y, size[1] - x if is_right else x)
+        scale = uniform(min_scale, max_scale) * _fitting_scale(tile, size)
+        height, width = (min(max(round(side * scale), 1), most) for side, most in zip(full, room, strict=True))
+        # The tile's corner touches the point. Its far sides are cut off first, so that they are never resized.
+        shown = min(max(round(height / scale), 1), full[0]), min(max(round(width / scale), 1), full[1])
+        window = 0 if is_below else full[0] - shown[0], 0 if is_right else full[1] - shown[1]
+        tile = resize_sample(_crop_tile(tile, *window, shown, min_visible, fields & tile[1].keys()), height, width)
         placed.append(_paste(tile, canvas, y if is_below else y - height, x if is_right else x - width))
     return canvas, _join(sample[1], placed, context)
 
@@ -134,9 +143,9 @@ def _blank_like(image: Tensor) -> Tensor:
     return torch.full_like(image.as_subclass(Tensor), 0 if image.is_floating_point() else GREY)
 
 
-def _fit(sample: Sample, size: Size, scale: float = 1.0) -> Sample:
-    """Scales a sample to the largest that fits into `size`, times `scale`."""
-    return scale_sample(sample, scale * min(side / own for side, own in zip(size, size_of(sample[0]), strict=True)))
+def _fitting_scale(sample: Sample, size: Size) -> float:
+    """Returns the largest scale at which a sample fits into `size`."""
+    return min(side / own for side, own in zip(size, size_of(sample[0]), strict=True))
 
 
 def _crop_tile(tile: Sample, top: int, left: int, size: Size, min_visible: float, fields: set[str]) -> Sample:
@@ -162,7 +171,8 @@ def _paste(sample: Sample, canvas: Tensor, top: int, left: int) -> Target:
 def _draw_at_size(sample: Sample, context: TransformContext) -> Sample:
     """Draws another sample, fitted into this one's size at a random place."""
     size, canvas = size_of(sample[0]), _blank_like(sample[0])
-    other = _fit(context.draw(), size)
+    other = context.draw()
+    other = scale_sample(other, _fitting_scale(other, size))
     top, left = (int(torch.randint(side - own + 1, ())) for side, own in zip(size, size_of(other[0]), strict=True))
     return canvas, _paste(other, canvas, top, left)
 
