@@ -1,6 +1,5 @@
 """The transforms that serve every task. Each takes the `tv_tensors` of a target along with its image."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -178,19 +177,21 @@ def _crop_at_random(sample: Sample, height: int, width: int) -> Sample:
     return crop_sample(sample, top, left, height, width)
 
 
-def crop_sample(sample: Sample, top: int, left: int, height: int, width: int, rows: list[int] | None = None) -> Sample:
+def crop_sample(sample: Sample, top: int, left: int, height: int, width: int, cut: list[int] | None = None) -> Sample:
     """Cuts out a rectangle. The box of an object that is cut shrinks to what is left of its mask.
 
-    If only some objects can be cut, `rows` names them, and saves looking at the other masks.
+    A caller that knows which objects are cut gives their rows as `cut`, which saves rasterising the others.
     """
     window = top, left, height, width
     image, target = _move(sample, lambda part: functional.crop(part, *window), lambda masks: masks.crop(*window))
     if isinstance(target, dict) and {"boxes", "masks"} <= target.keys():
-        rows = list(range(len(target["boxes"]))) if rows is None else rows
-        low, high = mask_boxes(select_masks(sample[1]["masks"], rows)).view(-1, 2, 2).unbind(1)
-        is_outside = (low < torch.tensor([left, top])) | (high > torch.tensor([left + width, top + height]))
-        if cut := list(itertools.compress(rows, (is_outside.any(1) & high.any(1)).tolist())):
-            target["boxes"][cut] = mask_boxes(select_masks(target["masks"], cut))
+        masks = sample[1]["masks"]
+        if cut is None:
+            low, high = mask_boxes(masks).view(-1, 2, 2).unbind(1)
+            is_outside = (low < torch.tensor([left, top])) | (high > torch.tensor([left + width, top + height]))
+            cut = (is_outside.any(1) & high.any(1)).nonzero()[:, 0].tolist()
+        if cut := [row for row in cut if (masks.packed[row] if isinstance(masks, Outlines) else masks[row].any())]:
+            target["boxes"].as_subclass(Tensor)[cut] = mask_boxes(select_masks(target["masks"], cut))
     return image, target
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torchvision import ops, tv_tensors
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from framework.annotations.tones import GREY
@@ -150,15 +152,19 @@ def _fitting_scale(sample: Sample, size: Size) -> float:
 
 def _crop_tile(tile: Sample, top: int, left: int, size: Size, min_visible: float, fields: set[str]) -> Sample:
     """Crops a sample, and drops the objects that keep less than `min_visible` of their box."""
-    boxes = tile[1]["boxes"].as_subclass(Tensor)
-    areas = ops.box_area(boxes)
-    shown = ops.box_area(ops.clip_boxes_to_image(boxes - torch.tensor([left, top] * 2), size))
+    corners, window = tile[1]["boxes"].numpy().reshape(-1, 2, 2), np.add([(0, 0), size[::-1]], (left, top))
+    clipped, least = corners.clip(*window), min_visible * _areas(corners)
     # By the boxes first, which saves rasterising the masks of objects that are dropped or left whole.
-    may_stay = shown >= min_visible * areas
-    cut = (~shown.isclose(areas))[may_stay].nonzero()[:, 0].tolist()
-    pixels, target = crop_sample((tile[0], select_objects(tile[1], may_stay, fields)), top, left, *size, cut)
-    is_kept = ops.box_area(target["boxes"].as_subclass(Tensor)) >= min_visible * areas[may_stay]
+    may_stay = _areas(clipped) >= least
+    cut = np.flatnonzero((clipped != corners).any((1, 2))[may_stay]).tolist()
+    target = select_objects(tile[1], torch.from_numpy(may_stay), fields)
+    pixels, target = crop_sample((tile[0], target), top, left, *size, cut)
+    is_kept = torch.from_numpy(_areas(target["boxes"].numpy()) >= least[may_stay])
     return pixels, select_objects(hide_outside_keypoints(target, size), is_kept, fields)
+
+
+def _areas(boxes: NDArray[np.floating]) -> NDArray[np.floating]:
+    return np.diff(boxes.reshape(-1, 2, 2), axis=1).prod((1, 2))
 
 
 def _paste(sample: Sample, canvas: Tensor, top: int, left: int) -> Target:
