@@ -195,7 +195,7 @@ def test_the_test_images_of_a_plugin_that_has_no_file_name_are_left_out(holds_ou
     write_digits(classes="a")
     files = sorted(Path("digits").rglob("*.png"))
 
-    @DATASETS.register("flat")
+    @DATASETS.register("nameless")
     class Flat(list):
         classes = ("a",)
 
@@ -205,7 +205,9 @@ def test_the_test_images_of_a_plugin_that_has_no_file_name_are_left_out(holds_ou
             else:
                 super().__init__((file, 0) for file in (files[:5] if split == "val" else files[5:]))
 
-    data = {key: [{"NAME": "flat", "ARGS": {"split": split}}] for key, split in (("TRAIN", "train"), ("TEST", "val"))}
+    data = {
+        key: [{"NAME": "nameless", "ARGS": {"split": split}}] for key, split in (("TRAIN", "train"), ("TEST", "val"))
+    }
     cfg = on_digits("DATASETS", data, *unlabelled())
     assert len(pool_of(cfg)) == len(make_data_loader(cfg).dataset) < 20
 

@@ -21,13 +21,13 @@ BRIGHTNESS = """
 import torch
 from framework import DATASETS, MODELS, TASKS, Task
 
-TASKS.register("brightness")(type("Brightness", (Task,), {}))
+TASKS.register("lightness")(type("Brightness", (Task,), {}))
 
 @DATASETS.register("greys")
 def greys(root):
     return [(torch.full((3, 8, 8), 8 * n, dtype=torch.uint8), n / 8) for n in range(32)]
 
-@MODELS.register("brightness_net", task="brightness")
+@MODELS.register("brightness_net", task="lightness")
 class Net(torch.nn.Linear):
     def __init__(self, learns: bool = True):
         super().__init__(3, 1)
@@ -116,7 +116,7 @@ def test_check_data_lets_an_image_have_several_labels_only_for_multi_label(capsy
 @pytest.fixture
 def brightness(tmp_path_factory):
     """A config of a plain task, and the arguments that name its trained weights."""
-    plugin = tmp_path_factory.getbasetemp() / "brightness_plugin.py"
+    plugin = tmp_path_factory.getbasetemp() / "lightness_plugin.py"
     plugin.write_text(BRIGHTNESS)
     settings = {"PLUGINS": [str(plugin)], "MODEL.NAME": "brightness_net", "DATASETS.TRAIN": ["greys"]}
     solver = {"MAX_ITER": 2, "IMS_PER_BATCH": 4, "BASE_LR": 0.001}
@@ -147,8 +147,8 @@ def test_a_plain_task_exports_its_models_tensor(brightness):
 def test_a_command_names_what_the_task_lacks(brightness, capsys):
     Image.new("RGB", (8, 8)).save("a.png")
     assert command("predict", *brightness, "--input", "a.png", "--output", "found") == 2
-    assert "'brightness' has no method `to_records`" in capsys.readouterr().err
-    assert command("new", "mine", "--task", "brightness", *brightness[2:]) == 2
+    assert "'lightness' has no method `to_records`" in capsys.readouterr().err
+    assert command("new", "mine", "--task", "lightness", *brightness[2:]) == 2
     assert re.search("has no `template`.*classification, detection, multi_label", capsys.readouterr().err)
     assert not Path("found").exists()
     assert not Path("projects").exists()
