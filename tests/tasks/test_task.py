@@ -68,13 +68,13 @@ def test_a_copy_of_the_classification_task_gives_the_same_run(toy, data):
         (copy / name).write_text(text.replace("Classification", "Sorting"))
     (copy / "__init__.py").write_text(
         "from framework import MODELS\nfrom . import task\n"
-        f'MODELS.register("sorter", task="{data}", channels_last=True)(MODELS.get("toy_net"))\n'
+        f'MODELS.register("toy_for_the_copy", task="{data}", channels_last=True)(MODELS.get("toy_net"))\n'
     )
     write_photos() if data == "photos" else write_cifar10(data)
     common = ("PLUGINS", TOY.with_name("toy_plugin.py"), "DATASETS.ROOT", data)
     common += () if data == "photos" else ("INPUT", {"TRAIN_TRANSFORMS": ["shift", "flip"], "TEST_TRANSFORMS": []})
     train(on_photos(*common, "OUTPUT_DIR", "a"))
-    train(on_photos(*common, "PLUGINS", copy, "MODEL.NAME", "sorter", "OUTPUT_DIR", "b"))
+    train(on_photos(*common, "PLUGINS", copy, "MODEL.NAME", "toy_for_the_copy", "OUTPUT_DIR", "b"))
     torch.testing.assert_close(final_weights("b"), final_weights("a"), atol=0, rtol=0)
     assert (losses("b"), results("b")) == (losses("a"), results("a"))
     assert Path("b/worst_images.json").read_bytes() == Path("a/worst_images.json").read_bytes()
