@@ -1,6 +1,7 @@
 import gc
 import http.server
 import os
+import sys
 import threading
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from framework import registry
 from framework.distributed.environment import _CLUSTER_VARIABLES
 from framework.registry.plugins import import_plugins
+from framework.registry.registry import Registry
 from tests import simulated_cuda
 from tests.block_files import write_blocks
 from tests.coco_files import write_split
-from tests.runs import BLOCKS, TOY, config
+from tests.runs import BLOCKS, REPOSITORY, TOY, config
 
 settings.register_profile(
     "seeded",
@@ -65,6 +68,22 @@ def _in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch_home"))
     for name in ("VISIONRIG_DATASETS", "PROCESSOR", *_CLUSTER_VARIABLES):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _forgets_its_plugins(tmp_path_factory):
+    """Undoes what a test registers, so that two tests can use one name in any order."""
+    tables = [(each._plugins, dict(each._plugins)) for each in vars(registry).values() if isinstance(each, Registry)]
+    imported = set(sys.modules)
+    yield
+    for table, before in tables:
+        table.clear()
+        table.update(before)
+    folders = (tmp_path_factory.getbasetemp(), REPOSITORY / "tests", REPOSITORY / "projects")
+    for name in sys.modules.keys() - imported:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if isinstance(file, str) and not name.startswith("tests.") and any(map(Path(file).is_relative_to, folders)):
+            del sys.modules[name]  # so that the next test to name this plugin registers it again
 
 
 @pytest.fixture
