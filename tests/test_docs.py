@@ -16,7 +16,7 @@ from framework.config.keys import flat_keys
 from framework.resolve import resolve_config
 from tests.dataset_files import write_image
 from tests.photos import write_photos
-from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results, train_net
+from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results
 from tests.warm_start import visionrig
 
 DOCS = REPOSITORY / "docs"
@@ -85,7 +85,7 @@ def run_examples(examples, *further_runs):
     assert max(losses("output/by_hand")) == 10
 
     brief = ("DATASETS.ROOT", "blocks", "SOLVER.MAX_ITER", 1, "INPUT", {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64})
-    train_net("--config", "projects/laterals/laterals.yaml", *brief)  # each version of the docs registers this name
+    train(config("projects/laterals/laterals.yaml", *brief))
     assert final_weights("output/laterals")["neck.2.weight"].shape == (64, 512, 1, 1)
 
     for name in ("cat.1", "cat.2", "dog.1"):

@@ -86,7 +86,7 @@ class Outlines:
 
         An object whose mask is an RLE has no points.
         """
-        objects = [np.concatenate([np.empty((0, 3)), *map(_numbered, enumerate(parts, 1))]) for parts in self._visible]
+        objects = [_numbered(polygons) for polygons in self._visible]
         padded = np.zeros((len(self), max(map(len, objects), default=0), 3), np.float32)
         for rows, points in zip(padded, objects, strict=True):
             rows[: len(points)] = points
@@ -135,9 +135,10 @@ def with_bitmaps(target: Any) -> Any:
     return target
 
 
-def _numbered(polygon: tuple[int, Points]) -> NDArray[np.float64]:
-    number, points = polygon
-    return np.concatenate([points, np.full((len(points), 1), number)], 1)
+def _numbered(polygons: list[Points]) -> NDArray[np.float64]:
+    """Returns (P, 3): the points of all the polygons, each with its polygon's number, from 1."""
+    parts = (np.concatenate([part, np.full((len(part), 1), number)], 1) for number, part in enumerate(polygons, 1))
+    return np.concatenate([np.empty((0, 3)), *parts])
 
 
 def _clip_polygon(points: Points, window: Points) -> Points:
