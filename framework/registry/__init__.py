@@ -34,6 +34,7 @@ MODELS = Registry(
         "modeling.detectors.retinanet",
         "modeling.detectors.fcos",
         "modeling.detectors.rcnn",
+        "modeling.hf_detectors.hf_detector",
         "modeling.classifiers.small_cnns",
         "tasks.multi_label.model",
     ),
@@ -155,6 +156,7 @@ HOOKS = Registry(
         for name in (
             *("checkpoint", "console", "evaluation", "finite_guard", "jsonl", "tensorboard", "throughput", "timing"),
             *("early_stopping", "ema", "freeze", "native_call", "profiler", "validation_loss"),
+            *("mlflow", "wandb"),
         )
     ),
     supplied=("output_dir", "classes"),
