@@ -89,7 +89,7 @@ class Runner:
         self._priorities: list[int] = []
         self._listeners: dict[str, list[Callable[[Runner], None]]] = {}
         self._stop_requested = self._stopping = self._save_requested = self._has_new_results = False
-        self._deferred: list[Callable[[], None]] = []
+        self._deferred: list[Callable[[], None]] | None = []  # None once the run has started
         self._contexts = ExitStack()
         self._received: list[int] = []
         self._signal = 0
@@ -134,13 +134,16 @@ class Runner:
 
     def _start(self, batches: Prefetcher) -> None:
         self.model.train()
+        self._deferred = self._deferred or []
         self.call("before_restore")
         self._call_deferred()
         self._agree()
         self.iter, self.epoch = self.steps_done, (self.steps_done - self.is_mid_step) // self.iters_per_epoch
         self.was_finished = self.finished and not self.is_mid_step
         self._call_and_agree("before_run")
-        self._call_deferred()
+        while self._deferred:
+            self._call_deferred()
+        self._deferred = None
         batches.seek(self.steps_done)
         if hasattr(self.scheduler, "seek"):
             self.scheduler.seek(self.steps_done, self.max_iters)
@@ -276,8 +279,14 @@ class Runner:
             listener(self)
 
     def defer(self, function: Callable[[], None]) -> None:
-        """Has `function` called once every hook's `before_restore` has returned or, if that is past, `before_run`."""
-        self._deferred.append(function)
+        """Has `function` called once every hook's `before_restore` has returned or, if that is past, `before_run`.
+
+        If both are past, it is called at once.
+        """
+        if self._deferred is None:
+            function()
+        else:
+            self._deferred.append(function)
 
     def open_log(self, folder: Path | None = None) -> None:
         """Sends the `visionrig` logger's lines to log.txt in `folder`, or else to the console, until the run ends."""
@@ -319,7 +328,7 @@ class Runner:
         self._obey(self._vote.now(self._requests()))
 
     def _call_deferred(self) -> None:
-        due, self._deferred = self._deferred, []
+        due, self._deferred = self._deferred or [], []
         for function in due:
             function()
 

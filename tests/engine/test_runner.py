@@ -130,6 +130,27 @@ def test_lower_priorities_run_first_and_ties_in_order_of_registration(toy):
     assert order == list("abcde")
 
 
+def test_a_deferred_function_is_called_whenever_it_was_deferred(toy):
+    seen = []
+
+    class Defers(Hook):
+        def before_restore(self, runner):
+            self.defer(runner, 1, 4)
+
+        def defer(self, runner, number, last):
+            runner.defer(lambda: (seen.append(number), number < last and self.defer(runner, number + 1, last)))
+
+        def before_run(self, runner):
+            seen.append("before_run")
+
+        def before_train_iter(self, runner):
+            seen.append("step")
+            self.defer(runner, 5, 5)
+
+    run(assembled(toy("SOLVER.MAX_ITER", 1), Defers()))
+    assert seen == [1, "before_run", 2, 3, 4, "step", 5]
+
+
 def test_a_hook_method_for_no_event_is_warned_of(toy, caplog):
     assembled(toy(), type("Mine", (Hook,), {"after_step": lambda self, runner: None})())
     assert "Mine.after_step is never called" in caplog.text
