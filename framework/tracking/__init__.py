@@ -1,0 +1,1 @@
+"""What the hooks for experiment trackers share. Nothing here imports torch."""
