@@ -8,6 +8,6 @@ setup(
     package_data={
         "framework": ["py.typed"],
         "": ["templates/*"],
-        "framework.recipes": ["*.yaml", "bases/*.yaml"],
+        "framework.recipes": ["*.yaml", "*/*.yaml"],
     },
 )

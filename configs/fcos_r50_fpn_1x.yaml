@@ -1,6 +1,6 @@
 # FCOS with ResNet-50 and a feature pyramid, on the standard COCO schedule of 90,000 steps.
-_BASE_: faster_rcnn_r50_fpn_1x.yaml
+_BASE_: bases/r50_fpn_1x.yaml
 MODEL:
   NAME: fcos
 SOLVER:
-  BASE_LR: 0.01
+  BASE_LR: 1e-4

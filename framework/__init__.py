@@ -12,6 +12,13 @@ _EXPORTS = {
     "EVALUATORS": "registry",
     "HEADS": "registry",
     "HOOKS": "registry",
+    "ANCHOR_GENERATORS": "registry",
+    "MATCHERS": "registry",
+    "BOX_SAMPLERS": "registry",
+    "BOX_CODERS": "registry",
+    "BOX_LOSSES": "registry",
+    "ROI_POOLERS": "registry",
+    "ROI_STAGES": "registry",
     "LR_SCHEDULERS": "registry",
     "MODELS": "registry",
     "NECKS": "registry",
@@ -29,6 +36,8 @@ _EXPORTS = {
     "InverseTransform": "data.inverse_transform",
     "SampleInfo": "tasks.task",
     "Task": "tasks.task",
+    "TrackedRun": "tracking.tracker",
+    "Tracker": "tracking.tracker",
     "TransformContext": "data.transforms.context",
     "Predictor": "workbench.predict.predictor",
     "Prefetcher": "data.loader.prefetcher",
@@ -63,17 +72,24 @@ if TYPE_CHECKING:
     from framework.errors import suggest as suggest
     from framework.evaluation.validator import Validator as Validator
     from framework.io.files import atomic_write as atomic_write
+    from framework.registry import ANCHOR_GENERATORS as ANCHOR_GENERATORS
     from framework.registry import BACKBONES as BACKBONES
     from framework.registry import BATCH_TRANSFORMS as BATCH_TRANSFORMS
+    from framework.registry import BOX_CODERS as BOX_CODERS
+    from framework.registry import BOX_LOSSES as BOX_LOSSES
+    from framework.registry import BOX_SAMPLERS as BOX_SAMPLERS
     from framework.registry import DATASETS as DATASETS
     from framework.registry import EVALUATORS as EVALUATORS
     from framework.registry import HEADS as HEADS
     from framework.registry import HOOKS as HOOKS
     from framework.registry import LR_SCHEDULERS as LR_SCHEDULERS
+    from framework.registry import MATCHERS as MATCHERS
     from framework.registry import MODELS as MODELS
     from framework.registry import NECKS as NECKS
     from framework.registry import OPTIMIZERS as OPTIMIZERS
     from framework.registry import READERS as READERS
+    from framework.registry import ROI_POOLERS as ROI_POOLERS
+    from framework.registry import ROI_STAGES as ROI_STAGES
     from framework.registry import STEPS as STEPS
     from framework.registry import TASKS as TASKS
     from framework.registry import TRANSFORMS as TRANSFORMS
@@ -83,6 +99,8 @@ if TYPE_CHECKING:
     from framework.structures import ImageBatch as ImageBatch
     from framework.tasks.task import SampleInfo as SampleInfo
     from framework.tasks.task import Task as Task
+    from framework.tracking.tracker import TrackedRun as TrackedRun
+    from framework.tracking.tracker import Tracker as Tracker
     from framework.training import build_hooks as build_hooks
     from framework.training import build_model as build_model
     from framework.training import make_data_loader as make_data_loader

@@ -35,7 +35,7 @@ _COMPONENTS = ("MODEL", "MODEL.BACKBONE", *(f"MODEL.{part}" for part in PARTS))
 _AS_TRAINED = (
     *(f"MODEL.{name}" for name in ("PIXEL_MEAN", "PIXEL_STD", "NUM_CLASSES", "MASK_ON", "KEYPOINT_ON")),
     *(f"INPUT.{name}" for name in ("SIZE", "MIN_SIZE_TEST", "MAX_SIZE_TEST", "TEST_TRANSFORMS")),
-    *(f"INPUT.{name}" for name in ("PIXEL_RANGE", "TRANSPARENCY")),
+    *(f"INPUT.{name}" for name in ("PIXEL_RANGE", "TRANSPARENCY", "KEYPOINT_OFFSET")),
 )
 
 

@@ -37,10 +37,13 @@ def released_page(page):
 
 @pytest.mark.slow
 def test_every_example_of_adding_a_component_runs(blocks):
-    topics = [f"extending/{topic}.md" for topic in ("models", "hooks", "data", "solver", "tasks")]
+    topics = [f"extending/{topic}.md" for topic in ("models", "detectors", "hooks", "data", "solver", "tasks")]
     run_examples(
         [block for page in (*topics, "extending.md", "api.md") for block in code_blocks(page)], "depth", "groups"
     )
+    brief = ("DATASETS.ROOT", "blocks", "SOLVER.MAX_ITER", 1, "INPUT", {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64})
+    train(config("projects/diou/diou.yaml", *brief))
+    assert metrics("output/diou")[0]["loss_box_reg"] > 0
     assert {"lr/head", "lr/depth_1"} <= metrics("output/groups")[-1].keys()
     assert resolve_config(config("streams.yaml")).DATASETS.STREAMS.unlabelled.IMS_PER_BATCH == 96
     assert results("output/depth")["error"] < 0.02

@@ -57,7 +57,7 @@ def test_the_1x_recipes_have_the_standard_schedule(family):
     rates = {}
     for step in (0, 500, 1000, 59_999, 60_000, 80_000):
         scheduler.seek(step, cfg.SOLVER.MAX_ITER)
-        rates[step] = group["lr"] / (0.02 if "rcnn" in family else 0.01)
+        rates[step] = group["lr"] / (2e-4 if "rcnn" in family else 1e-4)
     assert rates == pytest.approx({0: 0.001, 500: 0.5005, 1000: 1, 59_999: 1, 60_000: 0.1, 80_000: 0.01})
-    assert (group["momentum"], group["weight_decay"]) == (0.9, 1e-4)
+    assert (type(optimizer), group["weight_decay"]) == (torch.optim.AdamW, 0.05)
     assert (90_000, 16, family) == (cfg.SOLVER.MAX_ITER, cfg.SOLVER.IMS_PER_BATCH, cfg.MODEL.NAME)

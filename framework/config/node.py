@@ -13,7 +13,7 @@ from yacs.config import CfgNode
 from framework.config.dump import dump_yaml
 from framework.config.keys import KEYS, Args, Choices, Key, Sections, choice_keys, flat_keys
 from framework.config.migration import migrate_key
-from framework.config.sources import find_config, locate_plugin, read_with_bases
+from framework.config.sources import find_config, locate_plugin, read_with_bases, run_name
 from framework.config.values import convert, guess, plain
 from framework.config.yaml_text import MAX_DEPTH, Text, as_key
 from framework.errors import UserError, suggest
@@ -102,7 +102,7 @@ class Config(CfgNode):
         path = find_config(os.fspath(cfg_filename))
         for section in read_with_bases(path):
             self._merge(section, str(path))
-        self.rewrite("OUTPUT_DIR", self.OUTPUT_DIR or str(Path("output", path.stem)))
+        self.rewrite("OUTPUT_DIR", self.OUTPUT_DIR or str(Path("output", run_name(path))))
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
         """Merges `[KEY, VALUE, ...]`. String values are parsed as on the command line."""

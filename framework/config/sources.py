@@ -16,7 +16,13 @@ def recipes() -> dict[str, Path]:
     """Returns the shipped recipes by name. They are inside the installed package, or beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
-    return {file.stem: file for file in sorted(folder.glob("*.yaml"))}
+    files = [*sorted(folder.glob("*.yaml")), *sorted(folder.glob("detectron2/*.yaml"))]
+    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
+
+
+def run_name(path: Path) -> str:
+    """Returns the name of a config file's run: a recipe's name, which may have a folder, or else the file's stem."""
+    return next((name for name, file in recipes().items() if file == path.resolve()), path.stem)
 
 
 def find_config(name: str, folder: Path = Path(), where: str = "") -> Path:

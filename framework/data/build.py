@@ -1,6 +1,7 @@
 """Building the mappers and the loaders from a config."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from framework.config.derived import global_batch_size, run_length, steps_until, training_transforms
 from framework.config.node import Config
 from framework.config.opt_level import channels_last_choice
+from framework.data.datasets.filtering import images_to_train_on
 from framework.data.datasets.joined import Dataset
 from framework.data.images.cache_builder import find_cache
 from framework.data.images.convert import as_tensor
@@ -139,20 +142,28 @@ def log_transform_ends(cfg: Config, length: int, earlier_length: int) -> None:
 
 
 def _make_sampler(cfg: Config, dataset: Dataset, stream: str = "") -> TrainingSampler:
-    threshold = 0 if stream else cfg.DATALOADER.REPEAT_THRESHOLD
+    repeats = None if stream else _repeats(cfg, dataset)
     groups = dataset.task.batch_groups(dataset.sizes, training=True)
-    sampler = TrainingSampler(
+    return TrainingSampler(
         len(dataset),
         global_batch_size(cfg, comm.world_size(), cfg.DATASETS.STREAMS.get(stream)),
         cfg.SEED,
         groups=None if groups is None else np.array(groups, dtype=np.int64),
-        repeats=repeat_factors(dataset.image_labels(), threshold) if threshold else None,
+        repeats=repeats,
         name=stream,
         is_full=bool(cfg.DATASETS.STREAMS),
     )
-    if threshold:
-        logger.info(f"With rare classes repeated, an epoch shows {sampler.epoch_length:,} of {len(dataset):,} images.")
-    return sampler
+
+
+def _repeats(cfg: Config, dataset: Dataset) -> NDArray[np.float64] | None:
+    """Returns how often an epoch shows each training image, or None if that is once for all."""
+    kept = images_to_train_on(cfg, dataset)
+    repeats = kept.astype(np.float64)
+    if not (threshold := cfg.DATALOADER.REPEAT_THRESHOLD):
+        return None if kept.all() else repeats
+    repeats[kept] = repeat_factors(list(itertools.compress(dataset.image_labels(), kept)), threshold)
+    logger.info(f"With rare classes repeated, an epoch shows {round(repeats.sum()):,} of {kept.sum():,} images.")
+    return repeats
 
 
 def _require_even_split(cfg: Config, name: str, main: int, stream: int) -> None:

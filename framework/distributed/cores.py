@@ -5,13 +5,16 @@ import os
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+# The variable in which a sweep gives each of its runs a share of the cores.
+CORES_VARIABLE = "_VISIONRIG_CORES"
+
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
     """Returns the cores of this process's affinity mask, or its container's CPU quota if that is less."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, quota_cores() or allowed)
+    return min(allowed, quota_cores() or allowed, int(os.environ.get(CORES_VARIABLE, allowed)))
 
 
 def quota_cores() -> int | None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
@@ -75,6 +76,8 @@ class DDPStrategy(Strategy):
             find_unused_parameters=self._find_unused,
             gradient_as_bucket_view=True,
         )
+        # Only now, so that the ranks start with the same values. Left in, they would be broadcast at every step.
+        self._ddp.parameters_to_ignore.update(_frozen_statistics(self._ddp.module))
         if comm.world_size() > 2 and not self._find_unused:
             _settle_buckets(self._ddp)
         return self._ddp
@@ -89,6 +92,13 @@ class _WholeStep(nn.Module):
 
     def forward(self, step: Forward) -> dict[str, Tensor]:
         return step(self.model)
+
+
+def _frozen_statistics(model: nn.Module) -> Iterator[str]:
+    """Yields the names of the buffers of the BatchNorm layers that neither learn nor gather statistics."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, _BatchNorm) and layer.affine and not (layer.training or layer.weight.requires_grad):
+            yield from dict(layer.named_buffers(name))
 
 
 def _settle_buckets(ddp: DistributedDataParallel) -> None:

@@ -31,38 +31,53 @@ def needs_training_set(cfg: Config, has_classes: bool) -> bool:
 
 def build_starting_model(cfg: Config, vocabulary: Vocabulary, weights: Weights | None = None) -> nn.Module:
     """Returns the model with the weights that training starts from. `weights` is MODEL.WEIGHTS, if already read."""
+    return prepare_model(cfg, load_starting_model(cfg, vocabulary, weights))
+
+
+def load_starting_model(cfg: Config, vocabulary: Vocabulary, weights: Weights | None = None) -> nn.Module:
+    """Returns that model on the CPU, before `prepare_model`."""
     if not cfg.MODEL.WEIGHTS:
-        return prepare_model(cfg, construct_model(cfg, vocabulary, pretrained=True))
+        return construct_model(cfg, vocabulary, pretrained=True)
 
     weights = weights or read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS")
-    model = construct_model(cfg, vocabulary, pretrained=False)
+    saved = weights.architecture
+    model = construct_model(cfg, vocabulary, pretrained=False, architecture=saved)
     match = match_weights(model, weights)
-    if match.missing and cfg.MODEL.BACKBONE.WEIGHTS:
-        model = construct_model(cfg, vocabulary, pretrained=True)
-    match = match_by_name(match, model, weights.vocabulary, vocabulary, lambda names: _probe(cfg, names))
+    backbone = "backbone." if isinstance(getattr(model, "backbone", None), nn.Module) else ""
+    if cfg.MODEL.BACKBONE.WEIGHTS and any(name.startswith(backbone) for name in match.missing):
+        model = construct_model(cfg, vocabulary, pretrained=True, architecture=saved)
+    match = match_by_name(match, model, weights.vocabulary, vocabulary, lambda names: _probe(cfg, names, saved))
     match.load_into(model, "the model")
-    return prepare_model(cfg, model)
+    return model
 
 
-def build_blank_model(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
+def build_blank_model(cfg: Config, vocabulary: Vocabulary, architecture: Any = None) -> nn.Module:
     """Returns the model that a checkpoint is about to fill."""
-    return prepare_model(cfg, construct_model(cfg, vocabulary, pretrained=False))
+    return prepare_model(cfg, construct_model(cfg, vocabulary, pretrained=False, architecture=architecture))
 
 
 def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -> nn.Module:
     """Returns the model to evaluate: every one of its tensors comes from `weights`."""
-    model = construct_model(cfg, vocabulary, pretrained=False)
+    cfg = _with_settings(cfg, weights)
+    model = construct_model(cfg, vocabulary, pretrained=False, architecture=weights.architecture)
     match = match_weights(model, weights)
     match.require_complete("Evaluate it with the config and the data that it was trained with.")
     match.load_into(model, "the model")
     return prepare_model(cfg, model)
 
 
-def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool) -> nn.Module:
-    """Builds the model on the CPU. `pretrained` loads MODEL.BACKBONE.WEIGHTS, which other weights make needless."""
+def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool, architecture: Any = None) -> nn.Module:
+    """Builds the model on the CPU. `pretrained` loads MODEL.BACKBONE.WEIGHTS, which other weights make needless.
+
+    `architecture` is what the model's `describe_architecture` gave when its weights were saved.
+    """
+    if architecture and "architecture" in Component(MODELS, cfg.MODEL).signature.supplied:
+        cfg = cfg.thawed()
+        cfg.MODEL.ARGS.pop("pretrained", None)  # it is not needed, and a weight file may have masked its path
     component = Component(MODELS, cfg.MODEL)
     reseed(cfg.SEED, "model")
     supplied: dict[str, object] = {
+        "architecture": architecture,
         "num_classes": cfg.MODEL.NUM_CLASSES or len(vocabulary.classes),
         "classes": vocabulary.classes,
         "num_keypoints": len(vocabulary.keypoints) or None,
@@ -79,12 +94,21 @@ def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool) -> nn
     return model
 
 
-def _probe(cfg: Config, vocabulary: Vocabulary) -> nn.Module:
+def _with_settings(cfg: Config, weights: Weights) -> Config:
+    """Returns the config with the settings that another library's tensors imply, for the parts that the model has."""
+    model, cfg = Component(MODELS, cfg.MODEL), cfg.thawed()
+    for key, value in weights.settings.items():
+        if model.takes(maker_name(key.split(".")[1])):
+            cfg.merge_from_list([key, value])
+    return cfg
+
+
+def _probe(cfg: Config, vocabulary: Vocabulary, architecture: Any) -> nn.Module:
     """Builds the model for other names, only to see its shapes."""
     cfg = cfg.thawed()
     cfg.MODEL.NUM_CLASSES = 0
     with preserve_random_state():
-        return construct_model(cfg, vocabulary, pretrained=False)
+        return construct_model(cfg, vocabulary, pretrained=False, architecture=architecture)
 
 
 def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:

@@ -13,6 +13,7 @@ from framework.distributed.sync_batchnorm import enable_sync_batchnorm
 from framework.modeling.activation_checkpoint import apply_activation_checkpointing
 from framework.modeling.blocks import find_blocks
 from framework.modeling.cpu_kernels import use_cpu_kernels
+from framework.modeling.cpu_kernels.narrow_maps import guard_narrow_maps
 from framework.runtime.log import logger
 
 
@@ -28,6 +29,7 @@ def prepare_model(cfg: Config, model: nn.Module) -> nn.Module:
     else:
         _move(model, device, memory_format(cfg))
     if device.type == "cpu":
+        guard_narrow_maps(model)
         use_cpu_kernels(model, cfg.MODEL.CPU_KERNELS)
     return model
 

@@ -17,15 +17,42 @@ NECKS = Registry(
 HEADS = Registry(
     "head",
     built_in=("modeling.detectors.dense_heads", "modeling.detectors.roi_heads"),
-    supplied=("in_channels", "num_outputs", "num_anchors", "pooled_size"),
+    supplied=("in_channels", "num_outputs", "num_anchors", "pooled_size", "class_agnostic"),
     options={"part": "", "check_arg": None},
 )
+
+
+def _parts(kind: str, modules: tuple[str, ...], supplied: tuple[str, ...] = (), *called_with: str) -> Registry:
+    built_in = tuple(f"modeling.detectors.{module}" for module in modules)
+    return Registry(kind, built_in, supplied, options={"check_arg": None}, called_with=called_with)
+
+
+ANCHOR_GENERATORS = _parts("anchor generator", ("anchors",), ("strides", "sizes", "aspect_ratios"))
+MATCHERS = _parts(
+    "matcher",
+    ("matchers",),
+    ("foreground_iou", "background_iou", "keeps_best", "center_radius"),
+    *("boxes", "objects", "level_sizes"),
+)
+BOX_SAMPLERS = _parts("box sampler", ("samplers",), ("count", "foreground_fraction"), "matches")
+BOX_CODERS = _parts("box coder", ("box_coders",), ("weights",))
+BOX_LOSSES = _parts("box loss", ("box_losses",), (), "predicted", "target")
+ROI_POOLERS = _parts("RoI pooler", ("poolers",), ("strides", "pooled_size"), "maps", "boxes", "images")
+ROI_STAGES = _parts("RoI stage", ("roi_stage", "cascade"), ("parts",))
 # The keys under MODEL that choose a part of a detector.
 PARTS = {
     "NECK": NECKS,
-    **dict.fromkeys(
-        ("RPN_HEAD", "ROI_BOX_HEAD", "ROI_MASK_HEAD", "ROI_KEYPOINT_HEAD", "RETINANET_HEAD", "FCOS_HEAD"), HEADS
-    ),
+    "ANCHORS": ANCHOR_GENERATORS,
+    **{f"{name}_HEAD": HEADS for name in ("RPN", "ROI_BOX", "ROI_MASK", "ROI_KEYPOINT", "RETINANET", "FCOS")},
+    **{
+        f"{stage}_{name}": registry
+        for stage in ("RPN", "ROI", "RETINANET", "FCOS")
+        for name, registry in (("MATCHER", MATCHERS), ("BOX_CODER", BOX_CODERS), ("BOX_LOSS", BOX_LOSSES))
+    },
+    "RPN_SAMPLER": BOX_SAMPLERS,
+    "ROI_SAMPLER": BOX_SAMPLERS,
+    "ROI_POOLER": ROI_POOLERS,
+    "ROI_STAGE": ROI_STAGES,
 }
 MODELS = Registry(
     "model",
@@ -46,6 +73,8 @@ MODELS = Registry(
         "keypoints": False,
         "check_arg": None,
         "reads_processor": False,
+        "pixel_statistics": None,
+        "recognises": None,
     },
 )
 BACKBONES = Registry(
@@ -176,6 +205,13 @@ REGISTRIES = {
     "BACKBONES": BACKBONES,
     "NECKS": NECKS,
     "HEADS": HEADS,
+    "ANCHOR_GENERATORS": ANCHOR_GENERATORS,
+    "MATCHERS": MATCHERS,
+    "BOX_SAMPLERS": BOX_SAMPLERS,
+    "BOX_CODERS": BOX_CODERS,
+    "BOX_LOSSES": BOX_LOSSES,
+    "ROI_POOLERS": ROI_POOLERS,
+    "ROI_STAGES": ROI_STAGES,
     "DATASETS": DATASETS,
     "READERS": READERS,
     "TRANSFORMS": TRANSFORMS,

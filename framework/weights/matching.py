@@ -62,7 +62,11 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
     """Pairs the file's tensors with the model's. An unknown key goes through the model's `rename_weight`, if any.
 
     If the file has the model's tensors under `prefix`, it is a larger model's, and only that part is used.
+    Any layer with a `check_weights` may refuse the file, and the file need not have the model's `optional_tensors`.
     """
+    for layer in model.modules():
+        if check := getattr(layer, "check_weights", None):
+            check(weights)
     own = model.state_dict()
     own_names = {_WRAPPERS.sub("", name): name for name in own}
     rename = getattr(model, "rename_weight", lambda key: key)
@@ -103,7 +107,8 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
             f"No tensor of {weights.source} fits the model. The file has {some_of(weights.state, 3)}; "
             f"the model has {some_of(own, 3)}."
         )
-    missing = [name for name in own if name not in state and name not in resized and not _is_counter(name)]
+    found = {*state, *resized, *getattr(model, "optional_tensors", ())}
+    missing = [name for name in own if name not in found and not _is_counter(name)]
     return Match(weights.source, state, missing, resized, unused, surplus)
 
 

@@ -42,6 +42,8 @@ def _find_statistics(cfg: Config, weights: Weights | None) -> Statistics | None:
     backbone, model = cfg.MODEL.BACKBONE, Component(MODELS, cfg.MODEL)
     if cfg.MODEL.WEIGHTS:
         return _read_statistics(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS", weights)
+    if declare := model.entry.options["pixel_statistics"]:
+        return declare(model.args)
     if not model.takes("backbone") or "backbone" in model.args:
         return None
     component = Component(BACKBONES, backbone)
@@ -53,8 +55,12 @@ def _find_statistics(cfg: Config, weights: Weights | None) -> Statistics | None:
 
 def _read_statistics(source: str, key: str, weights: Weights | None = None) -> Statistics | None:
     may_have_config = source.endswith(".pth") or not source.startswith(("hf://", "torchvision://"))
-    if may_have_config and (config := (weights or read_weights(source, key)).config):
-        return list(config["MODEL"]["PIXEL_MEAN"]), list(config["MODEL"]["PIXEL_STD"])
+    if may_have_config:
+        weights = weights or read_weights(source, key)
+        if config := weights.config:
+            return list(config["MODEL"]["PIXEL_MEAN"]), list(config["MODEL"]["PIXEL_STD"])
+        if weights.library == "detectron2":  # its default, which the zoo's ResNets have
+            return list(get_cfg().MODEL.PIXEL_MEAN), [1.0, 1.0, 1.0]
     for file in _description_files(source):
         with suppress(OSError, ValueError, TypeError, AttributeError):
             content = json.loads(file.read_bytes())

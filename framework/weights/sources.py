@@ -15,13 +15,18 @@ from framework.io.http import Checksum, fetch
 from framework.weights import hub
 from framework.weights.sharded_folder import STATE
 
+_DETECTRON2_ZOO = "https://dl.fbaipublicfiles.com/detectron2"
+
 
 def is_local(source: str) -> bool:
     return "://" not in source
 
 
 def locate(source: str) -> Path:
-    """Returns the local file of a path, an http(s) URL, `hf://owner/repo[@revision][/file]` or `torchvision://name`."""
+    """Returns the local file of a path, an http(s) URL, `hf://owner/repo[@revision][/file]` or `torchvision://name`.
+
+    `detectron2://path` is a file of Detectron2's model zoo, as in its configs.
+    """
     if is_local(source):
         path = Path(os.path.expanduser(source))
         if not (path.is_file() or (path / STATE).is_file()):
@@ -30,6 +35,8 @@ def locate(source: str) -> Path:
     scheme, _, rest = source.partition("://")
     if scheme == "hf":
         return hub.download(rest)
+    if scheme == "detectron2":
+        return locate(f"{_DETECTRON2_ZOO}/{rest}")
     if scheme == "torchvision":
         url = torchvision_url(rest)
         # torchvision ends a file's name with the start of its SHA-256, and keeps it in this same folder.
@@ -38,7 +45,9 @@ def locate(source: str) -> Path:
     if scheme in ("http", "https"):
         name = re.sub(r"[^\w.-]", "_", Path(urlsplit(source).path).name)[-100:]
         return _from_url(source, f"{hashlib.sha256(source.encode()).hexdigest()[:16]}-{name}", None)
-    raise UserError(f"{source}: weights come from a path, an http(s) URL, hf://owner/repo or torchvision://name.")
+    raise UserError(
+        f"{source}: weights come from a path, an http(s) URL, hf://owner/repo, torchvision://name or detectron2://path."
+    )
 
 
 def torchvision_url(name: str) -> str:

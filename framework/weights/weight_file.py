@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from framework.annotations.holdout import Split
@@ -14,11 +16,14 @@ from framework.distributed import comm
 from framework.distributed.dtensor import is_sharded, unshard
 from framework.errors import UserError, some_of
 from framework.io.credentials import mask_paths
+from framework.io.safe_pickle import read_pickled_dict
 from framework.registry.component import require_unmasked
-from framework.structures import Place, host_copy, map_placed_tensors
+from framework.structures import Place, host_copy, map_leaves, map_placed_tensors
 from framework.tasks.build import needed_to_predict
 from framework.tasks.vocabulary import Vocabulary
+from framework.weights import published
 from framework.weights.checksum import add_checksum, has_checksum, is_intact
+from framework.weights.detectron2 import from_detectron2, is_detectron2
 from framework.weights.hub import INDEX_SUFFIX, shard_names
 from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
@@ -26,16 +31,18 @@ from framework.weights.torch_file import check_format, load_plain, save_plain
 
 FORMAT = 5
 
-_STATE_KEYS = ("model", "state_dict", "model_state_dict")
+_STATE_KEYS = ("model", "state_dict", "model_state_dict", "blobs")
 
 
 @dataclass(frozen=True)
 class Weights:
-    """Holds a loaded weight file. Only files that Visionrig wrote have more than `source` and `state`.
+    """Holds a loaded weight file. Only files that Visionrig wrote have a `config`.
 
     Attributes:
         from_plugins: the kind and name of each plugin component in the model or its test transforms.
         split: how the run divided its data into training and hold-out images.
+        library: "detectron2" or "torchvision", for a file that has that library's names.
+        settings: the config keys with which such a file's tensors are evaluated, whatever the recipe has.
     """
 
     source: str
@@ -45,6 +52,9 @@ class Weights:
     from_plugins: Sequence[list[str]] = ()
     step: int | None = None
     split: Split = field(default_factory=Split)
+    library: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    architecture: Any = None
 
 
 def read_weights(source: str, key: str = "") -> Weights:
@@ -64,11 +74,26 @@ def read_weights(source: str, key: str = "") -> Weights:
             f"{source} has no tensors at its top or under {', '.join(_STATE_KEYS)}. Its keys: {some_of(content)}."
         )
     if not (isinstance(content.get("format"), int) and {"model", "config", "classes"} <= content.keys()):
-        return Weights(source, state)
+        return _foreign_weights(source, state, path.name, content.get("__author__"))
     check_format(content, FORMAT, path)
     if not is_checked:
         _require_intact(path)
     return weights_in(content, source)
+
+
+def _foreign_weights(source: str, state: Mapping[str, Any], file_name: str, author: object) -> Weights:
+    if is_detectron2(state):
+        state = from_detectron2(state)
+        is_of_zoo = author in ("Detectron2 Model Zoo", b"Detectron2 Model Zoo")
+        return Weights(
+            source, state, published.zoo_vocabulary(state) if is_of_zoo else Vocabulary(), library="detectron2"
+        )
+    if published.is_torchvision_detector(state):
+        names, settings = published.torchvision_vocabulary(state, file_name), published.torchvision_settings(state)
+        return Weights(
+            source, published.with_usual_epsilon(state, file_name), names, library="torchvision", settings=settings
+        )
+    return Weights(source, state)
 
 
 def weights_in(content: Mapping[str, Any], source: str) -> Weights:
@@ -136,8 +161,17 @@ def _read_content(path: Path) -> Any:
         return {key: value for name in shard_names(path) for key, value in _read_content(path.with_name(name)).items()}
     if path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
+    if path.suffix.lower() == ".pkl" and not _is_torch_file(path):
+        return map_leaves(np.ndarray, torch.tensor, read_pickled_dict(path))
     content = load_plain(path)
     return read_folder(path.parent, parts=("model",)) if path.name == STATE and "shards" in content else content
+
+
+def _is_torch_file(path: Path) -> bool:
+    """Tells whether torch.save wrote the file, as a zip or in its older format, whatever its name."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    return start.startswith(b"PK") or torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in start
 
 
 def _read_safetensors(path: Path) -> dict[str, Tensor]:

@@ -73,7 +73,7 @@ def test_a_batch_that_would_run_code_is_refused_and_does_not():
             return os.mkdir, ("made",)
 
     write_cifar10("c")
-    for content, message in ((MakesAFolder(), "could run any code"), (np.array([None]), "not of integers")):
+    for content, message in ((MakesAFolder(), "could run any code"), (np.array([None]), "not of numbers")):
         Path("c/data_batch_2").write_bytes(pickle.dumps({"data": content}))
         with pytest.raises(UserError, match=f"data_batch_2 .*{message}"):
             Cifar10(Path("c"))

@@ -25,6 +25,8 @@ FEW_REGIONS = ("MODEL.ARGS", "{proposals: [20, 10], regions_per_image: 16}")
 
 
 def options(family):
+    if family == "cascade":
+        return (*options("mask_rcnn"), "MODEL.ROI_STAGE", "cascade")
     return ("MODEL.NAME", family, *(FEW_REGIONS if "rcnn" in family else ()))
 
 
@@ -58,9 +60,10 @@ def ours_from(family, state, *overrides):
 def test_torchvisions_weights_load_and_give_its_detections_and_losses(family):
     torch.manual_seed(0)
     theirs = torchvisions(family)
-    ours = ours_from(
-        family, theirs.state_dict(), *options(family), "TEST.DETECTIONS_PER_IMAGE", 6, "MODEL.CHANNELS_LAST", False
-    )
+    defaults = {key: {"NAME": "smooth_l1"} for key in ("RPN_BOX_LOSS", "ROI_BOX_LOSS")}
+    defaults |= {"ROI_STAGE": {"ARGS": {"mask_targets": "pixels"}}, "CHANNELS_LAST": False}
+    more = ("TEST.DETECTIONS_PER_IMAGE", 6, "MODEL", defaults, "MODEL.ROI_BOX_LOSS.ARGS.beta", 1 / 9)
+    ours = ours_from(family, theirs.state_dict(), *options(family), *more)
     ours.load_state_dict(theirs.state_dict())
     images = [torch.randn(3, 100, 140), torch.randn(3, 100, 110)]
     batch = ImageBatch(torch.stack([images[0], nn.functional.pad(images[1], (0, 30))]), [(100, 140), (100, 110)])
@@ -77,12 +80,11 @@ def test_torchvisions_weights_load_and_give_its_detections_and_losses(family):
             "keypoints": torch.tensor([[[30.0, 40, 2], [50, 60, 1]]]),
         }
         one, shifted = ImageBatch(images[0][None], [(100, 140)]), {"labels": target["labels"] + int("rcnn" in family)}
-        sampling = torch.get_rng_state()
-        # Its transform draws a size, so the regions are sampled alike only from the state after that.
-        theirs.transform.register_forward_hook(lambda *_: torch.set_rng_state(sampling))
-        expected = theirs.train()(images[:1], [target | shifted])
-        torch.set_rng_state(sampling)
-        torch.testing.assert_close(ours.train()(one, [target]), expected)
+        if "rcnn" in family:  # every anchor and proposal is sampled, so that no random number matters
+            theirs.rpn.fg_bg_sampler.batch_size_per_image = 10_000
+            ours.rpn.sampler = lambda matches: torch.where(matches[0] != -2)[0][None]
+            theirs.roi_heads.fg_bg_sampler.batch_size_per_image = ours.roi_heads.sampler.count = 100
+        torch.testing.assert_close(ours.train()(one, [target]), theirs.train()(images[:1], [target | shifted]))
 
 
 @pytest.mark.parametrize("family", ["mask_rcnn", "retinanet"])
@@ -99,16 +101,12 @@ def test_the_older_names_in_torchvisions_pretrained_files_load(family):
     torch.testing.assert_close(ours_from(family, old).state_dict(), ours_from(family, state).state_dict())
 
 
-def test_the_shape_of_torchvisions_second_version_is_a_matter_of_config():
+def test_the_shape_of_torchvisions_second_version_is_read_off_its_weights():
     theirs = detection.maskrcnn_resnet50_fpn_v2(num_classes=4, min_size=64, image_mean=[0] * 3, image_std=[1] * 3)
     theirs.rpn._post_nms_top_n["testing"] = 3
     shape = {
         "BACKBONE": {"NAME": "resnet50"},
         "ARGS": {"proposals": [3, 3]},
-        "NECK": {"ARGS": {"norm": "batch"}},
-        "RPN_HEAD": {"ARGS": {"convs": 2}},
-        "ROI_BOX_HEAD": {"NAME": "conv_fc", "ARGS": {"norm": "batch"}},
-        "ROI_MASK_HEAD": {"ARGS": {"norm": "batch"}},
         "CHANNELS_LAST": False,
     }
     ours, image = ours_from("mask_rcnn", theirs.state_dict(), "MODEL", shape), torch.randn(1, 3, 64, 64) / 100
@@ -118,7 +116,7 @@ def test_the_shape_of_torchvisions_second_version_is_a_matter_of_config():
     torch.testing.assert_close(found, expected | {"labels": expected["labels"] - 1}, **ROUNDING)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "cascade"])
 def test_a_batch_with_no_objects_gives_every_loss_and_every_gradient(blocks, family):
     cfg = blocks(*options(family))
     model, (images, targets) = build_model(cfg).train(), next(Prefetcher(make_data_loader(cfg), "cpu"))
@@ -139,15 +137,15 @@ def test_two_processes_train_where_one_has_no_objects(blocks, family):
     assert all(values.isfinite().all() for values in final_weights("output/blocks").values())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "cascade"])
 def test_boxes_stay_in_fp32_under_autocast(blocks, family):
     cfg = blocks(*options(family), "MODEL.ARGS.score_threshold", 0)
     model, (images, targets) = build_model(cfg), next(Prefetcher(make_data_loader(cfg), "cpu"))
     with torch.autocast("cpu", torch.bfloat16):
-        assert all(loss.isfinite() for loss in model.train()(images, targets).values())
+        sum(model.train()(images, targets).values()).backward()
+        assert all(weight.grad.isfinite().all() for weight in model.parameters() if weight.requires_grad)
         boxes = model.eval()(images)[0]["boxes"]
-        generator = next(module for module in model.modules() if hasattr(module, "cell_anchors"))
-        assert generator(*model.features(images))[0].dtype == boxes.dtype == torch.float32
+        assert getattr(model, "rpn", model).anchors(*model.features(images))[0].dtype == boxes.dtype == torch.float32
     assert not torch.equal(boxes, boxes.bfloat16().float())
 
 
@@ -188,7 +186,7 @@ def test_timms_backbones_serve_with_no_parameter_left_waiting(blocks, arguments)
     cfg = blocks("MODEL.BACKBONE", {"NAME": "timm", "ARGS": arguments, "FREEZE_AT": 1}, *options("faster_rcnn"))
     model, (images, targets) = copy.deepcopy(build_model(cfg)).train(), next(Prefetcher(make_data_loader(cfg), "cpu"))
     padded, maps = model.features(images)
-    assert [padded.tensors.shape[-2] // each.shape[-2] for each in maps[:4]] == [4, 8, 16, 32]
+    assert [padded.shape[-2] // each.shape[-2] for each in maps[:4]] == [4, 8, 16, 32]
     sum(model(images, targets).values()).backward()
     trained = [weight.grad is not None for weight in model.backbone.parameters()]
     assert trained == [weight.requires_grad for weight in model.backbone.parameters()]

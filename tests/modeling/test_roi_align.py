@@ -1,10 +1,9 @@
 import pytest
 import torch
-from torch import nn
+from torchvision.ops import MultiScaleRoIAlign, poolers, roi_align
 
 from framework import build_model
-from framework.modeling.cpu_kernels.roi_align import roi_align_by_embedding_bag
-from framework.modeling.detectors.roi_stage import Branch
+from framework.modeling.detectors.poolers import RoiAlign
 from tests.runs import config
 
 SIZE = (192, 320)
@@ -21,43 +20,53 @@ def maps_and_regions(strides, counts):
     return [torch.randn(shape, requires_grad=True) for shape in shapes], regions
 
 
+def pooled_by(pool, maps, regions):
+    images = torch.repeat_interleave(torch.tensor([len(each) for each in regions]))
+    return pool(maps, torch.cat(regions), images)
+
+
+def with_kernel(*arguments):
+    pool = RoiAlign(*arguments)
+    pool.uses_cpu_roi_align = True
+    return pool
+
+
 @pytest.mark.parametrize("strides", [(4, 8, 16, 32), (16,)])
-@pytest.mark.parametrize("side", [7, 14])
-def test_values_and_gradients_are_torchvisions(strides, side):
+@pytest.mark.parametrize(("side", "aligned", "samples"), [(7, False, 2), (14, False, 0), (7, True, 0), (14, True, 1)])
+def test_values_and_gradients_are_torchvisions(strides, side, aligned, samples):
     maps, regions = maps_and_regions(strides, (60, 0, 40))
     regions[2] = torch.cat([regions[2], torch.tensor(AWKWARD)])
-    pool = Branch(nn.Identity(), side, strides).pool
-    assert len(pool.map_levels(regions).unique()) == len(strides)
-
-    ours = roi_align_by_embedding_bag(pool, maps, regions)
-    theirs = pool({str(level): each for level, each in enumerate(maps)}, regions, [SIZE] * 3)
-
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    levels = poolers.LevelMapper(strides[0].bit_length() - 1, strides[-1].bit_length() - 1)(regions)
+    assert len(levels.unique()) == len(strides)
+    from_each = [roi_align(each, regions, side, 1 / s, samples, aligned) for each, s in zip(maps, strides, strict=True)]
+    theirs = torch.stack(from_each)[levels, torch.arange(len(levels))]
     upstream = torch.randn_like(theirs)
-    gradients = (torch.autograd.grad(each, maps, upstream) for each in (ours, theirs))
-    torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-4)
+    expected = torch.autograd.grad(theirs, maps, upstream)
+
+    for make in (RoiAlign, with_kernel):
+        ours = pooled_by(make(strides, side, aligned, samples), maps, regions)
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(torch.autograd.grad(ours, maps, upstream), expected, atol=2e-4, rtol=1e-4)
 
 
-def test_with_no_regions_every_map_still_gets_a_gradient():
+def test_the_default_is_torchvisions_pooler():
+    maps, regions = maps_and_regions((4, 8, 16, 32), (30, 20))
+    theirs = MultiScaleRoIAlign(list("0123"), 7, 2)(dict(zip("0123", maps, strict=True)), regions, [SIZE] * 2)
+    assert torch.equal(pooled_by(RoiAlign((4, 8, 16, 32), 7), maps, regions), theirs)
+
+
+@pytest.mark.parametrize("make", [RoiAlign, with_kernel])
+def test_with_no_regions_every_map_still_gets_a_gradient(make):
     maps, regions = maps_and_regions((4, 8), (0, 0))
-    pooled = roi_align_by_embedding_bag(Branch(nn.Identity(), 7, (4, 8)).pool, maps, regions)
+    pooled = pooled_by(make((4, 8), 7), maps, regions)
     assert pooled.shape == (0, 5, 7, 7)
     assert not any(gradient.any() for gradient in torch.autograd.grad(pooled.sum(), maps))
-
-
-def test_a_region_that_is_not_finite_shows_in_its_own_row_alone():
-    maps, regions = maps_and_regions((4, 8), (3,))
-    regions[0][1] = torch.nan
-    pooled = roi_align_by_embedding_bag(Branch(nn.Identity(), 7, (4, 8)).pool, maps, regions)
-    assert pooled.isfinite().flatten(1).all(1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize(("kernels", "is_used"), [("true", True), ("[roi_align]", True), ("[winograd]", False)])
 def test_a_built_model_trains_with_it_if_the_key_says_so(kernels, is_used):
     settings = ("MODEL.BACKBONE.WEIGHTS", "", "MODEL.DEVICE", "cpu", "MODEL.CPU_KERNELS", kernels)
-    branch = build_model(config("faster_rcnn_r18_small", *settings), ["a"]).roi_heads.box
-    branch.head, calls = nn.Identity(), []
-    branch.pool.register_forward_hook(lambda *_: calls.append("torchvision"))
-    maps, regions = maps_and_regions((4, 8, 16, 32), (3,))
-    branch({str(level): each for level, each in enumerate(maps)}, regions, [SIZE])
-    assert calls == ([] if is_used else ["torchvision"])
+    pool = build_model(config("faster_rcnn_r18_small", *settings), ["a"]).roi_heads.box.pool
+    with torch.profiler.profile() as profile:
+        pooled_by(pool, *maps_and_regions((4, 8, 16, 32), (3,)))
+    assert any("embedding_bag" in event.name for event in profile.events()) == is_used

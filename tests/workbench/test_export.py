@@ -16,7 +16,7 @@ from framework import MODELS, TRANSFORMS, ImageBatch, Predictor
 from framework.annotations.holdout import Split
 from framework.cli import main
 from framework.modeling.build import construct_model
-from framework.modeling.detectors.detector import Anchors
+from framework.modeling.detectors.anchors import AnchorGrid
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import write_weights
 from framework.workbench.export import compare
@@ -26,6 +26,13 @@ from tests.runs import BLOCKS, REPOSITORY, TOY, config
 FAMILIES = ("fcos", "retinanet", "faster_rcnn", "mask_rcnn", "keypoint_rcnn")
 NAMES = Vocabulary(["red", "grün", "blue"], ["nose", "tail"])
 FEW_REGIONS = ("MODEL.ARGS", "{proposals: [30, 30], anchor_scale: 2, strides: [8, 16, 32]}")
+EXACT = {"ANCHORS": {"ARGS": {"exact": True, "sizes_first": True}}}
+BGR = {"BACKBONE": {"NAME": "resnet18", "ARGS": {"input_format": "BGR"}}}
+ALIGNED = {"ROI_POOLER": {"ARGS": {"aligned": True, "samples": 0}}}
+DETECTRON2 = {
+    "detectron2_cascade_rcnn": ("mask_rcnn", {**EXACT, **ALIGNED, "ROI_STAGE": "cascade"}),
+    "detectron2_retinanet": ("retinanet", {**EXACT, **BGR, "ARGS": {"clips_before_nms": False}}),
+}
 
 
 @MODELS.register("export_quirk")
@@ -119,13 +126,14 @@ def documented_predictions():
     return scope["predictions"]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=[*FAMILIES, *DETECTRON2])
 def detector(request, tmp_path_factory):
     """A model, and the folder of its two files."""
     folder, family = tmp_path_factory.mktemp("exported"), request.param
     options = FEW_REGIONS if "rcnn" in family else ("MODEL.ARGS.score_threshold", 0.03)
     limits = ("TEST.DETECTIONS_PER_IMAGE", 40, "INPUT.MAX_SIZE_TEST", 96)
-    model = save(BLOCKS, "MODEL.NAME", family, *options, *limits, file=folder / "model.pth")
+    family, parts = DETECTRON2.get(family, (family, {}))
+    model = save(BLOCKS, "MODEL.NAME", family, *options, "MODEL", parts, *limits, file=folder / "model.pth")
     draw_test_image((64, 96)).save(folder / "a.png")  # so that the trace needs no padding
     assert export("--input", str(folder / "a.png"), weights=folder / "model.pth", output=folder / "model.onnx") == 0
     return model, folder
@@ -188,10 +196,10 @@ def test_a_detector_that_finds_nothing_is_checked_on_weaker_detections_and_gives
 
 
 def test_misplaced_boxes_are_noticed_though_none_passes_the_threshold(monkeypatch, capsys):
-    def shifted_when_traced(self, *arguments, honest=Anchors.forward):
+    def shifted_when_traced(self, *arguments, honest=AnchorGrid.__call__):
         return [each + float(torch.jit.is_tracing()) for each in honest(self, *arguments)]
 
-    monkeypatch.setattr(Anchors, "forward", shifted_when_traced)
+    monkeypatch.setattr(AnchorGrid, "__call__", shifted_when_traced)
     save(BLOCKS, "MODEL.ARGS", "{score_threshold: 1, strides: [8, 16]}")
     assert export() == 2
     assert "The exported graph is not the model" in capsys.readouterr().err

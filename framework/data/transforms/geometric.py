@@ -38,11 +38,20 @@ def resize(sample: Sample, input_size: list[int]) -> Sample:
 @TRANSFORMS.register("resize_short_side", moves_outlines=True)
 def resize_short_side(sample: Sample, short_sides: list[int], longest_side: int) -> Sample:
     """Scales the short side to one of INPUT.MIN_SIZE_*, or less where the long one would pass INPUT.MAX_SIZE_*."""
+    return scale_sample(sample, _draw_scale(size_of(sample[0]), short_sides, longest_side))
+
+
+@TRANSFORMS.register("resize_shortest_edge", moves_outlines=True)
+def resize_shortest_edge(sample: Sample, short_sides: list[int], longest_side: int) -> Sample:
+    """Scales as resize_short_side does, but rounds half a pixel up, as Detectron2 does, and not to an even side."""
+    scale = _draw_scale(size := size_of(sample[0]), short_sides, longest_side)
+    return resize_sample(sample, *(max(1, int(side * scale + 0.5)) for side in size))
+
+
+def _draw_scale(size: tuple[int, int], short_sides: list[int], longest_side: int) -> float:
     if not short_sides or min(*short_sides, longest_side) < 1:
         raise UserError(f"resize_short_side needs sizes above 0, not {short_sides} and {longest_side}.")
-    size = size_of(sample[0])
-    short_side = short_sides[int(torch.randint(len(short_sides), ()))]
-    return scale_sample(sample, min(short_side / min(size), longest_side / max(size)))
+    return min(short_sides[int(torch.randint(len(short_sides), ()))] / min(size), longest_side / max(size))
 
 
 @TRANSFORMS.register("flip", output_size="same", moves_outlines=True, mirrors=True, batched="flip")

@@ -16,7 +16,7 @@ def freeze(backbone: nn.Module, stages: int, batch_norm: bool) -> None:
     for layer in backbone.modules():
         if isinstance(layer, _BatchNorm) and (batch_norm or layer.weight in frozen):
             frozen.update(layer.parameters(recurse=False))
-            # The layer itself stays, since its one fused kernel is faster than a multiplication and an addition.
+            # The layer itself stays. Where it is not folded, its one kernel is faster than a product and a sum.
             layer.__dict__["train"] = functools.partial(_stay_in_evaluation, layer)
             layer.train()
     for weight in frozen:

@@ -3,11 +3,15 @@
 import re
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Literal
 
 from torch import Tensor, nn
 from torchvision import models
 
+from framework.errors import UserError
+from framework.modeling.backbones.folding import FOLDING_BLOCKS, conv_then_norm
 from framework.registry import BACKBONES
+from framework.weights.weight_file import Weights
 
 _VARIANTS = (
     "resnet18",
@@ -31,11 +35,17 @@ class ResNet(nn.Sequential):
 
     out_channels: int
     head_name = "fc"
+    states_its_layout = False  # whether ARGS give both `stride_in_1x1` and `input_format`
+    takes_bgr = False  # its first layer does. Its input is RGB all the same
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(images.flip(1) if self.takes_bgr else images)
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """Returns the outputs of the four stages, at strides of 4 to 32."""
         maps = []
-        for name, layer in self.named_children():
+        images = conv_then_norm(self.conv1, self.bn1, images.flip(1) if self.takes_bgr else images)
+        for name, layer in list(self.named_children())[2:]:
             images = layer(images)
             if name.startswith("layer"):
                 maps.append(images)
@@ -51,12 +61,32 @@ class ResNet(nn.Sequential):
         numbered = re.fullmatch(r"base_model\.([0-7])\.(.+)", key)
         return f"{_CHILDREN[int(numbered[1])]}.{numbered[2]}" if numbered else key
 
+    def check_weights(self, weights: Weights) -> None:
+        """Refuses Detectron2's tensors unless ARGS say how to run them: they fit either way, and one gives nonsense."""
+        if weights.library == "detectron2" and not self.states_its_layout:
+            raise UserError(
+                f"{weights.source} is Detectron2's, whose files do not say how their ResNet is laid out. Use a recipe "
+                "such as detectron2/faster_rcnn_r50_fpn_1x, or give MODEL.BACKBONE.ARGS both `stride_in_1x1` and "
+                "`input_format`. Detectron2's defaults are true and BGR."
+            )
+
 
 def _constructor(variant: str) -> Callable[..., ResNet]:
-    def construct(zero_init_residual: bool = False) -> ResNet:
+    def construct(
+        zero_init_residual: bool = False,
+        stride_in_1x1: bool | None = None,
+        input_format: Literal["RGB", "BGR"] | None = None,
+    ) -> ResNet:
         resnet = models.get_model(variant, zero_init_residual=zero_init_residual)
         backbone = ResNet(OrderedDict((name, getattr(resnet, name)) for name in _STAGES))
         backbone.out_channels = resnet.fc.in_features
+        backbone.states_its_layout = stride_in_1x1 is not None and input_format is not None
+        backbone.takes_bgr = input_format == "BGR"
+        for block in backbone.modules():
+            if stride_in_1x1 and isinstance(block, models.resnet.Bottleneck):
+                block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride
+            if type(block) in FOLDING_BLOCKS:
+                block.__class__ = FOLDING_BLOCKS[type(block)]
         return backbone
 
     construct.__doc__ = f"torchvision's {variant}, without its pooling and its head."

@@ -1,4 +1,4 @@
-"""The base class of the built-in detectors, and the feature pyramid and anchors that they share."""
+"""The base class of the built-in detectors, and the feature pyramid that they share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,16 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.models.detection.image_list import ImageList
 
 from framework.errors import UserError
 from framework.modeling.backbones.feature_maps import FeatureSelection, select_feature_maps
 from framework.modeling.detectors.torchvision_names import from_torchvision
 from framework.structures import ImageBatch, map_tensors
 
-Maker = Callable[..., Any]  # builds the config's neck or head, from the shapes that the model passes by keyword
-Objects = dict[str, Tensor]
+Maker = Callable[..., Any]  # builds one of the config's parts, from what the model passes by keyword
 
 BACKBONE_STRIDE = 32
 
@@ -39,7 +36,7 @@ class Pyramid:
 
 
 class Detector(nn.Module):
-    """Runs a backbone and a neck. It has no constructor, so a subclass can also inherit a torchvision model."""
+    """Runs a backbone and a neck."""
 
     backbone: nn.Module
     neck: nn.Module
@@ -52,7 +49,7 @@ class Detector(nn.Module):
         self._selection, self._levels = pyramid.selection, len(pyramid.strides)
         self.register_load_state_dict_pre_hook(_rename_weights)
 
-    def features(self, images: ImageBatch) -> tuple[ImageList, list[Tensor]]:
+    def features(self, images: ImageBatch) -> tuple[Tensor, list[Tensor]]:
         """Returns the images padded to a multiple of 32 pixels, and an (N, C, H, W) map for each level."""
         tensors = images.tensors
         bottom, right = (-side % BACKBONE_STRIDE for side in tensors.shape[-2:])
@@ -61,7 +58,7 @@ class Detector(nn.Module):
         maps = self.neck(self._selection.read(self.backbone, tensors))
         if not isinstance(maps, list | tuple) or len(maps) != self._levels:
             raise UserError(f"The neck {type(self.neck).__name__} has to return a list of {self._levels} maps.")
-        return ImageList(tensors, images.sizes), list(maps)
+        return tensors, list(maps)
 
     def rename_weight(self, key: str) -> str:
         return from_torchvision(key)
@@ -73,18 +70,15 @@ def _rename_weights(model: Detector, state: dict[str, Any], prefix: str, *_: obj
         state[prefix + model.rename_weight(key.removeprefix(prefix))] = state.pop(key)
 
 
-class Anchors(AnchorGenerator):
-    """Generates anchors in fp32. torchvision gives them the features' dtype, and bf16 rounds 1333 to 1336."""
-
-    def set_cell_anchors(self, dtype: torch.dtype, device: torch.device) -> None:
-        super().set_cell_anchors(torch.promote_types(dtype, torch.float32), device)
-
-
 def in_fp32(head: nn.Module) -> nn.Module:
     """Casts the head's outputs to fp32, so that boxes are decoded precisely under autocast, and returns the head."""
     head.register_forward_hook(_outputs_in_fp32)
     return head
 
 
-def _outputs_in_fp32(head: nn.Module, inputs: object, outputs: Any) -> Any:
+def to_fp32(outputs: Any) -> Any:
     return map_tensors(lambda tensor: tensor.to(torch.promote_types(tensor.dtype, torch.float32)), outputs)
+
+
+def _outputs_in_fp32(head: nn.Module, inputs: object, outputs: Any) -> Any:
+    return to_fp32(outputs)

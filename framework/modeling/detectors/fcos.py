@@ -1,16 +1,19 @@
-"""FCOS, with torchvision's matching, losses and decoding, but not its resizing and normalising."""
+"""FCOS (Tian et al., 2019)."""
 
 from torch import Tensor, nn
-from torchvision.models import detection
+from torch.nn import functional
 
-from framework.modeling.detectors.detector import Anchors, Maker, Objects, Pyramid, in_fp32
+from framework.modeling.detectors.box_coders import DistanceCoder
+from framework.modeling.detectors.detection_filter import DetectionFilter
+from framework.modeling.detectors.detector import Maker, Pyramid
+from framework.modeling.detectors.ground_truth import Objects
 from framework.modeling.detectors.one_stage import STRIDES, OneStage
 from framework.modeling.detectors.sizes import check_size
 from framework.registry import MODELS
 
 
 @MODELS.register("fcos", task="detection", channels_last=True, check_arg=check_size)
-class Fcos(OneStage, detection.FCOS):
+class Fcos(OneStage):
     """FCOS: a box from every position within `center_radius` strides of an object's centre, with no anchors."""
 
     def __init__(
@@ -19,6 +22,10 @@ class Fcos(OneStage, detection.FCOS):
         num_classes: int,
         make_neck: Maker,
         make_fcos_head: Maker,
+        make_anchors: Maker,
+        make_fcos_matcher: Maker,
+        make_fcos_box_coder: Maker,
+        make_fcos_box_loss: Maker,
         strides: tuple[int, ...] = STRIDES,
         center_radius: float = 1.5,
         score_threshold: float = 0.2,
@@ -27,18 +34,25 @@ class Fcos(OneStage, detection.FCOS):
         detections_per_image: int = 100,
     ) -> None:
         pyramid = Pyramid(backbone, make_neck, strides)
+        # A position is an anchor of its stride's size, which is the unit of the distances.
+        anchors = make_anchors(strides=strides, sizes=[(stride,) for stride in strides], aspect_ratios=(1.0,))
         super().__init__(
-            pyramid.neck,
-            num_classes,
-            anchor_generator=Anchors(tuple(strides), (1.0,)),
-            head=in_fp32(make_fcos_head(in_channels=pyramid.channels, num_anchors=1, num_outputs=num_classes)),
-            center_sampling_radius=center_radius,
-            score_thresh=score_threshold,
-            nms_thresh=nms_threshold,
-            topk_candidates=candidates,
-            detections_per_img=detections_per_image,
+            pyramid,
+            make_fcos_head(in_channels=pyramid.channels, num_anchors=anchors.num_anchors, num_outputs=num_classes),
+            anchors,
+            make_fcos_matcher(center_radius=center_radius),
+            make_fcos_box_coder(),
+            make_fcos_box_loss(),
+            DetectionFilter(score_threshold, nms_threshold, detections_per_image),
+            candidates,
         )
-        self.attach(pyramid)
 
-    def _losses(self, targets: list[Objects], outputs: Objects, anchors: list[Tensor], per_level: list[int]) -> Objects:
-        return self.compute_loss(targets, outputs, anchors, per_level)
+    def foreground_losses(self, outputs: Objects, anchors: Tensor, objects: Tensor) -> Objects:
+        # A plugin's matcher may choose a position outside its object, whose centre-ness is then 0.
+        before, after = DistanceCoder().encode(objects, anchors).clamp(min=0).chunk(2, 1)
+        centerness = (before.minimum(after) / before.maximum(after)).prod(1).sqrt()
+        loss = functional.binary_cross_entropy_with_logits(outputs["bbox_ctrness"][:, 0], centerness, reduction="sum")
+        return super().foreground_losses(outputs, anchors, objects) | {"bbox_ctrness": loss}
+
+    def scores(self, outputs: Objects) -> Tensor:
+        return (outputs["cls_logits"].sigmoid() * outputs["bbox_ctrness"].sigmoid()).sqrt()

@@ -1,11 +1,15 @@
 """Faster R-CNN, Mask R-CNN and Keypoint R-CNN, which are one model with more or fewer heads."""
 
+from functools import partial
+
 from torch import nn
 from torchvision.models.detection.roi_heads import paste_masks_in_image
-from torchvision.models.detection.rpn import RegionProposalNetwork
 
-from framework.modeling.detectors.detector import Anchors, Detector, Maker, Objects, Pyramid, in_fp32
-from framework.modeling.detectors.roi_stage import Branch, RoiStage
+from framework.modeling.detectors.detection_filter import DetectionFilter
+from framework.modeling.detectors.detector import Detector, Maker, Pyramid
+from framework.modeling.detectors.ground_truth import GroundTruth, Objects
+from framework.modeling.detectors.roi_stage import Branch, RoiParts
+from framework.modeling.detectors.rpn import Rpn
 from framework.modeling.detectors.sizes import check_size
 from framework.registry import MODELS
 from framework.structures import ImageBatch
@@ -27,7 +31,18 @@ class Rcnn(Detector):
         backbone: nn.Module,
         num_classes: int,
         make_neck: Maker,
+        make_anchors: Maker,
         make_rpn_head: Maker,
+        make_rpn_matcher: Maker,
+        make_rpn_sampler: Maker,
+        make_rpn_box_coder: Maker,
+        make_rpn_box_loss: Maker,
+        make_roi_stage: Maker,
+        make_roi_pooler: Maker,
+        make_roi_matcher: Maker,
+        make_roi_sampler: Maker,
+        make_roi_box_coder: Maker,
+        make_roi_box_loss: Maker,
         make_roi_box_head: Maker,
         make_roi_mask_head: Maker | None = None,
         make_roi_keypoint_head: Maker | None = None,
@@ -50,38 +65,36 @@ class Rcnn(Detector):
         super().__init__()
         pyramid = Pyramid(backbone, make_neck, strides)
         self.attach(pyramid)
-        self.rpn = RegionProposalNetwork(
-            Anchors(tuple(anchor_scale * stride for stride in strides), aspect_ratios),
-            in_fp32(make_rpn_head(in_channels=pyramid.channels, num_anchors=len(aspect_ratios))),
-            fg_iou_thresh=0.7,
-            bg_iou_thresh=0.3,
-            batch_size_per_image=256,
-            positive_fraction=0.5,
-            pre_nms_top_n={"training": candidates[0], "testing": candidates[1]},
-            post_nms_top_n={"training": proposals[0], "testing": proposals[1]},
-            nms_thresh=0.7,
+        anchors = make_anchors(
+            strides=strides, sizes=[(anchor_scale * each,) for each in strides], aspect_ratios=aspect_ratios
+        )
+        self.rpn = Rpn(
+            make_rpn_head(in_channels=pyramid.channels, num_anchors=anchors.num_anchors),
+            anchors,
+            make_rpn_matcher(foreground_iou=0.7, background_iou=0.3, keeps_best=True),
+            make_rpn_sampler(count=256, foreground_fraction=0.5),
+            make_rpn_box_coder(),
+            make_rpn_box_loss(),
+            candidates,
+            proposals,
         )
 
-        def branch(make_head: Maker, pooled_size: int, outputs: int) -> Branch:
-            head = make_head(in_channels=pyramid.channels, pooled_size=pooled_size, num_outputs=outputs)
-            return Branch(head, pooled_size, pyramid.selection.strides)
+        def branch(make_head: Maker, side: int, outputs: int, **options: object) -> Branch:
+            head = make_head(in_channels=pyramid.channels, pooled_size=side, num_outputs=outputs, **options)
+            return Branch(head, make_roi_pooler(strides=pyramid.selection.strides, pooled_size=side))
 
-        self.roi_heads = stage = RoiStage(
-            box_roi_pool=None,
-            box_head=None,
-            box_predictor=None,
-            fg_iou_thresh=foreground_iou,
-            bg_iou_thresh=foreground_iou,
-            batch_size_per_image=regions_per_image,
-            positive_fraction=foreground_fraction,
-            bbox_reg_weights=None,
-            score_thresh=score_threshold,
-            nms_thresh=nms_threshold,
-            detections_per_img=detections_per_image,
+        parts = RoiParts(
+            partial(branch, make_roi_box_head, box_pooled_size, num_classes + 1),
+            make_roi_mask_head and partial(branch, make_roi_mask_head, mask_pooled_size, num_classes + 1),
+            make_roi_keypoint_head and partial(branch, make_roi_keypoint_head, keypoint_pooled_size, num_keypoints),
+            make_roi_matcher,
+            make_roi_box_coder,
+            make_roi_sampler(count=regions_per_image, foreground_fraction=foreground_fraction),
+            make_roi_box_loss(),
+            DetectionFilter(score_threshold, nms_threshold, detections_per_image),
+            foreground_iou,
         )
-        stage.box = branch(make_roi_box_head, box_pooled_size, num_classes + 1)
-        stage.mask = make_roi_mask_head and branch(make_roi_mask_head, mask_pooled_size, num_classes + 1)
-        stage.keypoint = make_roi_keypoint_head and branch(make_roi_keypoint_head, keypoint_pooled_size, num_keypoints)
+        self.roi_heads = make_roi_stage(parts=parts)
 
     def forward(
         self, images: ImageBatch, targets: list[Objects] | None = None, *, box_masks: bool = False
@@ -91,10 +104,11 @@ class Rcnn(Detector):
         With `box_masks`, masks keep the head's small size and are not pasted into the image, where 100 can take 400 MB.
         """
         padded, pyramid = self.features(images)
-        maps = {str(level): each for level, each in enumerate(pyramid)}
-        proposals, losses = self.rpn(padded, maps, targets)
-        if self.training and targets is not None:
-            return self.roi_heads.losses(maps, proposals, images.sizes, targets) | losses
+        truth = GroundTruth(targets) if self.training and targets is not None else None
+        proposals, losses = self.rpn(padded, pyramid, images.sizes, truth)
+        maps = pyramid[: len(self._selection.strides)]
+        if truth:
+            return self.roi_heads.losses(maps, proposals, images.sizes, truth) | losses
         detections = self.roi_heads.detections(maps, proposals, images.sizes)
         for found, size in zip(detections, images.sizes, strict=True):
             if "box_masks" in found and not box_masks:

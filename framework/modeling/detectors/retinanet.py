@@ -1,21 +1,30 @@
-"""RetinaNet, with torchvision's matching, losses and decoding, but not its resizing and normalising."""
+"""RetinaNet (Lin et al., 2017)."""
 
+import torch
 from torch import Tensor, nn
-from torchvision.models import detection
 
-from framework.modeling.detectors.detector import Anchors, Maker, Objects, Pyramid, in_fp32
+from framework.errors import UserError
+from framework.modeling.detectors.detection_filter import DetectionFilter
+from framework.modeling.detectors.detector import Maker, Pyramid
 from framework.modeling.detectors.one_stage import STRIDES, OneStage
 from framework.modeling.detectors.sizes import check_size
 from framework.modeling.detectors.torchvision_names import from_torchvision_retinanet
 from framework.registry import MODELS
 
+_FIRST_NORMALISER = 100.0  # Detectron2's
+
 
 @MODELS.register("retinanet", task="detection", channels_last=True, check_arg=check_size)
-class RetinaNet(OneStage, detection.RetinaNet):
+class RetinaNet(OneStage):
     """RetinaNet: anchors of three sizes and each aspect ratio at every position, trained by focal loss.
 
-    A level's smallest anchor is `anchor_scale` times its stride.
+    A level's smallest anchor is `anchor_scale` times its stride. `whole_sizes` rounds the sizes down, and
+    `clips_before_nms` cuts boxes to the image before they are compared: torchvision does both, and Detectron2 neither.
+    The losses are divided by the batch's number of foreground anchors or, with `loss_momentum`, by its running mean.
     """
+
+    optional_tensors = ("loss_normaliser",)
+    loss_normaliser: Tensor
 
     def __init__(
         self,
@@ -23,6 +32,10 @@ class RetinaNet(OneStage, detection.RetinaNet):
         num_classes: int,
         make_neck: Maker,
         make_retinanet_head: Maker,
+        make_anchors: Maker,
+        make_retinanet_matcher: Maker,
+        make_retinanet_box_coder: Maker,
+        make_retinanet_box_loss: Maker,
         strides: tuple[int, ...] = STRIDES,
         anchor_scale: float = 4.0,
         aspect_ratios: tuple[float, ...] = (0.5, 1.0, 2.0),
@@ -32,28 +45,35 @@ class RetinaNet(OneStage, detection.RetinaNet):
         nms_threshold: float = 0.5,
         candidates: int = 1000,
         detections_per_image: int = 100,
+        whole_sizes: bool = True,
+        clips_before_nms: bool = True,
+        loss_momentum: float = 0.0,
     ) -> None:
-        pyramid = Pyramid(backbone, make_neck, strides)
-        sizes = tuple(tuple(int(anchor_scale * stride * 2 ** (step / 3)) for step in range(3)) for stride in strides)
-        head = make_retinanet_head(
-            in_channels=pyramid.channels, num_anchors=3 * len(aspect_ratios), num_outputs=num_classes
-        )
+        if loss_momentum >= 1:
+            raise UserError(f"MODEL.ARGS.loss_momentum is from 0 to under 1, such as 0.9, not {loss_momentum}.")
+        pyramid, rounded = Pyramid(backbone, make_neck, strides), int if whole_sizes else float
+        sizes = [[rounded(anchor_scale * stride * 2 ** (step / 3)) for step in range(3)] for stride in strides]
+        anchors = make_anchors(strides=strides, sizes=sizes, aspect_ratios=aspect_ratios)
         super().__init__(
-            pyramid.neck,
-            num_classes,
-            anchor_generator=Anchors(sizes, aspect_ratios),
-            head=in_fp32(head),
-            fg_iou_thresh=foreground_iou,
-            bg_iou_thresh=min(background_iou, foreground_iou),
-            score_thresh=score_threshold,
-            nms_thresh=nms_threshold,
-            topk_candidates=candidates,
-            detections_per_img=detections_per_image,
+            pyramid,
+            make_retinanet_head(in_channels=pyramid.channels, num_anchors=anchors.num_anchors, num_outputs=num_classes),
+            anchors,
+            make_retinanet_matcher(foreground_iou=foreground_iou, background_iou=background_iou, keeps_best=True),
+            make_retinanet_box_coder(),
+            make_retinanet_box_loss(),
+            DetectionFilter(score_threshold, nms_threshold, detections_per_image),
+            candidates,
         )
-        self.attach(pyramid)
+        self.clips_before_nms, self._momentum = clips_before_nms, loss_momentum
+        if loss_momentum:
+            self.register_buffer("loss_normaliser", torch.tensor(_FIRST_NORMALISER))
+
+    def normaliser(self, foreground: int) -> Tensor | float:
+        if not self._momentum:
+            return foreground
+        mean = self._momentum * self.loss_normaliser + (1 - self._momentum) * foreground
+        self.loss_normaliser.copy_(mean)
+        return mean
 
     def rename_weight(self, key: str) -> str:
         return from_torchvision_retinanet(key)
-
-    def _losses(self, targets: list[Objects], outputs: Objects, anchors: list[Tensor], per_level: list[int]) -> Objects:
-        return self.compute_loss(targets, outputs, anchors)

@@ -61,7 +61,10 @@ class DetectionCommands(Task):
         from torchvision.models.detection import FCOS, RetinaNet
         from torchvision.models.detection.roi_heads import RoIHeads
 
-        filters = [layer for layer in model.modules() if isinstance(layer, FCOS | RetinaNet | RoIHeads)]
+        from framework.modeling.detectors.detection_filter import DetectionFilter
+
+        kinds = FCOS | RetinaNet | RoIHeads | DetectionFilter
+        filters: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, kinds)]
         return filters[0] if len(filters) == 1 else None
 
     def pair_rows(self, expected: dict[str, Tensor], actual: dict[str, Tensor]) -> tuple[int, int]:
@@ -96,9 +99,14 @@ class DetectionCommands(Task):
     def speed_up_checks(self, model: nn.Module) -> None:
         from torchvision.models.detection.roi_heads import RoIHeads
 
+        from framework.modeling.detectors.roi_stage import RoiStage
+        from framework.modeling.detectors.samplers import RandomSampler
+
         for layer in model.modules():
             if isinstance(layer, RoIHeads):
                 layer.fg_bg_sampler.batch_size_per_image = min(layer.fg_bg_sampler.batch_size_per_image, _REGIONS)
+            elif isinstance(layer, RoiStage) and isinstance(layer.sampler, RandomSampler):
+                layer.sampler.count = min(layer.sampler.count, _REGIONS)
 
     def empty_targets(self, targets: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
         return [{key: values[:0] for key, values in target.items()} for target in targets[:count]] + targets[count:]

@@ -100,3 +100,7 @@ class DetectionDataset(IndexedDataset):
     def labels_of(self, position: int) -> list[int]:
         rows = self.index.rows(position)
         return self.truth.labels[rows][~self.truth.shapes.crowd[rows]].tolist()
+
+    def keypoint_count(self, position: int) -> int:
+        points = self.truth.shapes.keypoints
+        return 0 if points is None else int(np.count_nonzero(points[self.index.rows(position), :, 2]))

@@ -45,6 +45,7 @@ class Detection(DetectionCommands):
         masks: Annotated[bool | None, Supplied("MODEL.MASK_ON")],
         keypoints: Annotated[bool | None, Supplied("MODEL.KEYPOINT_ON")],
         flip_pairs: Annotated[Pairs, Supplied("INPUT.KEYPOINT_FLIP_PAIRS")],
+        keypoint_offset: Annotated[float, Supplied("INPUT.KEYPOINT_OFFSET")],
         pad_multiple: Annotated[int, Supplied("INPUT.PAD_MULTIPLE")],
         groups_by_aspect: Annotated[bool, Supplied("DATALOADER.ASPECT_RATIO_GROUPING")],
     ) -> None:
@@ -53,6 +54,7 @@ class Detection(DetectionCommands):
         self.fields = ("boxes", "labels", *self._optional)
         self._given_pairs, self._pad_multiple, self._groups_by_aspect = flip_pairs, pad_multiple, groups_by_aspect
         self._flip_pairs: list[tuple[int, int]] = []
+        self._keypoint_offset = keypoint_offset
 
     def has_steady_shapes(self, is_fixed_size: bool) -> bool:
         # A mask or keypoint head gets another number of regions at every step.
@@ -77,7 +79,7 @@ class Detection(DetectionCommands):
         if info.mode != "train":
             return image, InverseTransform.probe(info.size)
         wrapped = targets.wrap_target(target, info.size, targets.per_object_fields(info.dataset))
-        return image, self._require_fields(wrapped)
+        return image, self._require_fields(_shift_keypoints(wrapped, self._keypoint_offset))
 
     def apply_transform(self, transform: Any, sample: Sample) -> Sample:
         image, before = sample
@@ -127,7 +129,8 @@ class Detection(DetectionCommands):
             {key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in each.truth.items()}
             for each in targets
         ]
-        return postprocess(map_tensors(to_cpu, outputs), images, inverses, len(self.classes)), truths
+        found = postprocess(map_tensors(to_cpu, outputs), images, inverses, len(self.classes))
+        return [_shift_keypoints(each, -self._keypoint_offset) for each in found], truths
 
     def rank_mistakes(self) -> DetectorMistakes:
         return DetectorMistakes(self.classes)
@@ -138,6 +141,14 @@ class Detection(DetectionCommands):
             if key not in target and ("bbox" not in target or len(target["bbox"])):
                 raise UserError(f"its target has no `{key}`, which the model needs.")
         return target
+
+
+def _shift_keypoints(objects: dict[str, Any], offset: float) -> dict[str, Any]:
+    if not offset or "keypoints" not in objects:
+        return objects
+    shifted = objects["keypoints"].clone()
+    shifted[..., :2] += offset
+    return objects | {"keypoints": shifted}
 
 
 def _check_labels(labels: Any, num_classes: int) -> list[int]:

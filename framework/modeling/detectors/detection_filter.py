@@ -1,0 +1,22 @@
+"""Turns an image's scored boxes into its detections."""
+
+from torch import Tensor, nn
+
+from framework.modeling.detectors.boxes import grouped_nms
+from framework.modeling.detectors.ground_truth import Objects
+
+
+class DetectionFilter(nn.Module):
+    """Holds a detector's thresholds, and suppresses duplicates. `export` finds it, and moves its `score_thresh`."""
+
+    def __init__(self, score_threshold: float, nms_threshold: float, detections_per_image: int) -> None:
+        super().__init__()
+        self.score_thresh, self.nms_threshold, self.limit = score_threshold, nms_threshold, detections_per_image
+
+    def above_threshold(self, scores: Tensor) -> Tensor:
+        """Returns the indices of those of the flat `scores` that are high enough."""
+        return (scores > self.score_thresh).nonzero()[:, 0]
+
+    def forward(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> Objects:
+        kept = grouped_nms(boxes, scores, labels, self.nms_threshold)[: self.limit]
+        return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}

@@ -1,0 +1,65 @@
+"""Mask R-CNN's loss, and the two ways to make its targets."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from framework.annotations import masks as codec
+from framework.modeling.detectors.boxes import to_device
+from framework.modeling.detectors.ground_truth import GroundTruth
+from framework.modeling.detectors.regions import Regions
+from framework.structures import host_copy
+
+_MIN_SIDE = 0.1  # in pixels. Detectron2 stretches no region by more than this one
+
+
+def mask_loss(
+    branch: nn.Module, maps: list[Tensor], regions: Regions, truth: GroundTruth, from_polygons: bool
+) -> Tensor:
+    """Returns the cross-entropy between each foreground region's logits for its class, and its object's mask in it."""
+    drawn = [target["masks"].flatten(1).any(1).bool() for target in truth.targets]
+    has_mask = pad_sequence([drawn[0].new_zeros(1), *drawn], batch_first=True)[1:]
+    regions = regions.select((regions.matches >= 0) & regions.pick(has_mask))
+    polygons = [target.get("polygons") if from_polygons else None for target in truth.targets]
+    on_host, polygons = host_copy((regions, polygons))
+
+    logits = branch(maps, regions.boxes, regions.images)  # first, so that a GPU has work while the host rasterises
+    if not len(logits):
+        return logits.sum() * 0
+    side, targets = logits.shape[-1], []
+    counts = on_host.images.bincount(minlength=len(polygons)).tolist()
+    for image, (end, count) in enumerate(zip(np.cumsum(counts).tolist(), counts, strict=True)):
+        if not count:
+            continue
+        rows, masks = slice(end - count, end), truth.targets[image]["masks"]
+        points = None if polygons[image] is None else polygons[image][on_host.matches[rows]].numpy()
+        if points is not None and points[..., 2].any(1).all():
+            targets.append(to_device(_rasterise(points, on_host.boxes[rows].numpy(), side), logits))
+        else:
+            shares = _sample(masks, regions.matches[rows], regions.boxes[rows], side)
+            targets.append((shares >= 0.5).to(shares.dtype) if from_polygons else shares)
+    own = logits[torch.arange(len(logits), device=logits.device), regions.pick(truth.labels) + 1]
+    return functional.binary_cross_entropy_with_logits(own, torch.cat(targets))
+
+
+def _sample(masks: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:
+    """Returns (R, S, S): the share of each cell of each box that its object covers, of an image's (G, H, W) masks."""
+    # RoIAlign reads a mask as if pixel i were centred on i. Its centre is at i + 0.5.
+    rois = torch.cat([objects[:, None].to(boxes), boxes - 0.5], 1)
+    # Calls the operator, whose forward pass is deterministic. With DETERMINISTIC, torchvision's wrapper would
+    # take R × S² × H × W samples in Python instead.
+    return torch.ops.torchvision.roi_align(masks[:, None].to(rois), rois, 1.0, side, side, -1, False)[:, 0]
+
+
+def _rasterise(points: NDArray[np.float32], boxes: NDArray[np.float32], side: int) -> NDArray[np.uint8]:
+    """Returns (R, S, S): each region's polygons, (R, P, 3) as in a target, drawn on a grid that spans its box."""
+    scales = side / np.maximum(boxes[:, 2:] - boxes[:, :2], _MIN_SIDE)
+    places = (points[..., :2].astype(np.float64) - boxes[:, None, :2]) * scales[:, None]
+    bitmaps = []
+    for own, numbers in zip(places, points[..., 2], strict=True):
+        parts = [own[numbers == number].ravel().tolist() for number in range(1, int(numbers.max()) + 1)]
+        bitmaps.append(codec.decode(codec.polygon_rle(parts, (side, side))))
+    return np.stack(bitmaps)
