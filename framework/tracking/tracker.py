@@ -55,7 +55,7 @@ class Tracker(Hook):
 
     Attributes:
         title: the tracker's name in messages.
-        requires: a module that has to be installed, and the requirement that brings it.
+        requires: a module that has to be installed, and the packages that pip should install for it.
         url: where the run can be seen. `connect` may set it, for the log.
     """
 
@@ -73,7 +73,7 @@ class Tracker(Hook):
             # A mere folder of that name, such as wandb/, has no origin.
             spec = importlib.util.find_spec(self.requires[0])
             if not (spec and spec.origin):
-                raise UserError(f'{self.title} is not installed. Run: pip install "{self.requires[1]}"')
+                raise UserError(f"{self.title} needs more packages: pip install {self.requires[1]}")
         if not 0 <= timeout <= 86_400:
             raise UserError(f"The timeout of {self.title} is from 0 to 86400 seconds, not {timeout}.")
         self._timeout = timeout
