@@ -1,38 +1,49 @@
-"""Compare runs on one self-contained web page."""
+"""Compare runs, with their seeds grouped, on one self-contained web page or in a table."""
 
 import argparse
+from pathlib import Path
 
-from framework.cli.arguments import path_of
+from framework.config.values import convert
 from framework.errors import UserError
-from framework.io.files import has_mark, require_ours, write_text
 from framework.runtime import log
+from framework.workbench.report.outputs import check_output, log_verdicts, write_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's OUTPUT_DIR. The first is the baseline")
-    parser.add_argument("--output", required=True, metavar="FILE.html", help="the page to write")
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a run's OUTPUT_DIR, or a sweep's folder. The first is the baseline"
+    )
+    parser.add_argument(
+        "--output",
+        required=True,
+        action="append",
+        metavar="FILE",
+        help="the page (.html) or the table (.csv, .md, .tex) to write. It may be given several times",
+    )
+    parser.add_argument(
+        "--metric",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a result to test and to put in the table. It may be given several times (default: test the main one)",
+    )
     parser.add_argument("--no-images", action="store_true", help="leave out the worst validation images")
 
 
 def run(args: argparse.Namespace) -> int:
-    output = path_of(args, "output")
-    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
-        raise UserError(f"--output: {output} is a folder, or its name does not end in .html. Try report.html.")
-    require_ours(output, lambda file: has_mark(file, rb"Visionrig report</title>"), "Give another --output.")
-    from framework.workbench.report.comparison import verdicts
-    from framework.workbench.report.page import render
+    if not all(args.output):
+        raise UserError("--output is empty. Is a shell variable unset?")
+    files = [convert(each, Path) for each in args.output]
+    for file in files:
+        check_output(file)
+    from framework.workbench.report.comparison import Comparison
     from framework.workbench.report.runs import read_runs
+    from framework.workbench.report.seeds import group_seeds
 
-    runs = read_runs(args.runs)
-    page = render(runs, not args.no_images)
-    try:
-        write_text(output, page)
-    except OSError as error:
-        raise UserError(f"--output: {output} cannot be written: {error.strerror}.") from None
+    comparison = Comparison(group_seeds(read_runs(args.runs)), args.metric)
+    for file in files:
+        write_output(file, comparison, not args.no_images)
     with log.to_console():
-        for verdict in verdicts(runs):
-            for note in verdict.notes:
-                log.logger.warning(f"{verdict.run.name}: {note}")
-            log.logger.info(verdict.sentence)
-        log.logger.info(f"The report is in {output}")
+        log_verdicts(comparison)
+        log.logger.info(f"The report is in {', '.join(map(str, files))}")
     return 0

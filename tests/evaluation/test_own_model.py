@@ -137,7 +137,7 @@ def test_the_best_model_early_stopping_and_the_report_go_by_the_declared_directi
     assert capsys.readouterr().out.endswith(f"The best mae is 1, in {Path.cwd()}/output/toy/model_best.pth\n")
     train(toy("TEST.EVALUATORS", "mae", "SOLVER.MAX_ITER", 1, "OUTPUT_DIR", "other"))
     assert command("report", "output/toy", "other", "--output", "report.html") == 0
-    assert "other: mae 4, which trails toy by 2" in capsys.readouterr().out
+    assert "other: mae 4, +2 against toy." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("mode", "step"), [("min", 10), ("max", 20)])

@@ -1,13 +1,11 @@
-import html
-import io
 import json
 import re
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageColor
 
 from framework import DATASETS, train
 from framework.cli import main
@@ -15,8 +13,10 @@ from framework.eval_only import evaluate
 from framework.workbench.report.pictures import VERDICT_COLOURS
 from framework.workbench.report.scalars import read_scalars
 from tests.block_files import edit_blocks
+from tests.reports import in_browser, report, section, seen, where, written
 from tests.runs import REPOSITORY, metrics, python, results, sabotage
 
+ONE_SEED = "With one seed, the report cannot tell whether a difference is real."
 AWKWARD = ["<script>", "</td><img src=http://127.0.0.1:9/a.png onerror=alert(1)>", r"$\nope{$ & {{ 7*7 }} 猫"]
 
 
@@ -30,58 +30,10 @@ class AwkwardNames(DATASETS.entries()["toy"].target):
         return f"<b>{index}\udcff.png"
 
 
-def report(*runs):
-    assert main(["report", *runs, "--output", "report.html"]) == 0
-    return Path("report.html").read_text(encoding="utf-8")
-
-
-def section(page, name):
-    """Its text, as one line."""
-    (markup,) = re.findall(rf'<section id="{name}".*?</section>', page, re.S)
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", re.sub("<wbr>|</?bdi>", "", markup))).split())
-
-
-def written(folder, scores=None, lines=(), config=None, is_finished=True):
-    """A run's folder, made without a run."""
-    Path(folder).mkdir(parents=True)
-    Path(folder, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    if is_finished:
-        Path(folder, "model_final.pth").touch()
-    if scores is not None:
-        Path(folder, "results.json").write_text(json.dumps(scores))
-    if config is not None:
-        Path(folder, "config.yaml").write_text(config)
-    return folder
-
-
 @pytest.fixture
 def browser():
-    """Opens report.html, and then checks that it asked for nothing else and raised no error."""
-    from playwright.sync_api import sync_playwright
-
-    url, requests, problems = Path("report.html").resolve().as_uri(), [], []
-    with sync_playwright() as playwright:
-        options = {"executable_path": shutil.which("chromium"), "args": ["--host-resolver-rules=MAP * ~NOTFOUND"]}
-        # Without its own policy, which would stop a request or a script before this test could see it.
-        tab = playwright.chromium.launch(**options).new_page(offline=True, bypass_csp=True)
-        tab.on("request", lambda request: requests.append(request.url))
-        for event in ("console", "pageerror", "dialog"):
-            tab.on(event, lambda problem: problems.append(problem))
-
-        def opened():
-            tab.goto(url)
-            return tab
-
-        yield opened
-    assert ([each for each in requests if not each.startswith("data:")], problems) == ([url], [])
-
-
-def seen(locator):
-    return np.array(Image.open(io.BytesIO(locator.screenshot())).convert("RGB")).astype(int)
-
-
-def where(pixels, colour):
-    return np.abs(pixels - ImageColor.getrgb(colour)).max(2) < 24
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(in_browser())
 
 
 @pytest.mark.chromium
@@ -100,7 +52,7 @@ def test_in_a_browser_charts_and_marks_show_names_stay_text_and_nothing_is_fetch
     assert re.fullmatch(r"<b>\d+\?\.png", tab.locator("#worst .file").first.inner_text())
     assert tab.locator(".card h2").all_inner_texts() == ["base baseline", "<i>$mine^$", "blocks"]
     gain = results("<i>$mine^$")["top1"] - results("base")["top1"]
-    assert tab.locator(".verdict").all_inner_texts() == [f"beats base by {gain:.2f}"]
+    assert tab.locator(".verdict").all_inner_texts() == [f"{gain:+.2f} against base"]
     assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
     titles = tab.locator(".chart figcaption b").all_inner_texts()
@@ -136,10 +88,10 @@ def test_each_run_is_judged_against_the_first_that_has_its_result(capsys):
     )
     assert capsys.readouterr().out.splitlines() == [
         "base: top1 70.00",
-        "mine: top1 72.50, which beats base by 2.50",
-        "same: top1 70.00, which ties with base",
+        f"mine: top1 72.50, +2.50 against base. {ONE_SEED}",
+        f"same: top1 70.00, +0.00 against base. {ONE_SEED}",
         "masks: segm/AP 30.00",
-        "boxes: bbox/AP 38.00, which trails masks by 2.00",
+        f"boxes: bbox/AP 38.00, -2.00 against masks. {ONE_SEED}",
         f"The report is in {Path('report.html').absolute()}",
     ]
     assert "base mine same top1 70.00 72.50 +2.50 70.00 = loss 0.9 1 +0.1 n/a masks" in section(page, "results")
@@ -150,7 +102,7 @@ def test_the_baselines_own_best_metric_is_the_headline_and_an_earlier_best_is_to
     lines = [{"iter": step, "val/loss": loss} for step, loss in ((10, 0.5), (20, 0.25), (30, 0.75))]
     base = written("base", {"top1": 70, "loss": 0.5}, config="TEST: {BEST_METRIC: loss}")
     verdicts = section(report(base, written("mine", {"top1": 80, "loss": 0.75}, lines)), "verdicts")
-    assert "mine 0.75 loss trails base by 0.25 Finished" in verdicts
+    assert f"mine 0.75 loss, 1 seed +0.25 against base {ONE_SEED} Finished" in verdicts
     assert "best 0.25 at step 20" in verdicts
 
 
@@ -158,7 +110,7 @@ def test_a_run_that_has_further_to_go_is_also_set_against_the_baseline_at_its_ow
     base = written("base", {"top1": 70}, [{"iter": 10, "val/top1": 40}, {"iter": 20, "val/top1": 70}])
     mine = written("mine", {"top1": 60}, [{"iter": 10, "val/top1": 60}, {"iter": 13, "lr": 1}], is_finished=False)
     assert section(report(base, mine), "verdicts").endswith(
-        "trails base by 10.00 so far Not finished: step 13 · evaluated at step 10 At step 10, base had 40.00"
+        f"-10.00 against base so far {ONE_SEED} Not finished: step 13 · evaluated at step 10 At step 10, base had 40.00"
     )
 
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from matplotlib import style, ticker
 from matplotlib.figure import Figure
 
-from framework.workbench.report.runs import Run
+from framework.workbench.report.seeds import Setting
 
 _MOST_IN_GROUP, _MOST_CHARTS = 12, 60
 _MOST_MARKED = 30  # points
@@ -52,7 +52,7 @@ class Group:
     left_out: list[str]
 
 
-def draw_charts(runs: Sequence[Run], headlines: Sequence[str]) -> tuple[list[Chart], list[Group]]:
+def draw_charts(runs: Sequence[Setting], headlines: Sequence[str]) -> tuple[list[Chart], list[Group]]:
     """Returns large charts of the main results and the total loss, and groups of small ones for the rest."""
     names = dict.fromkeys(name for run in runs for name in run.scalars.curves if not _repeats_total(run, name))
     leading = [name for name in dict.fromkeys([*(f"val/{each}" for each in headlines), "total_loss"]) if name in names]
@@ -72,7 +72,7 @@ def draw_charts(runs: Sequence[Run], headlines: Sequence[str]) -> tuple[list[Cha
         return [_chart(name, runs, _LARGE) for name in leading], groups
 
 
-def _repeats_total(run: Run, name: str) -> bool:
+def _repeats_total(run: Setting, name: str) -> bool:
     """Tells whether a curve equals total_loss, as a model's only loss does."""
     before, slash, last = name.rpartition("/")
     total = run.scalars.curves.get(f"{before}{slash}total_loss")
@@ -88,7 +88,7 @@ def _group_of(name: str) -> str:
     return first if rest else _LOSSES if "loss" in name and name != "loss_scale" else _TRAINING
 
 
-def _chart(name: str, runs: Sequence[Run], size: tuple[float, float]) -> Chart:
+def _chart(name: str, runs: Sequence[Setting], size: tuple[float, float]) -> Chart:
     curves = {number: run.scalars.curves[name] for number, run in enumerate(runs) if name in run.scalars.curves}
     figure, (width, height) = Figure(size), size
     # Fixed margins, in inches: a layout engine would draw each chart twice.
@@ -96,7 +96,10 @@ def _chart(name: str, runs: Sequence[Run], size: tuple[float, float]) -> Chart:
     for number, curve in curves.items():
         colour = runs[number].colour
         if (curve.lows != curve.highs).any():
-            axes.fill_between(curve.steps, curve.lows, curve.highs, color=colour, alpha=0.2, linewidth=0.8)
+            if len(curve.steps) == 1:  # a band would have no width
+                axes.vlines(curve.steps, curve.lows, curve.highs, color=colour, alpha=0.3, linewidth=7, gid="band")
+            else:
+                axes.fill_between(curve.steps, curve.lows, curve.highs, color=colour, alpha=0.2, lw=0.8, gid="band")
         marker = "o" if len(curve.steps) <= _MOST_MARKED else ""
         axes.plot(curve.steps, curve.means, color=colour, linewidth=1.5, marker=marker, markersize=3, gid="curve")
     low, high = min(each.lowest[1] for each in curves.values()), max(each.highest[1] for each in curves.values())
@@ -109,7 +112,8 @@ def _chart(name: str, runs: Sequence[Run], size: tuple[float, float]) -> Chart:
     else:
         axes.locator_params(axis="y", nbins=5)
         if low >= 0 and (low == high or name in _FROM_ZERO):
-            axes.set_ylim(-0.02 * (high or 1), 1.08 * high or 1)
+            top = max(high, *(each.highs.max() for each in curves.values()))
+            axes.set_ylim(-0.02 * (top or 1), 1.08 * top or 1)
     axes.set_xlim(0, 1.03 * max(1, *(runs[number].scalars.step for number in curves)))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(round(1.5 * width), integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
@@ -117,6 +121,6 @@ def _chart(name: str, runs: Sequence[Run], size: tuple[float, float]) -> Chart:
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")), transparent=True)
     # An id has to be unique on a page.
-    svg = text.getvalue().replace('<g id="curve">', '<g class="curve">')
+    svg = re.sub(r'<g id="(curve|band)">', r'<g class="\1">', text.getvalue())
     svg = re.sub(r"\s+", " ", re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :]))
     return Chart(name, Markup(svg), is_logarithmic)

@@ -1,6 +1,5 @@
 """Fills in the page's template."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from pathlib import PurePath
 
@@ -9,9 +8,8 @@ import jinja2
 from framework.errors import some_of
 from framework.version import __version__
 from framework.workbench.report.charts import draw_charts
-from framework.workbench.report.comparison import class_tables, result_tables, verdicts
+from framework.workbench.report.comparison import Comparison
 from framework.workbench.report.pictures import VERDICT_COLOURS, picture_url
-from framework.workbench.report.runs import Run
 from framework.workbench.report.settings import default_settings, differing
 
 _PHASES = {
@@ -23,7 +21,7 @@ _PHASES = {
 }
 
 
-def render(runs: Sequence[Run], with_images: bool = True) -> str:
+def render(comparison: Comparison, with_images: bool = True) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("framework.workbench.report"),
         autoescape=True,
@@ -39,18 +37,21 @@ def render(runs: Sequence[Run], with_images: bool = True) -> str:
         "share": _share,
         "file_name": lambda name: "/".join(PurePath(name).relative_to(PurePath(name).anchor).parts[-2:]),
     }
-    judged, configured = verdicts(runs), [run for run in runs if run.settings]
+    runs, judged = comparison.settings, comparison.verdicts
+    configured = [run for run in runs if run.settings]
     leading, groups = draw_charts(runs, [verdict.metric for verdict in judged if verdict.metric])
-    page = environment.get_template("report.html").render(
+    return environment.get_template("report.html").render(
         runs=runs,
         with_images=with_images,
         verdicts=judged,
         leading=leading,
         groups=groups,
-        results=result_tables(runs),
-        classes=class_tables(runs),
+        method=comparison.method,
+        has_seeds=any(len(run.runs) > 1 for run in runs),
+        results=comparison.result_tables(),
+        classes=comparison.class_tables(),
         configured=configured,
-        settings=differing([default_settings()] * (len(configured) == 1) + [run.settings for run in configured]),
+        settings=differing([default_settings()] * (len(configured) == 1) + [run.config for run in configured]),
         phases=_PHASES,
         totals={run: sum(run.timing.seconds.values()) for run in runs if run.timing},
         picture_url=picture_url,
@@ -58,7 +59,6 @@ def render(runs: Sequence[Run], with_images: bool = True) -> str:
         version=__version__,
         now=datetime.now().astimezone(),
     )
-    return page.encode(errors="replace").decode()  # a file's name need not be UTF-8
 
 
 def _duration(seconds: float) -> str:

@@ -1,11 +1,14 @@
 """Reads a run's folder, also while the run is writing it."""
 
+import hashlib
 import json
 import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,14 +19,13 @@ from framework.evaluation.summary import Results
 from framework.evaluation.worst_file import WORST_FORMAT, WORST_IMAGES, WorstImages
 from framework.metric_directions import Directions, guess_direction, read_directions
 from framework.workbench.report.confusions import Confusion, read_confusions
-from framework.workbench.report.scalars import Scalars, read_scalars
+from framework.workbench.report.scalars import Scalars, of_a_class, read_scalars
 from framework.workbench.report.settings import read_settings
+from framework.workbench.sweep.summary import SUMMARY, is_sweep, read_summary
 
 T = TypeVar("T")
 
 _TIMING_FORMAT = 1
-# The baseline is grey. The others start with Okabe and Ito's, which the colour-blind can tell apart.
-_GREY, _COLOURS = "#6b7280", ("#0072b2", "#e69f00", "#cc79a7", "#009e73", "#d55e00", "#56b4e9", "#6a3d9a", "#8c6d31")
 
 
 class Timing(msgspec.Struct):
@@ -36,17 +38,36 @@ class Timing(msgspec.Struct):
     finished: bool
 
 
+@dataclass(frozen=True)
+class SweepSetting:
+    """Identifies one setting of a sweep, by its folder."""
+
+    folder: Path
+    label: str
+
+
 @dataclass(eq=False)
 class Run:
-    """Holds a run's files. `worst` and `confusions` are keyed by test set prefix. `notes` list unreadable files."""
+    """Holds a run's files.
+
+    Attributes:
+        in_sweep: the setting that it is a seed of, if it was found through its sweep's folder.
+        plugin_code: a digest of the plugins that it was last trained with, or empty.
+        classes: the class names of each result that is given by class, such as `bbox/AP`.
+        worst, confusions: by the prefix of the test set.
+        notes: what could not be read.
+    """
 
     name: str
-    colour: str
+    folder: Path
+    in_sweep: SweepSetting | None = None
+    plugin_code: str = ""
     is_trained: bool = False
     is_finished: bool = False
     directions: Directions | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     results: Results = field(default_factory=dict)
+    classes: dict[str, frozenset[str]] = field(default_factory=dict)
     scalars: Scalars = field(default_factory=Scalars)
     timing: Timing | None = None
     worst: dict[str, WorstImages] = field(default_factory=dict)
@@ -59,34 +80,51 @@ class Run:
 
 
 def read_runs(paths: Sequence[str]) -> list[Run]:
-    """Reads each folder once, even if it is given twice, as by `output/base output/*`."""
+    """Reads the folders of runs, sweeps and sweeps' settings. A run is read once, as for `output/base output/*`."""
     if not all(paths):
         raise UserError("A RUN is empty. Is a shell variable unset?")
-    folders: dict[str, Path] = {}
+    found: dict[str, tuple[Path, SweepSetting | None]] = {}
     try:
-        for folder in (Path(os.path.expanduser(path)) for path in paths):
-            _check(folder)
-            folders.setdefault(os.path.realpath(folder), folder)
-        names = _distinct_names([Path(os.path.abspath(folder)) for folder in folders.values()])
-        colours = [_GREY] * (len(names) > 1) + [*_COLOURS] * len(names)
-        return list(map(_read, folders.values(), names, colours))
+        for given in (Path(os.path.expanduser(path)) for path in paths):
+            for folder, setting in _runs_in(given):
+                found.setdefault(os.path.realpath(folder), (folder, setting))
+        names = _distinct_names([Path(os.path.abspath(folder)) for folder, _ in found.values()])
+        return [_read(name, *place) for name, place in zip(names, found.values(), strict=True)]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+def _runs_in(folder: Path) -> list[tuple[Path, SweepSetting | None]]:
+    """Returns the folder itself or, if it is a sweep's or one of its settings', the runs that have started in it."""
+    real = folder.resolve()
+    sweep = next(filter(is_sweep, (real, real.parent)), None) if real.is_dir() else None
+    if sweep is None or is_run(folder):
+        _check(folder)
+        return [(folder, None)]
+    runs: list[tuple[Path, SweepSetting | None]] = [
+        (sweep / run, SweepSetting((sweep / run).parent, entry.label))
+        for entry in read_summary(sweep)
+        for run in (*entry.runs, *entry.left_out)
+        if real in (sweep / run).parents and is_run(sweep / run)
+    ]
+    if not runs:
+        raise UserError(f"{folder} has no run that has started and is listed in {sweep / SUMMARY}.")
+    return runs
 
 
 def _check(folder: Path) -> None:
     if not folder.exists():
         raise UserError(f"There is no folder {folder}. A RUN is the OUTPUT_DIR of `visionrig train`.")
     if not folder.is_dir():
-        hint = f" Did you mean {folder.parent}?" * _is_run(folder.parent)
+        hint = f" Did you mean {folder.parent}?" * (is_run(folder.parent) or is_sweep(folder.parent))
         raise UserError(f"{folder} is a file. A RUN is a folder: the OUTPUT_DIR of `visionrig train`.{hint}")
-    if not _is_run(folder):
-        inside = [each for each in sorted(folder.iterdir()) if _is_run(each)]
+    if not is_run(folder):
+        inside = [each for each in sorted(folder.iterdir()) if is_run(each)]
         hint = f"These in it are: {some_of(inside)}." if inside else "Give the OUTPUT_DIR of `visionrig train`."
         raise UserError(f"{folder} is not a run: it has no metrics.jsonl, results.json or log.txt of one. {hint}")
 
 
-def _is_run(folder: Path) -> bool:
+def is_run(folder: Path) -> bool:
     """Tells whether this is a run's folder. A run that is still reading its data has only its log."""
     if any(os.path.isfile(folder / name) for name in ("metrics.jsonl", "results.json")):
         return True
@@ -108,10 +146,13 @@ def _distinct_names(folders: list[Path]) -> list[str]:
     return [name(folder) for folder in folders]
 
 
-def _read(folder: Path, name: str, colour: str) -> Run:
-    run = Run(name, colour, is_trained=(folder / "metrics.jsonl").exists(), directions=read_directions(folder))
+def _read(name: str, folder: Path, in_sweep: SweepSetting | None) -> Run:
+    run = Run(name, folder.absolute(), in_sweep, _plugin_code(folder))
+    run.is_trained, run.directions = (folder / "metrics.jsonl").exists(), read_directions(folder)
     if (folder / "results.json").exists():
-        run.results = _results(folder / "results.json")
+        run.results = read_results(folder)
+        by_class = sorted(filter(None, map(of_a_class, run.results)))
+        run.classes = {key: frozenset(name for _, name in pairs) for key, pairs in groupby(by_class, itemgetter(0))}
     if (folder / "config.yaml").exists():
         run.settings = read_settings(folder / "config.yaml")
     if run.is_trained:
@@ -127,6 +168,13 @@ def _read(folder: Path, name: str, colour: str) -> Run:
     return run
 
 
+def _plugin_code(folder: Path) -> str:
+    if not (copies := sorted(folder.glob("plugin_source/step_*"))):
+        return ""
+    texts = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in copies[-1].rglob("*.py"))
+    return hashlib.sha256(b"".join(texts)).hexdigest()
+
+
 def _read_test_set(run: Run, folder: Path, inner: str) -> None:
     prefix = ""
     with _optional(run, inner + WORST_IMAGES):
@@ -139,7 +187,9 @@ def _read_test_set(run: Run, folder: Path, inner: str) -> None:
             run.confusions[prefix] = read_confusions(folder / inner / "confusion_matrix.json")
 
 
-def _results(file: Path) -> Results:
+def read_results(folder: Path) -> Results:
+    """Returns a run's results.json. A value that is not finite becomes None."""
+    file = folder / "results.json"
     try:
         results = msgspec.convert(json.loads(file.read_bytes()), Results)
     except (ValueError, RecursionError) as error:

@@ -1,0 +1,1 @@
+"""`visionrig sweep`: many runs, over a grid of settings or a search."""
