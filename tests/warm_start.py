@@ -13,7 +13,7 @@ _CONTEXT.set_forkserver_preload(["torchvision", "torch.distributed.fsdp", "tenso
 
 
 def visionrig(*arguments, timeout=300):
-    """As `subprocess.run`, with both streams in `stdout`. The ranks of --num-procs are forked, and not spawned."""
+    """As `subprocess.run`, with both streams in `stdout`. Ranks and a sweep's runs are forked, and not spawned."""
     from tests.tiers import require_slow_marker  # not into the fork server, which has no use for pytest
 
     require_slow_marker()
@@ -47,4 +47,8 @@ def _run(arguments, variables, folder, printed):
         run_rank(*arguments)
 
     launch._START_METHOD, launch._run_rank = "fork", as_if_spawned
+    if arguments[0] == "sweep":
+        from framework.workbench.sweep import pool
+
+        pool._START_METHOD = "fork"
     sys.exit(main(arguments))

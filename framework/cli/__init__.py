@@ -12,6 +12,7 @@ from framework.cli import (
     check_model,
     download,
     export,
+    find_lr,
     list_components,
     new,
     predict,
@@ -19,6 +20,7 @@ from framework.cli import (
     report,
     sagemaker_job,
     score,
+    sweep,
     train,
 )
 from framework.distributed.platforms import sagemaker
@@ -28,7 +30,9 @@ _COMMANDS = {
     "new": new,
     "check-data": check_data,
     "check-model": check_model,
+    "find-lr": find_lr,
     "train": train,
+    "sweep": sweep,
     "profile": profile,
     "predict": predict,
     "export": export,

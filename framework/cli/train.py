@@ -19,22 +19,33 @@ from framework.runtime.signals import exit_on_second_interrupt, stop_with_parent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    parser.add_argument("--eval-only", action="store_true", help="evaluate the run's newest weights, or MODEL.WEIGHTS")
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments that say what is trained, and on how many processes."""
     add_config(parser)
     parser.add_argument("--num-procs", type=int, metavar="N", help="processes to start, one a GPU")
-    parser.add_argument("--eval-only", action="store_true", help="evaluate the run's newest weights, or MODEL.WEIGHTS")
     aliases = parser.add_argument_group("flags of the scripts that the recipes replace")
     for alias in ALIASES:
         aliases.add_argument(alias.flag, dest=alias.flag, metavar=alias.metavar, help=f"sets {alias.key}")
 
 
-def run(args: argparse.Namespace) -> int:
+def read_config(args: argparse.Namespace) -> tuple[Config, list[str]]:
+    """Returns the config that `add_run_arguments` describes, and the KEY VALUE pairs that have changed its file's."""
     cfg = get_cfg()
     cfg.merge_from_file(args.config)
     device = processor_override(functools.partial(_reads_processor, cfg.MODEL.NAME))
     overrides = config_overrides(args, device | alias_overrides(vars(args)))
     cfg.merge_from_list(sagemaker_job.folder_overrides(overrides) + overrides if sagemaker.is_job() else overrides)
     cfg.freeze()
-    num_procs = _num_procs(args.num_procs, cfg)
+    return cfg, overrides
+
+
+def run(args: argparse.Namespace) -> int:
+    cfg, overrides = read_config(args)
+    num_procs = count_processes(args.num_procs, cfg)
 
     ask_for_huge_pages()
     with_config = functools.partial(_run_here, args.eval_only, overrides, find_config(args.config))
@@ -55,7 +66,8 @@ def _reads_processor(model: str) -> bool:
     return model in MODELS and MODELS.entries()[model].options["reads_processor"]
 
 
-def _num_procs(asked: int | None, cfg: Config) -> int:
+def count_processes(asked: int | None, cfg: Config) -> int:
+    """Returns how many processes to start, given --num-procs."""
     if asked is None:
         is_ours_to_start = sagemaker.is_job() and not has_launcher() and cfg.MODEL.DEVICE.lower() in ("auto", "cuda")
         return max(1, sagemaker.job().gpus) if is_ours_to_start else 1

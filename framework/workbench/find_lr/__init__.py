@@ -1,0 +1,1 @@
+"""`visionrig find-lr`: the learning-rate range test."""

@@ -1,0 +1,182 @@
+"""Runs a search: one seed of each trial, stopping the poor ones early, and then the further seeds of the best."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from framework.config.node import Config
+from framework.errors import UserError
+from framework.metric_directions import read_directions
+from framework.runtime.log import logger
+from framework.workbench.sweep.grid import Choice, label_of, public_text
+from framework.workbench.sweep.record import Trial, value_at
+from framework.workbench.sweep.search_file import Range, SearchFile
+from framework.workbench.sweep.study import Study, Values
+from framework.workbench.sweep.sweep import Plan, SeedRun, Setting, Sweep
+
+
+def run_search(plan: Plan, file: SearchFile) -> int:
+    """Runs what is left of a search, and returns the exit status."""
+    return _Search(Sweep(plan), file).run()
+
+
+class _Search:
+    def __init__(self, sweep: Sweep, file: SearchFile) -> None:
+        self.sweep, self.file, self.trials = sweep, file, sweep.record.trials
+        self.study = Study(self._check_space(), file.random_trials, sweep.plan.seeds[0])
+        self._jobs: list[_TrialJob] = []
+
+    def run(self) -> int:
+        sweep = self.sweep
+        for trial in self.trials:
+            if not self.study.contains(trial.values):
+                raise UserError(
+                    f"{sweep.plan.folder} holds a search with a trial that this SPACE lacks: "
+                    f"{label_of({key: str(value) for key, value in trial.values.items()})}. A search may get wider "
+                    "ranges, more choices or more TRIALS. For another search, give another --output."
+                )
+            self._add(trial)
+        left = [job for job in self._jobs if job.trial.state in ("running", "failed")]
+        count = len(left) + max(0, self.file.trials - len(self.trials))
+        pool = sweep.start(count > 0)
+        logger.info(f"Trials left: {count} of {max(self.file.trials, len(self.trials))}.")
+        pool.run((job for job in self._next_jobs(left) if job.begin()), count)
+
+        ranked = sorted(
+            self._jobs, key=lambda job: -job.trial.scores[-1] if job.trial.state == "finished" else math.inf
+        )
+        sweep.settings[:] = dict.fromkeys(job.setting for job in ranked)
+        if not (ranked and ranked[0].trial.state == "finished"):
+            sweep.finish()
+            logger.warning("No trial has finished with a result.")
+            return 1
+        best = ranked[0].setting
+        best.runs += [SeedRun(sweep, best, seed) for seed in sweep.plan.seeds[1:]]
+        further = [run for run in best.runs if run.state != "finished"]
+        pool.run(iter(further), len(further))
+        status = sweep.finish()
+        if self.file.stops_early and len(ranked[0].trial.scores) == 1:
+            logger.info("A trial is evaluated only at its end, so none could be stopped early. Set TEST.EVAL_PERIOD.")
+        logger.info(f"The best trial has {best.label}. Its config is {best.runs[0].folder / 'config.yaml'}")
+        return status
+
+    def _check_space(self) -> dict[str, Range | list[str]]:
+        """Checks every choice and each range's ends. Returns the space without secrets, and in its keys' types."""
+        space = self.file.space
+        ends = {
+            key: [repr(each.low), repr(each.high)] if isinstance(each, Range) else each for key, each in space.items()
+        }
+        first = {key: texts[0] for key, texts in ends.items()}
+        checked: dict[str, Range | list[str]] = {}
+        for key, each in space.items():
+            configs = [self.sweep.check(first | {key: text}).recorded for text in ends[key]]
+            if not all(config["DATASETS"]["TEST"] for config in configs):
+                raise UserError("--search has no result to go by, since DATASETS.TEST is empty.")
+            if not isinstance(each, Range):
+                checked[key] = [public_text(key, text) for text in each]
+            elif all(type(value_at(config, key)) is int for config in configs):
+                checked[key] = replace(each, low=int(each.low), high=int(each.high))
+            else:
+                checked[key] = replace(each, low=float(each.low), high=float(each.high))
+        return checked
+
+    def _next_jobs(self, left: list["_TrialJob"]) -> Iterator["_TrialJob"]:
+        yield from left
+        while len(self.trials) < self.file.trials:
+            if (values := self.study.suggest(self.trials)) is None:
+                logger.info(f"The {len(self.trials)} trials so far have covered SPACE.")
+                return
+            self.trials.append(Trial(values))
+            if job := self._add(self.trials[-1]):
+                yield job
+
+    def _add(self, trial: Trial) -> "_TrialJob | None":
+        """Adds a trial's setting to the sweep. A new one whose values do not go together just counts as failed."""
+        choice = self._choice(trial.values)
+        try:
+            self.sweep.check(choice)
+        except UserError as error:
+            if trial.state in ("finished", "stopped"):
+                raise
+            trial.state = "failed"
+            logger.warning(f"A trial is skipped. {error}")
+            return None
+        self._jobs.append(_TrialJob(self, trial, self.sweep.add(choice, self.sweep.plan.seeds[:1])))
+        return self._jobs[-1]
+
+    def _choice(self, values: Values) -> Choice:
+        return {
+            key: repr(values[key])
+            if isinstance(each, Range)
+            else next(text for text in each if public_text(key, text) == values[key])
+            for key, each in self.file.space.items()
+        }
+
+
+class _TrialJob:
+    """Follows a trial's evaluations in its metrics.jsonl.
+
+    Each is judged in turn, however late it is read. So a trial that has run on meanwhile, or even to its end, counts
+    as stopped at the same evaluation, and the search does not depend on the machine's speed.
+    """
+
+    def __init__(self, search: _Search, trial: Trial, setting: Setting) -> None:
+        self._search, self.trial, self.setting, self._run = search, trial, setting, setting.runs[0]
+        self.name, self._size = self._run.name, 0
+        if trial.state == "stopped":
+            self._run.state = "stopped"
+        elif trial.state == "finished" and self._run.state != "finished":
+            trial.state = "running"  # its folder was deleted
+
+    def begin(self) -> bool:
+        """Tells whether it has to run. It need not if a grid, or this search before a kill, has finished it."""
+        self.trial.state, self.trial.scores = "running", []
+        if self._run.state == "finished":
+            self.end("")
+            return False
+        self._search.sweep.save()
+        return True
+
+    def config(self) -> Config:
+        return self._run.config()
+
+    def should_stop(self) -> bool:
+        file, trial, search = self._run.folder / "metrics.jsonl", self.trial, self._search
+        size = file.stat().st_size if file.exists() else 0
+        if trial.state == "running" and size != self._size:
+            self._size = size
+            for score in self._read_scores()[len(trial.scores) :]:
+                trial.scores.append(score)
+                if search.file.stops_early and search.study.is_poor(trial, search.trials):
+                    trial.state = "stopped"
+                    break
+        return trial.state == "stopped"
+
+    def end(self, failure: str) -> None:
+        trial, run = self.trial, self._run
+        if self.should_stop():
+            run.state = "stopped"
+            logger.info(f"{self.name}: stopped early, at evaluation {len(trial.scores)}")
+        else:
+            run.end(failure)
+            if run.state == "finished":
+                trial.scores.append(self._score(run.results.get(run.main_result)))
+                if math.isnan(trial.scores[-1]):
+                    run.end(f"It has no value of {run.main_result or 'any result'} to go by.")
+            trial.state = "finished" if run.state == "finished" else "failed"
+        self._search.sweep.save()
+
+    def _read_scores(self) -> list[float]:
+        """Returns the scores of the evaluations that another line follows, and so not that of the run's last."""
+        name, scores = f"val/{self._run.main_result}", []
+        for line in (self._run.folder / "metrics.jsonl").read_bytes().split(b"\n")[:-2]:
+            with suppress(ValueError):  # a machine that loses power can leave anything there
+                if b'"val/' in line and name in (scalars := json.loads(line)):
+                    scores.append(scalars[name])
+        return list(map(self._score, scores))
+
+    def _score(self, value: float | None) -> float:
+        direction = (read_directions(self._run.folder) or {}).get(self._run.main_result)
+        return math.nan if value is None else -value if direction == "min" else value
