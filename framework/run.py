@@ -1,5 +1,6 @@
 """The facts about a run that its parts share, each worked out once."""
 
+import math
 import time
 from functools import cached_property, partial
 
@@ -80,6 +81,7 @@ class Run:
             plugins=digests(read_plugins(cfg.PLUGINS)),
             directions=saved.directions if saved else {},
             optional_hooks=sorted(optional.union(saved.optional_hooks if saved else ())),
+            image_size=_large_size(dataset) if dataset and dataset.task.implements("merge_tiles") else None,
         )
         return record, validator
 
@@ -117,3 +119,9 @@ class Run:
             if overlap := describe_overlap(trained, index, hashes):
                 logger.warning(overlap)
         return fingerprint
+
+
+def _large_size(dataset: Dataset) -> tuple[int, ...] | None:
+    """Returns the image size that nine in ten do not exceed in area, or None if the dataset gives no sizes."""
+    sizes = sorted(filter(None, dataset.sizes()), key=math.prod)
+    return sizes[(len(sizes) - 1) * 9 // 10] if sizes else None

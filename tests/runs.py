@@ -81,6 +81,12 @@ def results(folder="output/toy"):
     return json.loads(Path(folder, "results.json").read_text())
 
 
+def standard_results(folder="output/toy"):
+    """The results without a detector's operating point, which `score` and earlier versions do not give."""
+    point = [f"bbox/{name}" for name in ("threshold", "F1", "precision", "recall")]
+    return {name: value for name, value in results(folder).items() if name not in point}
+
+
 def final_weights(folder="output/toy"):
     return torch.load(Path(folder, "model_final.pth"), weights_only=True)["model"]
 

@@ -16,7 +16,18 @@ from framework import Predictor
 from tests import input_cases
 from tests.block_files import write_blocks
 from tests.digits import command, write_digits
-from tests.runs import NOISY, REPOSITORY, config, final_weights, metrics, python, results, sabotage, train_net
+from tests.runs import (
+    NOISY,
+    REPOSITORY,
+    config,
+    final_weights,
+    metrics,
+    python,
+    results,
+    sabotage,
+    standard_results,
+    train_net,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.git]
 
@@ -97,7 +108,7 @@ def test_a_released_run_resumes_evaluates_and_predicts(release, kind):
     assert "is finished" in train_net(*words, "OUTPUT_DIR", "whole", "SOLVER.MAX_ITER", 8)
     assert Path("whole/model_final.pth").read_bytes() == before
     train_net("--config", "whole/config.yaml", "--eval-only")
-    assert results("whole/eval") == pytest.approx(results("whole"), abs=1e-4)
+    assert standard_results("whole/eval") == pytest.approx(results("whole"), abs=1e-4)
     if kind != "detector":
         train_net("--config", "whole/config.yaml", "--eval-only", "--data", shutil.copytree("digits", "other_name"))
         assert results("whole/eval") == pytest.approx(results("whole"), abs=1e-4)
@@ -112,12 +123,12 @@ def test_a_released_run_resumes_evaluates_and_predicts(release, kind):
     assert "saved by an earlier Visionrig" in train_net(*words, "OUTPUT_DIR", "half", "SOLVER.MAX_ITER", 6)
     train_net(*words, "OUTPUT_DIR", "half", "SOLVER.MAX_ITER", 8)
     torch.testing.assert_close(final_weights("half"), final_weights("whole"), rtol=0, atol=0)
-    assert results("half") == results("whole")
+    assert standard_results("half") == results("whole")
     assert torch.load("half/model_step_00000004.pth")["format"] == 1
     assert ("min" if kind == "classifier" else None) == config("half/config.yaml").TEST.BEST_MODE
     train_net("--config", "half/config.yaml", "--eval-only")
     # New weights know which of the held-out digits have a copy that was trained on, and leave those out.
-    assert (results("half/eval") == pytest.approx(results("whole"), abs=1e-4)) == (kind == "detector")
+    assert (standard_results("half/eval") == pytest.approx(results("whole"), abs=1e-4)) == (kind == "detector")
 
 
 def write_with_release(release, words, image):

@@ -145,6 +145,19 @@ def encode(bitmap: NDArray[np.uint8]) -> Rle:
     return _as_text(rle_codec.encode(bitmap))
 
 
+def place_rle(bitmap: NDArray[Any], top: int, left: int, size: tuple[int, int]) -> Rle:
+    """Encodes an image of `size` that is empty but for an (h, w) bitmap, without making that image."""
+    columns, rows = np.nonzero(np.diff(bitmap.T.astype(bool), axis=1, prepend=False, append=False))
+    edges, repeats = np.unique((columns + left) * size[0] + rows + top, return_counts=True)
+    edges = edges[(repeats == 1) & (edges < size[0] * size[1])]  # a run may go on into the next column
+    counts = np.diff(edges, prepend=0, append=size[0] * size[1])
+    return _as_text(rle_codec.merge([{"size": list(size), "counts": counts.tolist()}]))
+
+
+def unite_rles(rles: list[Rle]) -> Rle:
+    return _as_text(rle_codec.merge(rles))
+
+
 def decode(rle: Rle) -> NDArray[np.uint8]:
     return rle_codec.decode(rle)
 

@@ -29,9 +29,10 @@ from framework.runtime.log import logger
 from framework.runtime.memory import return_free_memory
 from framework.solver.param_groups import learning_rates
 from framework.structures import host_copy
+from framework.tasks.build import build_task
 from framework.weights.checksum import add_checksum, is_intact
 from framework.weights.torch_file import load_plain, save_plain
-from framework.weights.weight_file import weight_file_content, write_weights
+from framework.weights.weight_file import architecture_of, weight_file_content, write_weights
 
 # How long a stopping run waits for its uploads. Launchers kill a process 30 seconds after its signal.
 _LAST_UPLOAD_SECONDS = 10
@@ -106,7 +107,10 @@ class Checkpointer:
         if not training:
             return {}
         weights = host_copy(runner.model.state_dict())
-        content = weight_file_content(weights, record.config, record.vocabulary, runner.steps_done, record.split)
+        details = self._details(runner) | {"architecture": architecture_of(runner.model)}
+        content = weight_file_content(
+            weights, record.config, record.vocabulary, runner.steps_done, record.split, **details
+        )
         return content | {"training": training | record.training_fields()}
 
     def write(self, runner: Runner, snapshot: dict[str, Any]) -> None:
@@ -135,8 +139,8 @@ class Checkpointer:
     def write_weights(self, runner: Runner, name: str) -> None:
         """Calls `before_save`, and writes the model as it is now to the weight file `name` in OUTPUT_DIR."""
         runner.call("before_save")
-        record, file = self._record, self._folder / name
-        write_weights(file, runner.model, record.config, record.vocabulary, runner.steps_done, record.split)
+        record, file, details = self._record, self._folder / name, self._details(runner)
+        write_weights(file, runner.model, record.config, record.vocabulary, runner.steps_done, record.split, **details)
 
     def finish(self, runner: Runner) -> None:
         """Writes model_final.pth and CHECKPOINT.MODEL_FILE, and waits until the remote store has the whole run."""
@@ -170,6 +174,13 @@ class Checkpointer:
                 self._writer.wait()
             if self._mirror:
                 self._mirror.close(_LAST_UPLOAD_SECONDS)
+
+    def _details(self, runner: Runner) -> dict[str, Any]:
+        """Returns what else a weight file needs for predicting. The operating point is the latest evaluation's."""
+        return {
+            "operating_point": build_task(self._cfg).operating_point(runner.results),
+            "image_size": self._record.image_size,
+        }
 
     def _write_final_weights(self, runner: Runner) -> None:
         """Writes whichever of the two files is not of this step already."""

@@ -26,6 +26,8 @@ class RunRecord:
         plugins: the digest of each of its plugins' files, by name.
         directions: `min` or `max`, for the results that decide something and that no evaluator has declared.
         optional_hooks: the names of its hooks, past and present, that do not affect training.
+        architecture: what the model's `describe_architecture` gave, in the checkpoint that it was read from.
+        image_size: the (height, width) of its larger training images, for a task that can predict in tiles.
         format: the format of the checkpoint that it was read from.
         is_finished: that checkpoint is the run's last, at the length in `config`.
     """
@@ -39,6 +41,8 @@ class RunRecord:
     plugins: dict[str, str] = field(default_factory=dict)
     directions: dict[str, str] = field(default_factory=dict)
     optional_hooks: list[str] = field(default_factory=list)
+    architecture: Any = None
+    image_size: tuple[int, ...] | None = None
     format: int = FORMAT
     is_finished: bool = False
 

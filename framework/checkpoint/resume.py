@@ -76,6 +76,7 @@ def record_in(checkpoint: dict[str, Any] | None) -> RunRecord | None:
         plugins=training["plugins"],
         directions=training["directions"],
         optional_hooks=training["optional_hooks"],
+        architecture=checkpoint.get("architecture"),
         format=checkpoint["format"],
         is_finished=bool(training["stopped_of"]) and not training["mid_step"],
     )

@@ -1,7 +1,8 @@
 """The optional methods of a task, which `predict`, `export`, `check-data`, `check-model` and `new` call."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from PIL import Image
 from torch import Tensor, nn
@@ -14,6 +15,21 @@ if TYPE_CHECKING:
     from framework.tasks.task import Task
 
 Record = dict[str, Any]
+
+
+class Tile(NamedTuple):
+    """A part of an image, with the records that were predicted for it.
+
+    Attributes:
+        window: its x1, y1, x2, y2 in the image.
+        size: the (height, width) to which it was reduced. Its records are in those pixels.
+        level: 0 for the smallest tiles. Each level covers the image with tiles twice as wide, up to a single one.
+    """
+
+    window: tuple[int, int, int, int]
+    size: tuple[int, int]
+    level: int
+    records: Sequence[Record] = ()
 
 
 class TaskCommands:
@@ -64,6 +80,17 @@ class TaskCommands:
 
         `threshold` is the user's lowest score, for a task that has to decide which records there are.
         """
+        raise NotImplementedError
+
+    def operating_point(self, results: Mapping[str, float | None]) -> dict[str, float]:
+        """Returns the `threshold` that an evaluation's results recommend, with any figures that describe it.
+
+        It is stored in the weight files, and is `predict`'s default. Without it, that is 0.5.
+        """
+        return {}
+
+    def merge_tiles(self, tiles: Sequence[Tile], size: tuple[int, int]) -> list[Record]:
+        """Returns the records of an image of (height, width) `size`, best first, from those of its tiles."""
         raise NotImplementedError
 
     def target_to_records(self, target: Any) -> list[Record]:

@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 _MOST_LABELS = 25  # more would hide the image
@@ -46,8 +47,7 @@ def _draw_objects(
     colours = [colour(classes.index(each["label"]) if each.get("label") in classes else 0) for each in records]
     for record, fill in zip(records, colours, strict=True):
         if record.get("mask") is not None:
-            cover = Image.fromarray(np.where(np.asarray(record["mask"]), 100, 0).astype(np.uint8))
-            image.paste(fill, mask=cover.resize(size, Image.Resampling.BILINEAR))
+            _tint(image, np.asarray(record["mask"], dtype=bool), fill)
     pen, font = ImageDraw.Draw(image), load_font(max(11, max(size) // 60))
     for record, fill in zip(records, colours, strict=True):
         if "box" in record:
@@ -65,6 +65,17 @@ def _draw_objects(
         left, top = max(0, min(x * scale, size[0] - width)), max(0, y * scale - height)
         pen.rectangle([left, top, left + width, top + height], fill=fill)
         pen.text((left + 2, top), text, fill="black", font=font)
+
+
+def _tint(image: Image.Image, mask: NDArray[np.bool_], fill: tuple[int, int, int]) -> None:
+    """Colours the image under a mask of any size. Only the mask's box is resized, as a large image has many."""
+    rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+    if len(rows):
+        scale = np.tile(np.divide(image.size, mask.shape[::-1]), 2)
+        left, top, right, bottom = (scale * [columns[0], rows[0], columns[-1] + 1, rows[-1] + 1]).round().astype(int)
+        cover = Image.fromarray(mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] * np.uint8(100))
+        cover = cover.resize((max(right - left, 1), max(bottom - top, 1)), Image.Resampling.BILINEAR)
+        image.paste(fill, (int(left), int(top)), cover)
 
 
 def _label_position(record: Mapping[str, Any]) -> Sequence[float]:

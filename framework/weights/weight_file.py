@@ -29,7 +29,7 @@ from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
 from framework.weights.torch_file import check_format, load_plain, save_plain
 
-FORMAT = 5
+FORMAT = 6
 
 _STATE_KEYS = ("model", "state_dict", "model_state_dict", "blobs")
 
@@ -43,6 +43,9 @@ class Weights:
         split: how the run divided its data into training and hold-out images.
         library: "detectron2" or "torchvision", for a file that has that library's names.
         settings: the config keys with which such a file's tensors are evaluated, whatever the recipe has.
+        architecture: what the model's `describe_architecture` gave.
+        operating_point: the score `threshold` that evaluation found best, with its `precision` and `recall`.
+        image_size: the (height, width) of the run's larger training images, before the transforms.
     """
 
     source: str
@@ -55,6 +58,8 @@ class Weights:
     library: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
     architecture: Any = None
+    operating_point: Mapping[str, float] = field(default_factory=dict)
+    image_size: tuple[int, int] | None = None
 
 
 def read_weights(source: str, key: str = "") -> Weights:
@@ -99,7 +104,8 @@ def _foreign_weights(source: str, state: Mapping[str, Any], file_name: str, auth
 def weights_in(content: Mapping[str, Any], source: str) -> Weights:
     """Returns the weights of a weight file's or a checkpoint's content."""
     details = content.get("from_plugins", ()), content.get("iter"), stored_split(content)
-    return Weights(source, content["model"], stored_vocabulary(content), content["config"], *details)
+    optional = {key: content[key] for key in ("architecture", "operating_point", "image_size") if key in content}
+    return Weights(source, content["model"], stored_vocabulary(content), content["config"], *details, **optional)
 
 
 def stored_split(content: Mapping[str, Any]) -> Split:
@@ -114,17 +120,23 @@ def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:
 
 
 def weight_file_content(
-    state: dict[str, Any], config: dict[str, Any], vocabulary: Vocabulary, step: int, split: Split
+    state: dict[str, Any], config: dict[str, Any], vocabulary: Vocabulary, step: int, split: Split, **details: Any
 ) -> dict[str, Any]:
-    """Returns the dict that a weight file holds."""
+    """Returns the dict that a weight file holds. `details` are further fields of `Weights`."""
     needed = needed_to_predict(stored_cfg(config))
     optional = {
         "keypoints": vocabulary.keypoints,
         "from_plugins": [[registry.kind, name] for registry, name in needed if registry.is_from_plugin(name)],
         "split": split.stored(),
+        **details,
     }
     content = {"format": FORMAT, "model": state, "config": config, "classes": vocabulary.classes, "iter": step}
     return content | {key: value for key, value in optional.items() if value}
+
+
+def architecture_of(model: Any) -> Any:
+    """Returns what a model needs besides its config to be built with no download, or None."""
+    return model.describe_architecture() if hasattr(model, "describe_architecture") else None
 
 
 def gather_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -140,13 +152,22 @@ def gather_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def write_weights(
-    path: Path, model: nn.Module, config: dict[str, Any], vocabulary: Vocabulary, step: int, split: Split
+    path: Path,
+    model: nn.Module,
+    config: dict[str, Any],
+    vocabulary: Vocabulary,
+    step: int,
+    split: Split,
+    **details: Any,
 ) -> None:
     """Writes a weight file, with local paths masked so that it can be shared. It is collective."""
     state = gather_state_dict(model)
     if comm.rank() == 0:
         shared = mask_paths(config, keeps_relative=True)
-        save_plain(weight_file_content(state, shared, vocabulary, step, split), path, add_checksum)
+        content = weight_file_content(
+            state, shared, vocabulary, step, split, architecture=architecture_of(model), **details
+        )
+        save_plain(content, path, add_checksum)
 
 
 def _require_intact(path: Path) -> None:

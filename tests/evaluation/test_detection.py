@@ -15,7 +15,7 @@ from framework.tasks.detection.postprocess import postprocess
 from tests.block_files import edit_blocks
 from tests.coco_reference import reference_scores
 from tests.dataset_files import open_detection
-from tests.runs import BLOCKS, results, train_net
+from tests.runs import BLOCKS, results, standard_results, train_net
 
 FINDER = ("MODEL.NAME", "colour_finder")
 TRUTH = Path("blocks/annotations/instances_val.json")
@@ -93,7 +93,7 @@ def test_the_results_are_what_pycocotools_and_score_make_of_the_written_files(bl
         assert 10 < scores[f"{kind}/AP"] < 100
         assert score_file(TRUTH, Path(f"output/blocks/detections_{kind}.json")) == pytest.approx(scores, abs=1e-6)
         expected |= scores
-    assert results("output/blocks") == pytest.approx(expected, abs=1e-6)
+    assert standard_results("output/blocks") == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from framework.io.files import write_text
 from framework.registry import EVALUATORS, Supplied
 from framework.runtime.log import logger
 from framework.tasks.detection.dataset import DetectionDataset
+from framework.tasks.detection.operating_point import RESULTS, BestF1
 from framework.tasks.detection.postprocess import Detections
 from framework.tasks.task import Task
 
@@ -25,7 +26,10 @@ _KEY_OF_KIND = {"segm": "masks", "keypoints": "keypoints"}
 
 @EVALUATORS.register("coco")
 class CocoEvaluator:
-    """COCO's AP and AR for boxes, masks and keypoints. It also writes the detections in COCO's results format."""
+    """COCO's AP and AR for boxes, masks and keypoints, and the score threshold of the boxes' best F1.
+
+    It also writes the detections in COCO's results format.
+    """
 
     def __init__(
         self,
@@ -54,7 +58,9 @@ class CocoEvaluator:
         self._unscored: set[str] = set()
         self._is_annotated = self._source is None or self._source.is_annotated
         self.metrics = [name for kind in kinds for name in self._scorer.names(kind)] if self._is_annotated else []
-        self.higher_is_better = self.metrics
+        self.metrics += RESULTS.values() if self._is_annotated else ()
+        self.higher_is_better = [name for name in self.metrics if name != RESULTS["threshold"]]
+        self._best_f1 = BestF1([key is not None for key in self._ids])
 
     def announce(self) -> None:
         """Says, before the run, how it will be scored."""
@@ -79,6 +85,7 @@ class CocoEvaluator:
             self._truths.append(
                 {key: value.numpy().copy() if hasattr(value, "numpy") else value for key, value in target.items()}
             )
+            self._best_f1.add(found, target)
             self._unscored |= {key for kind, key in _KEY_OF_KIND.items() if key in found and kind not in self._records}
             heads = [
                 {"image_id": target["image_id"], "category_id": self._ids[label], "score": score}
@@ -106,7 +113,7 @@ class CocoEvaluator:
                 results |= self._scorer.score(self._truths, records, kind)
             else:
                 logger.info(f"The test set has no annotations to score against. Its detections are in {file}")
-        return results
+        return results | self._best_f1.compute() if self._is_annotated else results
 
     def _warn_of_crowding(self, counts: list[int]) -> None:
         if warning := self._scorer.crowding(counts, next(iter(self._records)), "TEST.DETECTIONS_PER_IMAGE"):

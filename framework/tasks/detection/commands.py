@@ -1,5 +1,6 @@
 """What `predict`, `export`, `check-data`, `check-model` and `new` do for a detector."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 from framework.errors import UserError
 from framework.registry import DATASETS
 from framework.structures import ImageBatch
-from framework.tasks.commands import Record
+from framework.tasks.commands import Record, Tile
 from framework.tasks.detection.export import pair_detections
+from framework.tasks.detection.operating_point import RESULTS
+from framework.tasks.detection.tiles import merge_detections
 from framework.tasks.task import Task
 
 _FIRST_OUTPUTS = ("boxes", "labels", "scores")
@@ -36,6 +39,12 @@ class DetectionCommands(Task):
     def to_records(self, predictions: list[dict[str, Any]], threshold: float) -> list[list[Record]]:
         """Returns all of each image's detections, whatever the threshold."""
         return [sorted(self.target_to_records(found), key=lambda each: -each["score"]) for found in predictions]
+
+    def operating_point(self, results: Mapping[str, float | None]) -> dict[str, float]:
+        return {key: value for key, name in RESULTS.items() if (value := results.get(name)) is not None}
+
+    def merge_tiles(self, tiles: Sequence[Tile], size: tuple[int, int]) -> list[Record]:
+        return merge_detections(tiles, size)
 
     def target_to_records(self, target: dict[str, Any]) -> list[Record]:
         columns = {"label": [self.classes[label] for label in target["labels"].tolist()]}

@@ -1,17 +1,16 @@
 """Finding the test images that a detector gets most wrong, in memory that does not grow with the set."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from framework.evaluation.worst_file import Item
+from framework.tasks.detection.matching import Matching, ignored_objects, match_boxes, rounded_scores
 from framework.tasks.detection.postprocess import Detections
 
 _IMAGES_KEPT = 6
 _OBJECTS_KEPT = 200  # of one image
-_LEAST_OVERLAP = 0.5
 _THRESHOLDS = np.array([0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05])
 
 
@@ -27,25 +26,6 @@ class _Worst:
             self.entries.append((badness, position, details))
             self.entries.sort(key=lambda entry: (-entry[0], entry[1]))
             del self.entries[self._count :]
-
-
-@dataclass(frozen=True)
-class _Matching:
-    """One image's detections, from the highest score down.
-
-    Attributes:
-        order: their rows in `found`.
-        partners: the row in `truth` that each has found, or -1.
-        overlaps: its IoU with that object.
-        is_false: it has found none, and no crowd region or difficult object excuses it.
-    """
-
-    found: Detections
-    truth: dict[str, Any]
-    order: NDArray[np.intp]
-    partners: NDArray[np.int64]
-    overlaps: NDArray[np.float64]
-    is_false: NDArray[np.bool_]
 
 
 class DetectorMistakes:
@@ -69,8 +49,8 @@ class DetectorMistakes:
 
     def add(self, positions: list[int], predictions: list[Detections], truths: list[dict[str, Any]]) -> None:
         for position, found, truth in zip(positions, predictions, truths, strict=True):
-            matching, objects = _match(found, truth), int((~_ignored(truth)).sum())
-            counts = _scores(found)[matching.order] >= _THRESHOLDS[:, None]
+            matching, objects = match_boxes(found, truth, _THRESHOLDS[-1]), int((~ignored_objects(truth)).sum())
+            counts = rounded_scores(found)[matching.order] >= _THRESHOLDS[:, None]
             right, false = (counts & (matching.partners >= 0)).sum(1), (counts & matching.is_false).sum(1)
             looseness = (right - (counts * matching.overlaps).sum(1)) / np.maximum(right, 1)  # under 1
             self._objects += objects
@@ -89,10 +69,10 @@ class DetectorMistakes:
         f1 = self._right / np.maximum(self._objects + self._right + self._false, 1)
         return int(f1.argmax()) if f1.any() else len(f1) - 1
 
-    def _describe(self, matching: _Matching) -> dict[str, Any]:
+    def _describe(self, matching: Matching) -> dict[str, Any]:
         found, truth = matching.found, matching.truth
-        count = int((_scores(found) >= self.threshold).sum())
-        partners, is_false, ignored = matching.partners[:count], matching.is_false[:count], _ignored(truth)
+        count = int((rounded_scores(found) >= self.threshold).sum())
+        partners, is_false, ignored = matching.partners[:count], matching.is_false[:count], ignored_objects(truth)
         is_missed = ~ignored & ~np.isin(np.arange(len(ignored)), partners)
         detections = matching.order[:count]
         return {
@@ -122,36 +102,3 @@ class DetectorMistakes:
                 )
             )
         return items
-
-
-def _scores(found: Detections) -> NDArray[np.float64]:
-    """Returns the scores rounded, since 0.9 in float32 is under 0.9."""
-    return found["scores"].double().numpy().reshape(-1).round(6)
-
-
-def _ignored(truth: dict[str, Any]) -> NDArray[np.bool_]:
-    return truth["iscrowd"].numpy() | truth["difficult"].numpy()
-
-
-def _match(found: Detections, truth: dict[str, Any]) -> _Matching:
-    """Matches as COCO does at IoU 0.5. Higher scores choose first, so one matching holds for every threshold."""
-    scores, ignored = _scores(found), _ignored(truth)
-    order = np.argsort(-scores, kind="stable")[: int((scores >= _THRESHOLDS[-1]).sum())]
-    ious = _ious(found["boxes"].numpy()[order], truth["boxes"].numpy(), truth["iscrowd"].numpy())
-    ious *= (found["labels"].numpy().reshape(-1)[order, None] == truth["labels"].numpy()) & (ious >= _LEAST_OVERLAP)
-    is_excused = ious[:, ignored].any(1)
-    ious[:, ignored] = 0
-    partners, overlaps = np.full(len(order), -1), np.zeros(len(order))
-    for place in np.flatnonzero(ious.any(1)).tolist():
-        if ious[place, best := ious[place].argmax()]:
-            partners[place], overlaps[place] = best, ious[place, best]
-            ious[:, best] = 0
-    return _Matching(found, truth, order, partners, overlaps, (partners < 0) & ~is_excused)
-
-
-def _ious(boxes: NDArray[Any], objects: NDArray[Any], is_crowd: NDArray[np.bool_]) -> NDArray[Any]:
-    """Returns (boxes, objects) overlaps. With a crowd region, it is the share of the box that lies inside."""
-    (left, top, right, bottom), (x1, y1, x2, y2) = boxes.T[..., None], objects.T
-    widths, heights = np.minimum(right, x2) - np.maximum(left, x1), np.minimum(bottom, y2) - np.maximum(top, y1)
-    shared, own = np.maximum(widths, 0) * np.maximum(heights, 0), (right - left) * (bottom - top)
-    return shared / np.maximum(np.where(is_crowd, own, own + (x2 - x1) * (y2 - y1) - shared), 1e-9)

@@ -1,0 +1,146 @@
+"""Merges the detections of an image's overlapping tiles, in time and memory that grow with their number.
+
+Inside this module a box is (-x1, -y1, x2, y2). A larger value is then further out on every side, and the intersection
+of two boxes is their minimum.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from framework.annotations.masks import Rle, decode, place_rle, rle_corners, unite_rles
+from framework.tasks.commands import Record, Tile
+
+Floats = NDArray[np.float64]
+Rows = NDArray[np.intp]
+
+_OUTWARDS = np.array([-1, -1, 1, 1])
+_LOWEST_SCORE = 0.02
+_MARGIN = 0.01  # of a tile's side. A box as near as that to an edge inside the image is taken to be cut by it
+_SAME_OBJECT = 0.5  # the IoU, where both tiles can see, above which they have found one object
+# A tile's weight for an object falls with the part that it cannot see, its level, and if the object is small in it.
+_VISIBLE_POWER, _LEVEL_WEIGHT, _SMALL = 4, 0.3, 0.15
+_SCORE_POWER = 4  # of the mean over tiles. A plain mean would fall well under the thresholds of whole images
+_UNFINISHED = 0.5  # the factor on the score of an object that no tile has seen one side of
+
+
+def merge_detections(tiles: Sequence[Tile], size: tuple[int, int]) -> list[Record]:
+    """Returns one record for each object, best first.
+
+    The pieces of an object that tiles have cut are joined. Each side of its box is a mean over the tiles that saw that
+    side. Its score is a mean over all tiles that show it, so a false box that only one of them gives counts for little.
+    """
+    if len(tiles) == 1:
+        return list(tiles[0].records)
+    return sorted(_Merger(tiles, size).merge(), key=lambda record: -record["score"])
+
+
+class _Merger:
+    def __init__(self, tiles: Sequence[Tile], size: tuple[int, int]) -> None:
+        self._tiles, self._size = tiles, size
+        corners = np.array([tile.window for tile in tiles], dtype=np.float64)
+        self._windows, self._sides = corners * _OUTWARDS, (corners[:, 2:] - corners[:, :2]).max(1)
+        self._levels = np.array([tile.level for tile in tiles])
+        self._neighbours = [np.flatnonzero(_area(np.minimum(self._windows, each))) for each in self._windows]
+
+        found = [(n, each) for n, tile in enumerate(tiles) for each in tile.records if each["score"] >= _LOWEST_SCORE]
+        self._records = [record for _, record in found]
+        self._tile_of = tile_of = np.array([number for number, _ in found], dtype=np.intp)
+        self._scores = np.array([record["score"] for record in self._records])
+        boxes = [_to_image(np.reshape(record["box"], (2, 2)), tiles[number]) for number, record in found]
+        self._boxes = np.reshape(boxes, (-1, 4)) * _OUTWARDS
+        is_inner = corners != [0, 0, *size[::-1]]
+        self._is_cut = is_inner[tile_of] & (self._windows[tile_of] - self._boxes < _MARGIN * self._sides[tile_of, None])
+        self._is_free = np.ones(len(found), dtype=bool)
+        self._rows_of = defaultdict(list)
+        for row, (number, record) in enumerate(found):
+            self._rows_of[number, record["label"]].append(row)
+        self._rows_near = functools.lru_cache(maxsize=4096)(self._find_rows_near)
+
+    def merge(self) -> list[Record]:
+        trust = self._scores * _LEVEL_WEIGHT ** self._levels[self._tile_of] / (1 + self._is_cut.any(1))
+        return [self._describe(*self._grow(row)) for row in np.argsort(-trust, kind="stable") if self._is_free[row]]
+
+    def _grow(self, first: int) -> tuple[Rows, Floats, NDArray[np.bool_]]:
+        """Gathers an object's detections, one a tile at most. It returns them, its box, and its open sides."""
+        label, rows = self._records[first]["label"], np.array([first])
+        members, box, is_open, near = rows, self._boxes[first], self._is_cut[first], rows[:0]
+        while len(rows):
+            self._is_free[rows] = False
+            near = np.unique(np.concatenate([near, *(self._rows_near(tile, label) for tile in self._tile_of[rows])]))
+            near = near[self._is_free[near] & (self._tile_of[near, None] != self._tile_of[members]).all(1)]
+            ours = np.minimum(box, self._windows[self._tile_of[near]])
+            theirs = np.where(is_open, np.minimum(self._boxes[near], box), self._boxes[near])
+            shared = _area(np.minimum(ours, theirs))
+            overlaps = shared / np.maximum(_area(ours) + _area(theirs) - shared, 1e-9)
+            order = np.argsort(-overlaps * self._scores[near], kind="stable")
+            rows = near[order[overlaps[order] > _SAME_OBJECT]]
+            if len(rows):
+                rows = rows[np.unique(self._tile_of[rows], return_index=True)[1]]
+                members = np.concatenate([members, rows])
+                weights = self._member_weights(members)[:, None] * ~self._is_cut[members]
+                is_open, boxes = ~weights.any(0), self._boxes[members]
+                box = np.where(is_open, boxes.max(0), (weights * boxes).sum(0) / (weights.sum(0) + is_open))
+        return members, box, is_open
+
+    def _describe(self, members: Rows, box: Floats, is_open: NDArray[np.bool_]) -> Record:
+        tiles = self._tile_of[members]
+        around = np.unique(np.concatenate([self._neighbours[tile] for tile in tiles]))
+        total = self._tile_weights(box, around).sum()
+        votes = self._tile_weights(box, tiles) @ self._scores[members] ** _SCORE_POWER
+        score = (votes / total) ** (1 / _SCORE_POWER) if total else 0
+        best = members[self._member_weights(members).argmax()]
+        record = self._records[best] | {
+            "score": float(score) * (_UNFINISHED if is_open.any() else 1),
+            "box": ((box * _OUTWARDS).round(3) + 0).tolist(),
+        }
+        if record.get("keypoints"):
+            points = np.array(record["keypoints"], dtype=np.float64)
+            points[:, :2] = _to_image(points[:, :2], self._tiles[self._tile_of[best]]).round(3)
+            record["keypoints"] = points.tolist()
+        if record.get("mask") is not None:
+            is_piece = self._levels[tiles] == self._levels[self._tile_of[best]]
+            pieces = members[is_piece] if self._is_cut[best].any() else [best]
+            record["mask"] = unite_rles(list(map(self._move_mask, pieces)))
+        return record
+
+    def _find_rows_near(self, tile: int, label: str) -> Rows:
+        rows = [row for other in self._neighbours[tile].tolist() for row in self._rows_of.get((other, label), ())]
+        return np.array(rows, dtype=np.intp)
+
+    def _member_weights(self, rows: Rows) -> Floats:
+        """Favours the surest detection, the largest piece, and the finest level."""
+        levels = self._levels[self._tile_of[rows]]
+        return (self._scores[rows] * (_area(self._boxes[rows]) + 1) * _LEVEL_WEIGHT**levels) ** 2
+
+    def _tile_weights(self, box: Floats, tiles: Rows) -> Floats:
+        area = max(float(_area(box)), 1e-9)
+        visible = _area(np.minimum(box, self._windows[tiles])) / area
+        sharpness = np.minimum(area / (_SMALL * self._sides[tiles]) ** 2, 1)
+        return visible**_VISIBLE_POWER * _LEVEL_WEIGHT ** self._levels[tiles] * sharpness
+
+    def _move_mask(self, row: int) -> Rle:
+        """Returns a detection's mask as one of the whole image. Only the pixels of its box are ever held."""
+        mask, tile = dict(self._records[row]["mask"]), self._tiles[self._tile_of[row]]
+        x1, y1, x2, y2 = rle_corners(mask)
+        pixels = decode(mask)[y1:y2, x1:x2]
+        left, top, right, bottom = _to_image(np.array([[x1, y1], [x2, y2]]), tile).round().astype(int).ravel().tolist()
+        if pixels.shape != (bottom - top, right - left):
+            enlarged = Image.fromarray(255 * pixels).resize((right - left, bottom - top), Image.Resampling.BILINEAR)
+            pixels = np.asarray(enlarged) >> 7
+        return place_rle(pixels, top, left, self._size)
+
+
+def _area(boxes: Floats) -> Floats:
+    sides = np.maximum(boxes[..., :2] + boxes[..., 2:], 0)
+    return sides[..., 0] * sides[..., 1]
+
+
+def _to_image(points: Floats, tile: Tile) -> Floats:
+    """Maps (N, 2) points from a tile's pixels to the image's."""
+    left, top, right, bottom = tile.window
+    return points * ((right - left) / tile.size[1], (bottom - top) / tile.size[0]) + (left, top)
