@@ -47,11 +47,17 @@ def _is_folder(word: str) -> bool:
 
 
 def add_weights(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", required=True, metavar="FILE", help="a run's model_final.pth, or a checkpoint")
+    parser.add_argument(
+        "--weights",
+        required=True,
+        metavar="FILE",
+        help="a run's model_final.pth or checkpoint, or a detector of transformers: hf://owner/repo, or its folder",
+    )
+    parser.add_argument("--config", metavar="RECIPE", help="a recipe or a config file, for weights that carry none")
 
 
 def add_masked_values(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="for values that the weight file has masked")
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to set, such as masked ones")
 
 
 def add_plugins(parser: argparse.ArgumentParser, purpose: str) -> None:

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     from framework.workbench.trained import load_trained
 
     with log.to_console():
-        content = export(load_trained(args.weights, args.plugins, "cpu", args.overrides), image)
+        content = export(load_trained(args.weights, args.plugins, "cpu", args.overrides, args.config), image)
         try:
             with atomic_write(output) as partial:
                 partial.write_bytes(content)

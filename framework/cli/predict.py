@@ -1,10 +1,16 @@
-"""Run a trained model on a file or a folder of images."""
+"""Run a trained model on an image, a folder of images or a video."""
 
 import argparse
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from framework.cli.arguments import add_masked_values, add_plugins, add_weights, path_of
 from framework.errors import UserError
 from framework.runtime import log
+
+if TYPE_CHECKING:
+    from framework.workbench.predict.predictor import Predictor
 
 _MOST_ERRORS = 50
 
@@ -12,11 +18,20 @@ _MOST_ERRORS = 50
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights(parser)
     add_masked_values(parser)
-    parser.add_argument("--input", required=True, metavar="FILE_OR_FOLDER", help="an image, or a folder at any depth")
+    parser.add_argument("--input", required=True, metavar="PATH", help="an image, a folder at any depth, or a video")
     parser.add_argument("--output", required=True, metavar="FOLDER", help="for predictions.json and pictures/")
     add_plugins(parser, "the files that register the model, if it is not built in")
     parser.add_argument(
-        "--threshold", type=float, default=0.5, help="the lowest score to draw, or to count as a label (default: 0.5)"
+        "--threshold",
+        type=float,
+        help="the lowest score to draw, or to count as a label (default: the run's of best F1, or else 0.5)",
+    )
+    parser.add_argument("--tile", type=int, metavar="PIXELS", help="cover a large image with tiles of this side")
+    parser.add_argument(
+        "--size", type=int, metavar="PIXELS", help="the short side that the model sees (default: its run's)"
+    )
+    parser.add_argument(
+        "--format", choices=("coco", "yolo", "label-studio"), help="also write the boxes as a dataset, to correct them"
     )
     parser.add_argument("--no-pictures", action="store_true", help="leave out pictures/")
     parser.add_argument("--batch-size", type=int, metavar="N", help="default: the run's TEST.IMS_PER_BATCH")
@@ -25,29 +40,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     source, output = path_of(args, "input"), path_of(args, "output")
-    if not 0 <= args.threshold <= 1:
+    if args.threshold is not None and not 0 <= args.threshold <= 1:
         raise UserError(f"--threshold is a score from 0 to 1, not {args.threshold:g}.")
-    from framework.workbench.predict.files import (
-        PICTURES,
-        PREDICTIONS,
-        find_images,
-        predict_files,
-        refuse_foreign_files,
-    )
+    from framework.workbench.predict.dataset import refuse_changed_files
+    from framework.workbench.predict.files import find_images, refuse_foreign_files
     from framework.workbench.predict.predictor import Predictor
+    from framework.workbench.predict.video import is_video, require_pyav
 
     with log.to_console():
         images = find_images(source, output)
+        if is_video(source):
+            require_pyav()
         refuse_foreign_files(images, output, not args.no_pictures)
-        predictor = Predictor(args.weights, args.plugins, args.device, args.batch_size, args.overrides, args.threshold)
+        if args.format:
+            refuse_changed_files(args.format, source, output)
+        options = {
+            name: getattr(args, name) for name in ("batch_size", "overrides", "threshold", "config", "size", "tile")
+        }
+        predictor = Predictor(args.weights, args.plugins, args.device, **options)
+        if args.threshold is None and {"precision", "recall"} <= (point := predictor.operating_point).keys():
+            log.logger.info(
+                f"The threshold is {predictor.threshold:.3g}. It had the best F1 in evaluation, with a precision of "
+                f"{point['precision']:.1f}% and a recall of {point['recall']:.1f}%. --threshold sets another."
+            )
         try:
-            errors = predict_files(predictor, images, output, not args.no_pictures)
+            failure = _predict(args, predictor, source, images, output)
         except OSError as error:
             raise UserError(f"--output: {error.filename or output} cannot be written: {error.strerror}.") from None
-        pictures = "" if args.no_pictures else f", and their pictures in {output / PICTURES}"
-        log.logger.info(
-            f"The predictions for {len(images) - len(errors):,} images are in {output / PREDICTIONS}{pictures}"
-        )
-    if errors:
-        raise UserError("\n".join([f"{len(errors):,} images were left out:", *map(str, errors[:_MOST_ERRORS])]))
+    if failure:
+        raise failure
     return 0
+
+
+def _predict(
+    args: argparse.Namespace, predictor: "Predictor", source: Path, images: dict[str, Path], output: Path
+) -> UserError | None:
+    """Writes all that can be written, and returns the error of what could not."""
+    from framework.workbench.predict.dataset import write_dataset
+    from framework.workbench.predict.files import PICTURES, PREDICTIONS, drawn_video, predict_files, predict_video
+    from framework.workbench.predict.video import is_video
+
+    draws = not args.no_pictures
+    writing = args.format and write_dataset(args.format, source, output, predictor._task, predictor.threshold)
+    with writing or nullcontext() as dataset:
+        if is_video(source):
+            frames, failure = predict_video(predictor, source, output, draws, dataset)
+            done, pictures = f"{frames:,} frames", drawn_video(source, output)
+        else:
+            errors = predict_files(predictor, images, output, draws, dataset)
+            lines = [f"{len(errors):,} images were left out:", *map(str, errors[:_MOST_ERRORS])]
+            failure = UserError("\n".join(lines)) if errors else None
+            done, pictures = f"{len(images) - len(errors):,} images", output / PICTURES
+    drawn = f", and their pictures in {pictures}" if draws else ""
+    log.logger.info(f"The predictions for {done} are in {output / PREDICTIONS}{drawn}")
+    return failure

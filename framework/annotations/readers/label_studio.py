@@ -50,7 +50,8 @@ class _Annotation(msgspec.Struct):
 
 class _Task(msgspec.Struct):
     data: dict[str, Any]
-    annotations: list[_Annotation] = []
+    annotations: list[_Annotation] | None = None  # every export has them. A file to import may not
+    predictions: Any = ()
 
 
 @READERS.register("label_studio", task="detection", tracks_files=True, fallback=True)
@@ -65,14 +66,19 @@ class LabelStudio(ToolReader):
     def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         tasks: list[_Task] = self.read_json(file, list[_Task])
         names = set(self.data.image_names())
+        is_predicted = all(task.annotations is None for task in tasks)  # as `predict --format` writes them
         for task in tasks:
-            done = [each for each in task.annotations if not each.was_cancelled]
+            done = [each for each in task.annotations or () if not each.was_cancelled]
+            if is_predicted:
+                done = msgspec.convert(task.predictions, list[_Annotation], strict=False)[-1:]
             if not done:
                 note = "tasks are not annotated or were skipped, and were left out"
                 yield AnnotatedImage("", notes=[note], is_skipped=True)
                 continue
             results = max(reversed(done), key=lambda each: each.ground_truth).result
             item = AnnotatedImage(_image_of(task, names))
+            if is_predicted:
+                item.notes.append("tasks have no annotations, so a model's predictions are read as their labels")
             if len(done) > 1:
                 item.notes.append("tasks have several annotations, of which the ground truth or else the last is used")
             try:

@@ -16,14 +16,18 @@ from torch import Tensor
 from framework.annotations.image_files import read_image
 from framework.annotations.masks import decode, encode
 from framework.data.build import make_test_mapper, pixel_format
+from framework.data.images.convert import as_tensor, size_of
 from framework.data.sampler import batches_of_alike
 from framework.distributed.device import choose_device, on_device
 from framework.errors import UserError, is_out_of_memory
 from framework.evaluation.predict import predict_batch
+from framework.runtime.log import progress_bar
 from framework.solver.build import make_precision
 from framework.structures import map_tensors
 from framework.tasks.collate import Sample
 from framework.tasks.commands import Record
+from framework.workbench.predict.sizes import ShrinkingCheck, check_sizes, with_input_size
+from framework.workbench.predict.tiles import cut_tile, plan_tiles
 from framework.workbench.trained import PathName, load_trained
 
 _BATCHES_AHEAD = 4  # images of one size are looked for among this many batches
@@ -41,18 +45,25 @@ class Predictor:
     """Runs a trained model on images, which it prepares as its run's evaluation did.
 
     Args:
-        weights: a weight file or a checkpoint that a run wrote.
+        weights: a weight file or a checkpoint that a run wrote, or one of transformers' detectors as
+            `hf://owner/repo` or a folder.
         plugins: the files, folders or modules that register its model, if that is not built in.
         device: as MODEL.DEVICE.
         batch_size: the most images in one pass. By default, the run's TEST.IMS_PER_BATCH.
         overrides: `[KEY, VALUE, ...]`, for the secrets and paths that the weight file has masked.
-        threshold: the lowest score at which a multi-label classifier gives a class.
+        threshold: the lowest score that counts. By default it is the one that the run's evaluation found best, or 0.5.
+            A multi-label classifier gives only the classes that reach it. A detector gives all that it finds.
+        config: a recipe or a config file, for weights that carry no config.
+        size: the short side, in pixels, to which images are resized in place of the run's.
+        tile: cuts each image into overlapping squares of that many pixels, and merges their predictions.
 
     Attributes:
         model: the network, in evaluation mode.
         classes, keypoint_names: the names of its classes and keypoints.
         task: the name of its task, such as `classification` or `detection`.
         cfg: its run's config.
+        threshold: the lowest score that counts.
+        operating_point: the `threshold` that evaluation found best, with its `precision` and `recall`, if it is known.
     """
 
     def __init__(
@@ -62,13 +73,23 @@ class Predictor:
         device: torch.device | str = "auto",
         batch_size: int | None = None,
         overrides: Sequence[Any] = (),
-        threshold: float = 0.5,
+        threshold: float | None = None,
+        config: PathName | None = None,
+        size: int | None = None,
+        tile: int | None = None,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise UserError(f"The batch size is at least 1, not {batch_size}.")
-        trained = load_trained(weights, plugins, str(device), overrides)
+        check_sizes(size, tile)
+        trained = load_trained(weights, plugins, str(device), overrides, config)
         trained.task.require("to_records", "predicting")
-        self.cfg, self.model, self._task, self._threshold = trained.cfg, trained.model, trained.task, threshold
+        if tile:
+            trained.task.require("merge_tiles", "predicting in tiles")
+        self.cfg = with_input_size(trained.cfg, size) if size else trained.cfg
+        self.model, self._task, self._tile = trained.model, trained.task, tile
+        self.operating_point = dict(trained.operating_point)
+        self.threshold = self.operating_point.get("threshold", 0.5) if threshold is None else threshold
+        self._shrinking = ShrinkingCheck(trained) if not tile and self._task.implements("merge_tiles") else None
         self.task, self.classes = self._task.name, self._task.classes
         self.keypoint_names = self._task.vocabulary.keypoints
         self._batch_size = batch_size or self.cfg.TEST.IMS_PER_BATCH
@@ -90,11 +111,35 @@ class Predictor:
         return results[0] if is_one else results
 
     def _predict_each(self, images: Iterable[Any]) -> Iterator[list[Record] | UserError]:
-        """Yields each image's records, or its error if it cannot be used. Threads prepare the next images."""
-        named = (
+        """Yields each image's records, or its error if it cannot be used."""
+        return self._predict_named(
             (os.fspath(image) if isinstance(image, str | os.PathLike) else f"Image {number}", image)
             for number, image in enumerate(images)
         )
+
+    def _predict_named(self, named: Iterator[tuple[str, Any]]) -> Iterator[list[Record] | UserError]:
+        if self._tile:
+            return (self._predict_tiled(name, image, self._tile) for name, image in named)
+        return self._predict_whole(named)
+
+    def _predict_tiled(self, name: str, image: Any, side: int) -> list[Record] | UserError:
+        """Holds one image, and a few batches of its tiles at a time."""
+        try:
+            pixels = as_tensor(_load(image), self._mapper.decoder.channels, self._mapper.decoder.tones)
+        except UserError as error:
+            return _with_name(name, error)
+        tiles = plan_tiles(size_of(pixels), side)
+        results = self._predict_whole((name, cut_tile(pixels, tile)) for tile in tiles)
+        with progress_bar("Tiles", len(tiles), unit="tile") as bar:
+            for number, records in enumerate(results):
+                if isinstance(records, UserError):
+                    return records
+                tiles[number] = tiles[number]._replace(records=records)
+                bar.update()
+        return list(map(_encode_mask, self._task.merge_tiles(tiles, size_of(pixels))))
+
+    def _predict_whole(self, named: Iterator[tuple[str, Any]]) -> Iterator[list[Record] | UserError]:
+        """Predicts in batches, while threads prepare the next images."""
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
 
             def start_more() -> list[tuple[str, Future[Any]]]:
@@ -125,17 +170,13 @@ class Predictor:
 
     def _prepare(self, name: str, image: Any) -> Any:
         try:
-            if isinstance(image, str | os.PathLike):
-                image = read_image(Path(image).expanduser())
-            elif isinstance(image, Image.Image):
-                image = ImageOps.exif_transpose(image)
-            elif isinstance(image, Tensor | np.ndarray) and image.dtype not in (torch.uint8, np.uint8):
-                raise UserError(f"it is {image.dtype}. Give uint8 pixels, from 0 to 255: they are normalised for you.")
-            elif isinstance(image, Tensor | np.ndarray):  # a transform may work in place
-                image = image.to("cpu", copy=True) if isinstance(image, Tensor) else image.copy()
-            return self._mapper.map_image(image)
+            pixels = as_tensor(_load(image), self._mapper.decoder.channels, self._mapper.decoder.tones)
+            sample = self._mapper.map_image(pixels)
         except UserError as error:
-            return error if name in str(error) else UserError(f"{name}: {error}")
+            return _with_name(name, error)
+        if self._shrinking:
+            self._shrinking.check(name, size_of(pixels), size_of(sample[0]))
+        return sample
 
     @torch.no_grad()
     def _predict_batch(self, samples: list[Sample]) -> list[list[Record]]:
@@ -153,10 +194,27 @@ class Predictor:
                     f"size of those that it was trained on. PyTorch says: {error}"
                 ) from None
             raise
-        records = self._task.to_records(predictions, self._threshold)
+        records = self._task.to_records(predictions, self.threshold)
         if len(records) != len(samples):
             raise UserError(f"The model returns {len(records)} predictions for a batch of {len(samples)} images.")
         return [[_encode_mask(record) for record in of_image] for of_image in records]
+
+
+def _load(image: Any) -> Any:
+    """Returns an image as it is shown, and never the caller's own pixels: a transform may work in place."""
+    if isinstance(image, str | os.PathLike):
+        return read_image(Path(image).expanduser())
+    if isinstance(image, Image.Image):
+        return ImageOps.exif_transpose(image)
+    if not isinstance(image, Tensor | np.ndarray):
+        return image
+    if image.dtype not in (torch.uint8, np.uint8):
+        raise UserError(f"it is {image.dtype}. Give uint8 pixels, from 0 to 255: they are normalised for you.")
+    return image.to("cpu", copy=True) if isinstance(image, Tensor) else image.copy()
+
+
+def _with_name(name: str, error: UserError) -> UserError:
+    return error if name in str(error) else UserError(f"{name}: {error}")
 
 
 def _encode_mask(record: Record) -> Record:

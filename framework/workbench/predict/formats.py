@@ -1,0 +1,158 @@
+"""Writes detections in the formats that labelling tools import. Each writer streams into a folder."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from typing import Any, TextIO
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+import yaml
+
+from framework.annotations.masks import rle_area
+from framework.tasks.commands import Record
+from framework.tasks.vocabulary import Vocabulary
+
+IMAGES = "images"
+
+Size = tuple[int, int]  # height and width
+
+_ORIGIN = "Model-labelled: predicted by Visionrig"
+
+
+class FormatWriter:
+    """Gets each image's records, by its path inside images/, and is then finished.
+
+    Attributes:
+        outputs: the files and folders that it writes.
+        fields: what it keeps of a record besides the class and the box.
+    """
+
+    outputs: Sequence[str] = ()
+    fields: Sequence[str] = ()
+
+    def __init__(self, folder: Path, vocabulary: Vocabulary, files: ExitStack) -> None:
+        self._folder, self._vocabulary, self._files = folder, vocabulary, files
+        self._label_of = {name: label for label, name in enumerate(vocabulary.classes)}
+        self._list: TextIO | None = None
+        self._items = 0
+
+    def add(self, name: str, size: Size, records: Sequence[Record]) -> None:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        raise NotImplementedError
+
+    def _append(self, start: str, items: Sequence[Any] = (), end: str = "") -> None:
+        """Writes items of the JSON list in the first of `outputs`, which begins with `start`."""
+        if self._list is None:
+            self._list = self._files.enter_context((self._folder / self.outputs[0]).open("w", encoding="utf-8"))
+            self._list.write(start)
+        for item in items:
+            self._list.write(f"{',' if self._items else ''}\n{json.dumps(item)}")
+            self._items += 1
+        self._list.write(end)
+
+
+class CocoWriter(FormatWriter):
+    outputs, fields = ("annotations.json",), ("mask", "keypoints")
+    _START = f'{{"info": {{"description": "{_ORIGIN}"}}, "annotations": ['
+
+    def __init__(self, folder: Path, vocabulary: Vocabulary, files: ExitStack) -> None:
+        super().__init__(folder, vocabulary, files)
+        self._images: list[dict[str, Any]] = []
+
+    def add(self, name: str, size: Size, records: Sequence[Record]) -> None:
+        self._images.append({"id": len(self._images) + 1, "file_name": name, "height": size[0], "width": size[1]})
+        self._append(self._START, [self._annotation(each, at) for at, each in enumerate(records, self._items + 1)])
+
+    def finish(self) -> None:
+        points = {"keypoints": self._vocabulary.keypoints, "skeleton": []} if self._vocabulary.keypoints else {}
+        categories = [{"id": label + 1, "name": name, **points} for name, label in self._label_of.items()]
+        rest = json.dumps({"images": self._images, "categories": categories})
+        self._append(self._START, end=f"\n], {rest.removeprefix('{')}\n")
+
+    def _annotation(self, record: Record, number: int) -> dict[str, Any]:
+        x1, y1, x2, y2 = record["box"]
+        annotation = {
+            "id": number,
+            "image_id": len(self._images),
+            "category_id": self._label_of[record["label"]] + 1,
+            "bbox": [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)],
+            "area": round((x2 - x1) * (y2 - y1), 3),
+            "iscrowd": 0,
+            "score": record["score"],
+        }
+        if "mask" in record and (area := rle_area(dict(record["mask"]))):
+            annotation |= {"segmentation": record["mask"], "area": area}
+        if "keypoints" in record:
+            points = [[x, y, 2] if flag else [0, 0, 0] for x, y, flag in record["keypoints"]]
+            annotation["keypoints"] = [value for point in points for value in point]
+            annotation["num_keypoints"] = sum(point[2] > 0 for point in points)
+        return annotation
+
+
+class YoloWriter(FormatWriter):
+    outputs = ("data.yaml", "labels")
+
+    def add(self, name: str, size: Size, records: Sequence[Record]) -> None:
+        rows = []
+        for record in records:
+            x1, y1, x2, y2 = _as_fractions(record["box"], size)
+            values = (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1
+            rows.append(" ".join([str(self._label_of[record["label"]]), *(f"{each:.8f}" for each in values)]) + "\n")
+        file = self._folder / "labels" / PurePosixPath(name).with_suffix(".txt")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("".join(rows))
+
+    def finish(self) -> None:
+        project = {"train": IMAGES, "names": dict(enumerate(self._vocabulary.classes))}
+        text = yaml.safe_dump(project, allow_unicode=True, sort_keys=False)
+        (self._folder / "data.yaml").write_text(f"# {_ORIGIN}\n{text}", encoding="utf-8")
+
+
+class LabelStudioWriter(FormatWriter):
+    """Writes tasks with pre-annotations, whose images are served as local files, and the labelling interface."""
+
+    outputs = ("label_studio.json", "label_config.xml")
+
+    def add(self, name: str, size: Size, records: Sequence[Record]) -> None:
+        regions = []
+        for number, record in enumerate(records):
+            x1, y1, x2, y2 = (100 * each for each in _as_fractions(record["box"], size))
+            value = {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1, "rotation": 0}
+            regions.append(
+                {
+                    "id": f"box{number}",
+                    "type": "rectanglelabels",
+                    "from_name": "label",
+                    "to_name": "image",
+                    "original_width": size[1],
+                    "original_height": size[0],
+                    "image_rotation": 0,
+                    "score": record["score"],
+                    "value": value | {"rectanglelabels": [record["label"]]},
+                }
+            )
+        url = f"/data/local-files/?d={quote(f'{IMAGES}/{name}', errors='surrogateescape')}"
+        self._append(
+            "[", [{"data": {"image": url}, "predictions": [{"model_version": "visionrig", "result": regions}]}]
+        )
+
+    def finish(self) -> None:
+        self._append("[", end="\n]\n")
+        view = ElementTree.Element("View")
+        ElementTree.SubElement(view, "Image", name="image", value="$image")
+        labels = ElementTree.SubElement(view, "RectangleLabels", name="label", toName="image")
+        for name in self._vocabulary.classes:
+            ElementTree.SubElement(labels, "Label", value=name)
+        ElementTree.indent(view)
+        ElementTree.ElementTree(view).write(self._folder / self.outputs[1], encoding="utf-8")
+
+
+WRITERS: dict[str, type[FormatWriter]] = {"coco": CocoWriter, "yolo": YoloWriter, "label-studio": LabelStudioWriter}
+
+
+def _as_fractions(box: Sequence[float], size: Size) -> list[float]:
+    return [value / side for value, side in zip(box, size[::-1] * 2, strict=True)]
