@@ -20,6 +20,7 @@ from framework.evaluation.summary import Results, describe_results, write_result
 from framework.io.credentials import is_masked, mask_secrets
 from framework.metric_directions import write_directions
 from framework.modeling.build import build_starting_model, build_trained_model
+from framework.modeling.class_names import pair_names
 from framework.registry import PARTS
 from framework.registry.recorded_config import recorded_config
 from framework.resolve import resolve_config
@@ -94,11 +95,13 @@ def _score(cfg: Config, weights: Weights | None, folder: Path) -> Results:
     if weights:
         model = build_trained_model(cfg, vocabulary, weights)
     else:
-        logger.warning(
-            "There is no MODEL.WEIGHTS and no run in OUTPUT_DIR, so the model is evaluated as it is built. "
-            "Any part that it does not load by itself is untrained."
-        )
         model = build_starting_model(cfg, vocabulary)
+        known = getattr(model, "pretrained_classes", ())
+        if not known or None in pair_names(vocabulary.classes, known):
+            logger.warning(
+                "There is no MODEL.WEIGHTS and no run in OUTPUT_DIR, so the model is evaluated as it is built. "
+                "Any part that it does not load by itself is untrained."
+            )
     with closing(evaluation):
         results = evaluation(model)
     if results and comm.rank() == 0:

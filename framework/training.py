@@ -33,7 +33,9 @@ from framework.engine.runner import Runner
 from framework.engine.train_step import build_step
 from framework.errors import UserError, naming_a_full_disk
 from framework.evaluation.summary import Results
-from framework.modeling.build import build_blank_model, build_starting_model, needs_training_set
+from framework.modeling.build import build_blank_model, load_starting_model, needs_training_set
+from framework.modeling.head_fitting import fit_head, labels_to_fit
+from framework.modeling.parallelize import prepare_model
 from framework.registry import HOOK_LISTS
 from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
@@ -49,6 +51,7 @@ from framework.solver.build import make_lr_scheduler, make_optimizer
 from framework.solver.cudnn import configure_kernels
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.pixel_statistics import adopt_pixel_statistics
+from framework.weights.weight_file import read_weights
 
 
 def train(cfg: Config) -> Results:
@@ -94,16 +97,35 @@ def make_data_loader(cfg: Config) -> TrainingLoader:
 def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
     """Returns the model to train, on its device, with MODEL.WEIGHTS or else the backbone's weights.
 
-    It reads the training set if the model needs its keypoints, or its classes and these are not given.
+    It reads the training set if the model needs its keypoints, or its classes and these are not given. A new run's
+    model also fits its head to that set, if it has `fit_head` and its starting weights lack some of the classes.
     """
     if (run := cfg.attached_run) and not run.has_model:
         weights, vocabulary = run.weights, run.dataset.vocabulary
         run.weights, run.has_model = None, True  # frees the file's tensors
-        return build_blank_model(cfg, vocabulary) if run.saved else build_starting_model(cfg, vocabulary, weights)
+        if run.saved:
+            return build_blank_model(cfg, vocabulary, run.saved.architecture)
+        model = load_starting_model(cfg, vocabulary, weights)
+        if labels := labels_to_fit(model, vocabulary.classes, weights):
+            fit_head(cfg, model, run.dataset, labels)
+        return prepare_model(cfg, model)
     import_plugins(cfg.PLUGINS)
     set_current_device(cfg)
     found = build_training_set(cfg).vocabulary if needs_training_set(cfg, classes is not None) else Vocabulary()
-    return build_starting_model(cfg, replace(found, classes=list(classes or found.classes)))
+    vocabulary = replace(found, classes=list(classes or found.classes))
+    weights = read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS") if cfg.MODEL.WEIGHTS else None
+    model = load_starting_model(cfg, vocabulary, weights)
+    if not run and cfg.DATASETS.TRAIN and (labels := labels_to_fit(model, vocabulary.classes, weights)):
+        _fit_head_by_hand(cfg, model, vocabulary, labels)
+    return prepare_model(cfg, model)
+
+
+def _fit_head_by_hand(cfg: Config, model: nn.Module, vocabulary: Vocabulary, labels: list[int]) -> None:
+    """Fits the head as `train` would, unless a checkpoint will fill the model, or its classes are not the data's."""
+    run = _look_up_run(cfg)
+    if not run.saved and run.dataset.classes == vocabulary.classes:
+        adopt_pixel_statistics(cfg, run.weights)
+        fit_head(cfg, model, run.dataset, labels)
 
 
 def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:

@@ -71,9 +71,10 @@ def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool, archi
 
     `architecture` is what the model's `describe_architecture` gave when its weights were saved.
     """
-    if architecture and "architecture" in Component(MODELS, cfg.MODEL).signature.supplied:
+    if architecture:
         cfg = cfg.thawed()
-        cfg.MODEL.ARGS.pop("pretrained", None)  # it is not needed, and a weight file may have masked its path
+        for name in getattr(Component(MODELS, cfg.MODEL).entry.target, "starting_args", ()):
+            cfg.MODEL.ARGS.pop(name, None)  # it is not needed, and a weight file may have masked its path
     component = Component(MODELS, cfg.MODEL)
     reseed(cfg.SEED, "model")
     supplied: dict[str, object] = {

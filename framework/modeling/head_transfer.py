@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from framework.errors import some_of
+from framework.modeling.class_names import describe_renamed, pair_names
 from framework.runtime.log import logger
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.matching import Match
@@ -27,6 +28,10 @@ def match_by_name(
         trained_names, own_names = getattr(trained, kind), getattr(own, kind)
         if not (trained_names and own_names) or trained_names == own_names:
             continue
+        renamed = describe_renamed(own_names, trained_names) if kind == "classes" else []
+        if renamed:
+            own_name_of = dict(zip(pair_names(own_names, trained_names), own_names, strict=True))
+            trained_names = [own_name_of.get(row, name) for row, name in enumerate(trained_names)]
         state, resized, initial = dict(match.state), dict(match.resized), model.state_dict()
         axes = _per_class_axes(model, construct(replace(own, **{kind: [*own_names, "(one more)"]})))
         is_copied = True
@@ -39,9 +44,9 @@ def match_by_name(
                 is_copied &= bool(source and target)
         new = [name for name in own_names if name not in trained_names or not is_copied]
         reset = f" These start untrained: {some_of(map(repr, new))}." if new else ""
-        logger.info(
-            f"The head keeps its trained rows for {len(own_names) - len(new)} of the {len(own_names)} {kind}.{reset}"
-        )
+        taken = f" It takes {some_of(renamed)}." if renamed and is_copied else ""
+        kept = f"{len(own_names) - len(new)} of the {len(own_names)} {kind}"
+        logger.info(f"The head keeps its trained rows for {kept}.{taken}{reset}")
         match = replace(match, state=state, resized=resized)
     return match
 

@@ -40,10 +40,10 @@ def adopt_pixel_statistics(cfg: Config, weights: Weights | None = None) -> None:
 
 def _find_statistics(cfg: Config, weights: Weights | None) -> Statistics | None:
     backbone, model = cfg.MODEL.BACKBONE, Component(MODELS, cfg.MODEL)
+    if (declare := model.entry.options["pixel_statistics"]) and not (weights and weights.config):
+        return declare(model.args)
     if cfg.MODEL.WEIGHTS:
         return _read_statistics(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS", weights)
-    if declare := model.entry.options["pixel_statistics"]:
-        return declare(model.args)
     if not model.takes("backbone") or "backbone" in model.args:
         return None
     component = Component(BACKBONES, backbone)

@@ -35,6 +35,12 @@ def resize(sample: Sample, input_size: list[int]) -> Sample:
     return resize_sample(sample, *height_and_width(input_size))
 
 
+@TRANSFORMS.register("resize_without_antialiasing", output_size="fixed", moves_outlines=True)
+def resize_without_antialiasing(sample: Sample, input_size: list[int]) -> Sample:
+    """Resizes to exactly INPUT.SIZE by plain bilinear interpolation, as RF-DETR's processor does."""
+    return resize_sample(sample, *height_and_width(input_size), antialias=False)
+
+
 @TRANSFORMS.register("resize_short_side", moves_outlines=True)
 def resize_short_side(sample: Sample, short_sides: list[int], longest_side: int) -> Sample:
     """Scales the short side to one of INPUT.MIN_SIZE_*, or less where the long one would pass INPUT.MAX_SIZE_*."""
@@ -165,13 +171,13 @@ def pad_sample(sample: Sample, padding: list[int], fill: int = 0) -> Sample:
     )
 
 
-def resize_sample(sample: Sample, height: int, width: int) -> Sample:
+def resize_sample(sample: Sample, height: int, width: int, *, antialias: bool = True) -> Sample:
     def resized(part: Tensor) -> Tensor:
         if isinstance(part, tv_tensors.Mask):
             # torchvision's own choice for masks, `nearest`, moves them by half a pixel against the image.
             exact = functional.InterpolationMode.NEAREST_EXACT
             return tv_tensors.Mask(functional.resize_image(part.as_subclass(Tensor)[None], [height, width], exact)[0])
-        return functional.resize(part, [height, width], antialias=True)
+        return functional.resize(part, [height, width], antialias=antialias)
 
     return _move(sample, resized, lambda masks: masks.resize(height, width))
 

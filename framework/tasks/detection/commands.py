@@ -71,8 +71,9 @@ class DetectionCommands(Task):
         from torchvision.models.detection.roi_heads import RoIHeads
 
         from framework.modeling.detectors.detection_filter import DetectionFilter
+        from framework.modeling.hf_detectors.hf_detector import HfDetector
 
-        kinds = FCOS | RetinaNet | RoIHeads | DetectionFilter
+        kinds = FCOS | RetinaNet | RoIHeads | DetectionFilter | HfDetector
         filters: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, kinds)]
         return filters[0] if len(filters) == 1 else None
 

@@ -71,6 +71,8 @@ def make_check_cases(network: Network, image: Tensor) -> Iterator[Case]:
         blank = _case(network, torch.zeros_like(image)[None], None)
         if not len(next(iter(blank.expected.values()))):  # or else its scores tie
             yield blank
+    if not network.takes_any_size:
+        return
     for size, count in zip(_other_sizes(*image.shape[1:]), (60, 20, 4), strict=True):
         resized = functional.interpolate(turned[None], size, mode="bilinear")
         with suppress(Exception):  # a size that the model itself does not take

@@ -33,6 +33,7 @@ def make_metadata(trained: Trained, network: Network) -> dict[str, str]:
         "background": GREY if tones_of(cfg).on_grey else None,
         "normalises": network.normalises,
         "score_threshold": network.threshold,
+        "operating_point": dict(trained.operating_point),
     }
     return {key: json.dumps(value) for key, value in values.items()}
 

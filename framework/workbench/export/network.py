@@ -19,6 +19,7 @@ class Network(nn.Module):
     Attributes:
         normalises: whether the pixels run from 0 to 255. Otherwise the test transforms have normalised them.
         is_batched: whether it takes several images, and returns a row for each.
+        takes_any_size: false if the model declares `traces_one_size`.
         threshold: the lowest score that the model keeps, or None where the task finds no such setting.
     """
 
@@ -26,6 +27,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self.task, self.normalises = trained.model, trained.task, normalises
         self.is_batched = self.task.export_rows == "batch"
+        self.takes_any_size = not getattr(self.model, "traces_one_size", False)
         pixels = pixel_format(trained.cfg, "the export")
         self._mean, self._std = (torch.tensor(each).float().view(-1, 1, 1) for each in (pixels.mean, pixels.std))
         self._memory_format = pixels.memory_format

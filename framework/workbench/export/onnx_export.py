@@ -30,6 +30,11 @@ def export(trained: Trained, image_file: Path | None = None) -> bytes:
     with preserve_random_state():
         image, has_one_size = _prepare_image(trained, image_file)
         network = Network(trained, normalises=not image.is_floating_point())
+        if not (has_one_size or network.takes_any_size):
+            raise UserError(
+                "This model's graph takes one size of image, but INPUT.TEST_TRANSFORMS give many. Add "
+                "INPUT.TEST_TRANSFORMS resize INPUT.SIZE PIXELS to the command."
+            )
         first, cases = _make_cases(network, image.as_subclass(Tensor).float(), image_file)
         same_size = [case for case in cases if case.size == first.size]
         try:
