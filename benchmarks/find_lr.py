@@ -39,7 +39,7 @@ def top1(cfg: Config, learning_rate: float) -> float | None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="MNIST's folder")
-    parser.add_argument("--seeds", type=int, default=3, help="of the ramp. Every training has the seed 0")
+    parser.add_argument("--seeds", type=int, default=5, help="of the ramp. Every training has the seed 0")
     parser.add_argument("--output", type=Path, default=Path("output/find_lr_benchmark.json"))
     args = parser.parse_args()
 
@@ -49,8 +49,8 @@ def main() -> int:
         cfg = config(args.data, *optimizer)
         curves = [run_ramp(config(args.data, *optimizer, "SEED", seed), Ramp()) for seed in range(args.seeds)]
         rates = [curve.suggestion if curve else None for curve in curves]
-        suggested = [{"lr": rate, "top1": rate and top1(cfg, rate)} for rate in rates]
-        of_grid = [{"lr": rate, "top1": top1(cfg, rate)} for rate in grid]
+        scores = {rate: rate and top1(cfg, rate) for rate in {*rates, *grid}}
+        suggested, of_grid = ([{"lr": rate, "top1": scores[rate]} for rate in each] for each in (rates, grid))
         figures[name] = {"suggested": suggested, "grid": of_grid}
         best = max(each["top1"] or 0 for each in of_grid)
         is_met &= all((each["top1"] or 0) >= best - MOST_POINTS_LOST for each in suggested)

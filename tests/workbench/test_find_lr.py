@@ -87,13 +87,16 @@ def test_its_value_trains_mnist_cnn_to_98_percent(real_data, capsys):
     assert train(config("mnist_cnn", "DATASETS.ROOT", real_data / "mnist", "SOLVER.BASE_LR", rate))["top1"] > 97.7
 
 
-def test_the_suggestion_is_a_tenth_of_where_the_loss_is_lowest_and_noise_alone_gives_none():
+def test_the_suggestion_is_on_the_valleys_slope_and_noise_alone_gives_none():
     ramp, random = Ramp(1e-7, 10, 201), np.random.default_rng(0)
     rates = np.geomspace(1e-7, 10, 201).tolist()
-    valley = 2 - np.exp(-((np.log10(rates) + 2) ** 2))
+    valley, narrow = (2 - 0.5 ** (((np.log10(rates) + 2) / width) ** 2) for width in (1.5, 0.6))
     assert Curve(ramp, rates, valley.tolist()).suggestion == 1e-3
+    assert Curve(ramp, rates, narrow.tolist()).suggestion == pytest.approx(
+        10**-2.6, rel=0.15
+    )  # where it is half as deep
     noisy = [Curve(ramp, rates, (valley + random.normal(0, 0.1, 201)).tolist()).suggestion for _ in range(20)]
-    assert all(4e-4 < each < 2.5e-3 for each in noisy)
+    assert all(3e-4 < each < 3e-3 for each in noisy)
     flat = [Curve(ramp, rates, random.normal(2, 0.1, 201).tolist()).suggestion for _ in range(50)]
     assert flat.count(None) >= 48
 

@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from framework.workbench.find_lr.ramp import Ramp
 
-_MARGIN = 10  # the loss is lowest at about the highest learning rate that is still stable
-
 
 @dataclass(frozen=True)
 class Curve:
@@ -28,7 +26,7 @@ class Curve:
 
     @property
     def lowest(self) -> float:
-        """Returns the learning rate at which the smoothed loss is lowest."""
+        """Returns the learning rate of the lowest smoothed loss, which is about the highest that is stable."""
         return self.learning_rates[int(self.smoothed.argmin())]
 
     @property
@@ -49,8 +47,16 @@ class Curve:
 
     @property
     def suggestion(self) -> float | None:
-        """Returns a tenth of the learning rate of the lowest loss, to two digits, or None if the loss never fell."""
-        return float(f"{self.lowest / _MARGIN:.2g}") if self.has_fallen else None
+        """Returns a tenth of `lowest`, to two digits, or None if the loss never fell.
+
+        In a narrow valley the model would hardly learn at that. It then is where the loss has fallen halfway, and
+        at most half of `lowest`.
+        """
+        if not self.has_fallen:
+            return None
+        falling = self.smoothed[: self.smoothed.argmin() + 1]
+        halfway = np.flatnonzero(falling >= (falling[: self.ramp.window].mean() + falling[-1]) / 2)[-1]
+        return float(f"{min(max(self.learning_rates[halfway], self.lowest / 10), self.lowest / 2):.2g}")
 
 
 def has_diverged(losses: list[float], window: int) -> bool:
