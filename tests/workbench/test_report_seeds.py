@@ -199,6 +199,15 @@ def test_a_file_with_the_users_own_text_is_not_replaced(suffix, capsys):
     assert file.read_bytes() == own
 
 
+def test_a_printed_table_has_a_few_of_each_kind_of_result_and_the_main_one():
+    scores = {f"{kind}/{name}": 1 for kind in ("bbox", "segm") for name in ("AP", "AP50", "AP75", "APs", "APm", "APl")}
+    run = written("run", scores, config="TEST: {BEST_METRIC: segm/APl}")
+    assert main(["report", run, "--output", "table.md", "--output", "table.csv"]) == 0
+    header = "| bbox/AP | bbox/AP50 | bbox/AP75 | segm/AP | segm/AP50 | segm/AP75 | segm/APl |\n"
+    assert header in Path("table.md").read_text(encoding="utf-8")
+    assert Path("table.csv").read_text().count(" mean") == 12
+
+
 def test_an_unknown_metric_is_refused_with_a_suggestion(capsys):
     assert main(["report", *seeds("base", BASE), "--output", "table.csv", "--metric", "top-1"]) == 2
     assert "Did you mean top1" in capsys.readouterr().err

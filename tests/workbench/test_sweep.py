@@ -293,6 +293,12 @@ def test_a_space_of_few_settings_is_tried_once_each():
     assert sorted((each.values["a"], each.values["n"]) for each in trials) == [(a, n) for a in "xy" for n in (1, 2, 3)]
 
 
+def test_the_search_of_the_docs_is_valid():
+    page = (REPOSITORY / "docs/sweeps.md").read_text(encoding="utf-8")
+    Path("a.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    assert read_search_file(Path("a.yaml")).space["SOLVER.BASE_LR"] == Range(1e-4, 0.1, True)
+
+
 def test_a_search_file_may_nest_its_keys_and_choose_between_lists():
     Path("a.yaml").write_text(
         "SPACE:\n  SOLVER:\n    BASE_LR: {LOW: 1e-4, HIGH: 1}\n  INPUT.SIZE: [[32, 32], 64, '007']"

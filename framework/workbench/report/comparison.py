@@ -8,7 +8,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from framework.errors import UserError, suggest
@@ -179,8 +179,18 @@ class Comparison:
         names, level = sorted({name for _, name in self._tested}), _percent(self.level)
         text = f"A difference in {' or '.join(names)} is real if Welch's {level} confidence interval excludes 0."
         if len(self._tested) > 1:
-            text += f" That level makes {_percent(1 - ERROR_RATE)} for all {len(self._tested)} comparisons together."
+            text += f" That is {_percent(1 - ERROR_RATE)} with Bonferroni's correction for {len(self._tested)} tests."
         return f"{text} Other results are not tested." if set(self.metrics).difference(names) else text
+
+    @property
+    def key_metrics(self) -> list[str]:
+        """Returns the results for a printed table: the chosen ones, or else the main ones and a few of each kind."""
+        if self._chosen:
+            return self._chosen
+        shown = {verdict.metric for verdict in self.verdicts}
+        for names in _by_kind(self.metrics).values():
+            shown.update(names if len(names) <= 4 else names[:3])  # of COCO's twelve, AP, AP50 and AP75
+        return [name for name in self.metrics if name in shown]
 
     def cell(self, setting: Setting, name: str) -> Cell:
         value, values = setting.results.get(name), setting.values(name)
@@ -204,9 +214,7 @@ class Comparison:
 
     def result_tables(self) -> list[Table]:
         """Returns a table for each test set and kind of result, such as `bbox`."""
-        groups: dict[str, list[str]] = defaultdict(list)
-        for name in dict.fromkeys(name for setting in self.settings for name in _overall(setting)):
-            groups[name.rpartition("/")[0]].append(name)
+        groups = _by_kind(dict.fromkeys(name for setting in self.settings for name in _overall(setting)))
         return [self._table(title, {name: name for name in names}) for title, names in groups.items()]
 
     def class_tables(self) -> list[Table]:
@@ -258,6 +266,13 @@ class Comparison:
             best = best if best[1] != cell.value and best[0] < setting.scalars.evaluated_at else None
         then = _value_at(cell.baseline, metric, setting.scalars.evaluated_at) if cell.baseline else None
         return Verdict(setting, metric, cell, self.level, None if first is cell.baseline else first, best, then)
+
+
+def _by_kind(results: Iterable[str]) -> dict[str, list[str]]:
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for name in results:
+        kinds[name.rpartition("/")[0]].append(name)
+    return kinds
 
 
 def _percent(level: float) -> str:

@@ -64,17 +64,18 @@ def as_latex(comparison: Comparison) -> str:
     header, *rows = _rows(comparison, _latex_text, r" $\pm$ ", dagger, double_dagger)
     caption = _caption(comparison, _latex_text, r"$\pm$", dagger, double_dagger)
     lines = [
-        rf"% {_MARK}. The table needs \usepackage{{booktabs}}.",
+        rf"% {_MARK}. The table needs \usepackage{{booktabs,graphicx}}.",
         r"\begin{table}",
         r"\centering",
-        rf"\caption{{{caption}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",  # shrinks it only if it is too wide
         rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
         r"\toprule",
         rf"{' & '.join(header)} \\",
         r"\midrule",
         *(rf"{' & '.join(row)} \\" for row in rows),
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}}",
+        rf"\caption{{{caption}}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
@@ -91,17 +92,17 @@ def _rows(
         spread = "" if cell.std is None else plus_minus + cell.spread
         return cell.text(cell.value) + spread + (real if cell.is_real else "")
 
-    rows = [["Setting", "Seeds", *map(escape, comparison.metrics)]]
+    rows = [["Setting", "Seeds", *map(escape, comparison.key_metrics)]]
     for setting in comparison.settings:
         name = escape(setting.name) + (unfinished if setting.is_open else "")
         rows.append(
-            [name, str(len(setting.runs)), *(text(comparison.cell(setting, each)) for each in comparison.metrics)]
+            [name, str(len(setting.runs)), *(text(comparison.cell(setting, each)) for each in comparison.key_metrics)]
         )
     return rows
 
 
 def _caption(comparison: Comparison, escape: Callable[[str], str], plus_minus: str, real: str, unfinished: str) -> str:
-    cells = [comparison.cell(setting, name) for setting in comparison.settings for name in comparison.metrics]
+    cells = [comparison.cell(setting, name) for setting in comparison.settings for name in comparison.key_metrics]
     sentences = ["One seed a setting, which cannot tell whether a difference is real."]
     if any(cell.std is not None for cell in cells):
         sentences = [f"Mean {plus_minus} standard deviation over seeds."]

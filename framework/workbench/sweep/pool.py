@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Protocol
 
+from tqdm import tqdm
+
 from framework.config.node import Config
 from framework.distributed.cores import CORES_VARIABLE, usable_cores
 from framework.distributed.launch import launch
@@ -151,6 +153,7 @@ def _describe_failure(code: int, console: Path) -> str:
 
 def _run_job(cfg: Config, num_procs: int, variables: dict[str, str], console: Path) -> None:
     os.environ.update(variables)
+    tqdm.set_lock(threading.RLock())  # the default is a semaphore, which a killed run would leak
     threading.Thread(target=_exit_with_sweep, args=(multiprocessing.parent_process(),), daemon=True).start()
     sys.stdout = sys.stderr = file = console.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
     for descriptor in (1, 2):

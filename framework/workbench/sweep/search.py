@@ -16,6 +16,8 @@ from framework.workbench.sweep.search_file import Range, SearchFile
 from framework.workbench.sweep.study import Study, Values
 from framework.workbench.sweep.sweep import Plan, SeedRun, Setting, Sweep
 
+_MOST_SHOWN = 5  # of the best trials
+
 
 def run_search(plan: Plan, file: SearchFile) -> int:
     """Runs what is left of a search, and returns the exit status."""
@@ -49,14 +51,17 @@ class _Search:
         )
         sweep.settings[:] = dict.fromkeys(job.setting for job in ranked)
         if not (ranked and ranked[0].trial.state == "finished"):
-            sweep.finish()
+            sweep.finish(with_verdicts=False)
             logger.warning("No trial has finished with a result.")
             return 1
         best = ranked[0].setting
         best.runs += [SeedRun(sweep, best, seed) for seed in sweep.plan.seeds[1:]]
         further = [run for run in best.runs if run.state != "finished"]
         pool.run(iter(further), len(further))
-        status = sweep.finish()
+        status = sweep.finish(with_verdicts=False)  # of single seeds, which say nothing
+        for job in [job for job in ranked if job.trial.state == "finished"][:_MOST_SHOWN]:
+            run = job.setting.runs[0]
+            logger.info(f"  {run.main_result} {run.results[run.main_result]:.4g} with {job.setting.label}")
         if self.file.stops_early and len(ranked[0].trial.scores) == 1:
             logger.info("A trial is evaluated only at its end, so none could be stopped early. Set TEST.EVAL_PERIOD.")
         logger.info(f"The best trial has {best.label}. Its config is {best.runs[0].folder / 'config.yaml'}")

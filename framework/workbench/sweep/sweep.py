@@ -168,7 +168,7 @@ class Sweep:
         self.record.save(self.plan.folder)
         write_summary(self.plan.folder, list(map(_summarise, self.settings)))
 
-    def finish(self) -> int:
+    def finish(self, with_verdicts: bool = True) -> int:
         """Writes the report and its tables, logs the outcome, and returns the exit status."""
         self.save()
         folder, runs = self.plan.folder, self.runs
@@ -177,7 +177,8 @@ class Sweep:
             for name in _REPORTS:
                 check_output(folder / name)
                 write_output(folder / name, comparison)
-            log_verdicts(comparison)
+            if with_verdicts:
+                log_verdicts(comparison)
             logger.info(f"{folder} has {', '.join(_REPORTS)} and {SUMMARY}.")
         if failed := [run.name for run in runs if run.state == "failed"]:
             logger.warning(
