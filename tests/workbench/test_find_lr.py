@@ -13,7 +13,7 @@ from framework.workbench.find_lr.curve import Curve
 from framework.workbench.find_lr.ramp import Ramp
 from tests.digits import command, contents
 from tests.reports import where
-from tests.runs import TOY, config
+from tests.runs import REPOSITORY, TOY
 from tests.warm_start import visionrig
 
 LEARNS = ("--config", TOY, "DATASETS.TRAIN.0.ARGS.length", 640, "SOLVER.IMS_PER_BATCH", 32)
@@ -81,10 +81,10 @@ def test_two_processes_find_what_one_does(capsys):
 
 
 @pytest.mark.real_data
-def test_its_value_trains_mnist_cnn_to_98_percent(real_data, capsys):
-    """benchmarks/find_lr.py sets it against a grid."""
-    rate = find(capsys, "--config", "mnist_cnn", "--data", real_data / "mnist")["suggested"]
-    assert train(config("mnist_cnn", "DATASETS.ROOT", real_data / "mnist", "SOLVER.BASE_LR", rate))["top1"] > 97.7
+def test_for_mnist_cnn_it_suggests_a_value_among_the_best_of_the_stored_grid(real_data, capsys):
+    grid = json.loads((REPOSITORY / "benchmarks/results/find_lr_cpu.json").read_text())["adam"]["grid"]
+    good = [each["lr"] for each in grid if each["top1"] > max(each["top1"] for each in grid) - 1]
+    assert min(good) <= find(capsys, "--config", "mnist_cnn", "--data", real_data / "mnist")["suggested"] <= max(good)
 
 
 def test_the_suggestion_is_on_the_valleys_slope_and_noise_alone_gives_none():

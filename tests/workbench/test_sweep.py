@@ -126,11 +126,10 @@ def test_a_failed_run_is_reported_the_rest_go_on_and_the_same_command_retries_it
 
 
 @pytest.mark.slow
-def test_the_real_command_runs_side_by_side_and_shares_out_the_cores():
+def test_runs_in_new_interpreters_go_side_by_side_and_share_out_the_cores():
     arguments = ("--config", TOY, "--output", "out", "--seeds", 2, "--jobs", 2, "SEED", 5, "SOLVER.MAX_ITER", 2)
     hooks = ("PLUGINS", PLUGIN, "HOOKS", "{NAME: notes_start, ARGS: {meet: 2}}")
-    result = python("-m", "framework", "sweep", *arguments, *hooks, env={"PYTHONPATH": str(REPOSITORY)})
-    assert result.returncode == 0, result.stdout
+    assert command("sweep", *arguments, *hooks) == 0
     assert summary()[0]["runs"] == ["toy/seed_5", "toy/seed_6"]
     assert max(each["cores"] for each in starts()) <= max(1, len(os.sched_getaffinity(0)) // 2)
 
