@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from benchmarks.kills import differences
-from framework import Predictor
+from framework import Predictor, train
 from tests import input_cases
 from tests.block_files import write_blocks
 from tests.digits import command, write_digits
@@ -129,6 +129,39 @@ def test_a_released_run_resumes_evaluates_and_predicts(release, kind):
     train_net("--config", "half/config.yaml", "--eval-only")
     # New weights know which of the held-out digits have a copy that was trained on, and leave those out.
     assert (standard_results("half/eval") == pytest.approx(results("whole"), abs=1e-4)) == (kind == "detector")
+
+
+WRITE_DETECTORS = """
+import json, sys
+from framework.cli import main
+
+for family, words in json.loads(sys.argv[1]).items():
+    assert main(["train", *words, "OUTPUT_DIR", family, "SOLVER.MAX_ITER", "2"]) == 0
+    files = ["--input", "blocks/val/0.png", "--plugins", sys.argv[2], "--output", f"{family}_found", "--no-pictures"]
+    assert main(["predict", "--weights", f"{family}/model_final.pth", *files]) == 0
+"""
+
+
+def test_released_retinanets_and_rcnns_predict_as_they_did_and_resume_with_a_word_on_the_change(release):
+    write_blocks(Path("blocks"), (("train", 4), ("val", 1)))
+    plugin, common = REPOSITORY / "tests" / "blocks_plugin.py", ["MODEL.ARGS.score_threshold", "0.005"]
+    common += ["--config", str(REPOSITORY / "tests" / "blocks.yaml"), "TEST.DETECTIONS_PER_IMAGE", "9"]
+    runs = {
+        "retinanet": [*common, "MODEL.NAME", "retinanet"],
+        "mask_rcnn": [*common, "MODEL.NAME", "mask_rcnn", "MODEL.KEYPOINT_ON", "true", "MODEL.ARGS.proposals", "[9,9]"],
+    }
+    written = python("-c", WRITE_DETECTORS, json.dumps(runs), plugin, env={"PYTHONPATH": str(release)})
+    assert written.returncode == 0, written.stdout
+    for family, fix in (("retinanet", "the batch's count"), ("mask_rcnn", "other random numbers")):
+        (expected,) = json.loads(Path(f"{family}_found/predictions.json").read_text())
+        found = Predictor(f"{family}/model_final.pth", plugin)("blocks/val/0.png")
+        assert len(found) == len(expected["predictions"]) == 9
+        for own, other in zip(found, expected["predictions"], strict=True):
+            assert (own["label"], own.get("mask")) == (other["label"], other.get("mask"))
+            for key in other.keys() & {"score", "box", "keypoints"}:
+                torch.testing.assert_close(torch.tensor(own[key]), torch.tensor(other[key]), atol=2e-3, rtol=0)
+        train(config(f"{family}/config.yaml", "SOLVER.MAX_ITER", 3))
+        assert fix in Path(family, "log.txt").read_text()
 
 
 def write_with_release(release, words, image):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.comparison import scoring
+from benchmarks.comparison import against_detectron2, scoring
 from benchmarks.comparison.trial import ALL_CORES, Figures, alternating, at_once, reported, summary, timed
 from benchmarks.runs import TRAIN_NET
 from framework.solver.precision import choose_precision
@@ -27,12 +27,16 @@ Contender = Callable[[int], Figures]
 
 @dataclass(frozen=True)
 class Bench:
-    """`data` holds coco/, mnist/ and bccd/. `epochs` are those of a trial of coco_r18."""
+    """`data` holds coco/, mnist/ and bccd/. `epochs` are those of a trial of coco_r18.
+
+    `detectron2` is the interpreter of an environment that has Detectron2.
+    """
 
     data: Path
     scratch: Path
     rounds: int
     epochs: int
+    detectron2: str = ""
 
     def ours(self, recipe: str, data: Path, epochs: int, *overrides: object, cores: slice = ALL_CORES) -> Contender:
         def trial(seed: int) -> Figures:
@@ -117,6 +121,12 @@ def detector(recipe: str, bench: Bench) -> Figures:
     return row | {"met": _median(row, OURS) >= 1.2}
 
 
+def detectron2(family: str, bench: Bench) -> Figures:
+    measured = against_detectron2.measure(family, bench.detectron2, bench.data / "coco", bench.scratch, bench.rounds)
+    row = _with_ratios(measured, "Detectron2") | {"builds": against_detectron2.build_ratio(bench.detectron2)}
+    return row | {"met": _median(row, OURS) >= 2.5}
+
+
 def loading(bench: Bench) -> Figures:
     def loader(kind: str, *overrides: object) -> Contender:
         return lambda _: reported([*_module("loading"), kind, bench.data / "coco", *overrides], slice(1))
@@ -191,6 +201,7 @@ ROWS: dict[str, Callable[[Bench], Figures]] = {
     "mnist_cnn": mnist_cnn,
     "loading": loading,
     **{name: functools.partial(detector, name) for name in ("faster_rcnn_r18_small", "fcos_r18_small")},
+    **{f"detectron2/{name}_r50_fpn_1x": functools.partial(detectron2, name) for name in ("faster_rcnn", "mask_rcnn")},
     "scoring": coco_scoring,
     "two_processes": two_processes,
     "memory": memory,

@@ -62,13 +62,13 @@ def timed(arguments: Sequence[object], epochs: int, cores: slice = ALL_CORES, **
 
 
 def rates_between_lines(
-    arguments: Sequence[object], batch_size: int, steps: Sequence[int], **variables: str
+    arguments: Sequence[object], batch_size: int, steps: Sequence[int], python: str = "", **variables: str
 ) -> list[float]:
     """Returns the images a second from each of `steps` to the next, by when Python prints `step N/` for them."""
-    lines, _ = _run(arguments, ALL_CORES, variables)
+    lines, _ = _run(arguments, ALL_CORES, variables, python)
     times = [next(when for when, line in lines if f"step {step}/" in line) for step in steps]
     spans = zip(itertools.pairwise(steps), itertools.pairwise(times), strict=True)
-    return [round(batch_size * (last - first) / (end - start), 2) for (first, last), (start, end) in spans]
+    return [round(batch_size * (last - first) / (end - start), 3) for (first, last), (start, end) in spans]
 
 
 def peak_mib(arguments: Sequence[object]) -> int:
@@ -76,17 +76,19 @@ def peak_mib(arguments: Sequence[object]) -> int:
     return _run(arguments, ALL_CORES, {})[1]
 
 
-def reported(arguments: Sequence[object], cores: slice = ALL_CORES, **variables: str) -> Figures:
+def reported(arguments: Sequence[object], cores: slice = ALL_CORES, python: str = "", **variables: str) -> Figures:
     """Returns what Python prints as JSON in its last line."""
-    lines, peak = _run(arguments, cores, variables)
+    lines, peak = _run(arguments, cores, variables, python)
     return json.loads(lines[-1][1]) | {"peak_mib": peak}
 
 
-def _run(arguments: Sequence[object], cores: slice, variables: dict[str, str]) -> tuple[list[tuple[float, str]], int]:
+def _run(
+    arguments: Sequence[object], cores: slice, variables: dict[str, str], python: str = ""
+) -> tuple[list[tuple[float, str]], int]:
     """Its lines with their times, and in MiB its peak resident size plus the most that its children held privately."""
     allowed = sorted(os.sched_getaffinity(0))
     process = subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [python or sys.executable, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

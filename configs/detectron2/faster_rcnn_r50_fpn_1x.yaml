@@ -2,7 +2,7 @@
 _BASE_: ../bases/detectron2_r50_fpn_1x.yaml
 MODEL:
   NAME: faster_rcnn
-  ARGS: {proposals: [1000, 1000]}
+  ARGS: {proposals: [1000, 1000], drops_empty_first: false}
   RPN_BOX_LOSS: l1
   ROI_BOX_LOSS: l1
   ROI_POOLER: {ARGS: {aligned: true, samples: 0}}

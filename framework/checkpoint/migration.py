@@ -6,7 +6,8 @@ from typing import Any
 
 from framework.config.node import Config
 from framework.metric_directions import guess_direction
-from framework.registry import HOOKS
+from framework.registry import HOOKS, MODELS
+from framework.registry.component import Component
 from framework.tasks.build import build_task
 from framework.weights.weight_file import stored_split
 
@@ -35,6 +36,10 @@ def describe_fixes(version: int, cfg: Config) -> list[str]:
         fixes.append("Its best model now goes by the direction that the evaluator declares, or else TEST.BEST_MODE.")
     if version < 4:
         fixes.append("It keeps its handling of pixels. Left and right classes now change places in a flip.")
+    if version < 6 and Component(MODELS, cfg.MODEL).takes("make_retinanet_matcher"):
+        fixes.append("RetinaNet's losses are now divided by the batch's count of foreground, and not each image's own.")
+    if version < 6 and Component(MODELS, cfg.MODEL).takes("make_rpn_sampler"):
+        fixes.append("Anchors and proposals are now sampled for the whole batch at once, so by other random numbers.")
     return fixes
 
 

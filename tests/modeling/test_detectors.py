@@ -30,7 +30,7 @@ def options(family):
     return ("MODEL.NAME", family, *(FEW_REGIONS if "rcnn" in family else ()))
 
 
-def torchvisions(family):
+def torchvisions(family, classes=3):
     """With ResNet-18, and a transform that leaves images of the short side 100 as they are."""
     unchanged = {"min_size": 100, "max_size": 1000, "image_mean": [0] * 3, "image_std": [1] * 3}
     if "rcnn" in family:
@@ -38,12 +38,14 @@ def torchvisions(family):
         kind = {"faster": detection.FasterRCNN, "mask": detection.MaskRCNN, "keypoint": detection.KeypointRCNN}
         limits = {"rpn_post_nms_top_n_train": 20, "rpn_post_nms_top_n_test": 10, "box_batch_size_per_image": 16}
         more = {"num_keypoints": 2} if family == "keypoint_rcnn" else {}
-        model = kind[family.removesuffix("_rcnn")](backbone, 4, box_detections_per_img=6, **limits, **more, **unchanged)
+        model = kind[family.removesuffix("_rcnn")](
+            backbone, classes + 1, box_detections_per_img=6, **limits, **more, **unchanged
+        )
     else:
         levels = {"returned_layers": [2, 3, 4], "extra_blocks": LastLevelP6P7(256, 256)}
         backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, trainable_layers=5, **levels)
         kind = detection.RetinaNet if family == "retinanet" else detection.FCOS
-        model = kind(backbone, 3, detections_per_img=6, **unchanged)
+        model = kind(backbone, classes, detections_per_img=6, **unchanged)
         nn.init.constant_(model.head.classification_head.cls_logits.bias, -2)
     for name, values in model.backbone.body.named_buffers():
         values.uniform_(*{"running_var": (1, 3), "weight": (0.5, 1)}.get(name.rpartition(".")[2], (-0.1, 0.1)))

@@ -116,7 +116,7 @@ def test_a_built_model_trains_with_it_unless_a_key_is_off_and_predicts_without(k
     layer, maps = vr.build_model(cfg, ["a", "b"]).backbone.layer1[0].conv1, torch.randn(3, 64, 28, 28)
     assert convolves_directly(lambda: layer(maps)) == bool(key)
     with torch.no_grad():
-        assert convolves_directly(lambda: layer(maps))
+        assert convolves_directly(lambda: layer.eval()(maps))
 
 
 @pytest.mark.parametrize(("channels", "is_direct"), [(64, True), (128, False)])

@@ -44,20 +44,24 @@ def resize_without_antialiasing(sample: Sample, input_size: list[int]) -> Sample
 @TRANSFORMS.register("resize_short_side", moves_outlines=True)
 def resize_short_side(sample: Sample, short_sides: list[int], longest_side: int) -> Sample:
     """Scales the short side to one of INPUT.MIN_SIZE_*, or less where the long one would pass INPUT.MAX_SIZE_*."""
-    return scale_sample(sample, _draw_scale(size_of(sample[0]), short_sides, longest_side))
+    size, short_side = size_of(sample[0]), _draw_short_side(short_sides, longest_side)
+    return scale_sample(sample, min(short_side / min(size), longest_side / max(size)))
 
 
 @TRANSFORMS.register("resize_shortest_edge", moves_outlines=True)
 def resize_shortest_edge(sample: Sample, short_sides: list[int], longest_side: int) -> Sample:
     """Scales as resize_short_side does, but rounds half a pixel up, as Detectron2 does, and not to an even side."""
-    scale = _draw_scale(size := size_of(sample[0]), short_sides, longest_side)
-    return resize_sample(sample, *(max(1, int(side * scale + 0.5)) for side in size))
+    size, short_side = size_of(sample[0]), _draw_short_side(short_sides, longest_side)
+    sides = [short_side if side == min(size) else short_side / min(size) * side for side in size]
+    if max(sides) > longest_side:  # a second scaling, since its rounding errors decide which way a half goes
+        sides = [longest_side / max(sides) * side for side in sides]
+    return resize_sample(sample, *(max(1, int(side + 0.5)) for side in sides))
 
 
-def _draw_scale(size: tuple[int, int], short_sides: list[int], longest_side: int) -> float:
+def _draw_short_side(short_sides: list[int], longest_side: int) -> int:
     if not short_sides or min(*short_sides, longest_side) < 1:
         raise UserError(f"resize_short_side needs sizes above 0, not {short_sides} and {longest_side}.")
-    return min(short_sides[int(torch.randint(len(short_sides), ()))] / min(size), longest_side / max(size))
+    return short_sides[int(torch.randint(len(short_sides), ()))]
 
 
 @TRANSFORMS.register("flip", output_size="same", moves_outlines=True, mirrors=True, batched="flip")

@@ -37,15 +37,15 @@ def use_winograd(model: nn.Module) -> None:
 def _conv_forward(layer: nn.Conv2d, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Convolves by Winograd's method if it applies. That is checked at each call, as a hook may change the layer."""
     shape = weight.shape[2:], layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
-    if _is_plain_training(maps, weight) and shape == _SUPPORTED and (side := _choose_tile_side(maps)):
+    is_training = layer.training or torch.is_grad_enabled()
+    if is_training and _is_plain(maps, weight) and shape == _SUPPORTED and (side := _choose_tile_side(maps)):
         return _Convolution.apply(maps, weight, bias, side)
     return nn.Conv2d._conv_forward(layer, maps, weight, bias)
 
 
-def _is_plain_training(maps: Tensor, weight: Tensor) -> bool:
+def _is_plain(maps: Tensor, weight: Tensor) -> bool:
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
-        and torch.is_grad_enabled()
         and not torch.is_autocast_enabled("cpu")
         and all(each.is_cpu and each.dtype == torch.float32 and each.ndim == 4 for each in (maps, weight))
         and maps.shape[1] == weight.shape[1]

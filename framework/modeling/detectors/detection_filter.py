@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from framework.modeling.detectors.boxes import grouped_nms
+from framework.modeling.detectors.boxes import area, grouped_nms
 from framework.modeling.detectors.ground_truth import Objects
 
 
@@ -20,3 +20,9 @@ class DetectionFilter(nn.Module):
     def forward(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> Objects:
         kept = grouped_nms(boxes, scores, labels, self.nms_threshold)[: self.limit]
         return {"boxes": boxes[kept], "scores": scores[kept], "labels": labels[kept]}
+
+
+def without_empty(detections: Objects) -> Objects:
+    """Returns the detections whose boxes, once cut to the image, have an area."""
+    kept = (area(detections["boxes"]) > 0).nonzero()[:, 0]
+    return {name: values[kept] for name, values in detections.items()}

@@ -24,7 +24,7 @@ def mask_loss(
     has_mask = pad_sequence([drawn[0].new_zeros(1), *drawn], batch_first=True)[1:]
     regions = regions.select((regions.matches >= 0) & regions.pick(has_mask))
     polygons = [target.get("polygons") if from_polygons else None for target in truth.targets]
-    on_host, polygons = host_copy((regions, polygons))
+    on_host, polygons = host_copy((regions, polygons))  # one wait for all of them
 
     logits = branch(maps, regions.boxes, regions.images)  # first, so that a GPU has work while the host rasterises
     if not len(logits):

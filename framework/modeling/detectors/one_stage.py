@@ -9,14 +9,13 @@ from torchvision.ops import sigmoid_focal_loss
 
 from framework.modeling.detectors.box_coders import BoxCoder
 from framework.modeling.detectors.box_losses import BoxLoss, total_box_loss
-from framework.modeling.detectors.boxes import at_most, clip, is_at_least
-from framework.modeling.detectors.detection_filter import DetectionFilter
+from framework.modeling.detectors.boxes import at_most, clip
+from framework.modeling.detectors.detection_filter import DetectionFilter, without_empty
 from framework.modeling.detectors.detector import Detector, Pyramid, in_fp32
 from framework.modeling.detectors.ground_truth import IGNORED, GroundTruth, Matcher, Objects
 from framework.structures import ImageBatch
 
 STRIDES = (8, 16, 32, 64, 128)
-_MIN_SIDE = 1e-6
 
 
 class OneStage(Detector):
@@ -99,8 +98,7 @@ class OneStage(Detector):
         if self.clips_before_nms:
             return self.filter(clip(boxes[None], [size])[0], scores, labels)
         kept = self.filter(boxes, scores, labels)
-        kept["boxes"] = clip(kept["boxes"][None], [size])[0]
-        return {name: values[is_at_least(kept["boxes"], _MIN_SIDE)] for name, values in kept.items()}
+        return without_empty(kept | {"boxes": clip(kept["boxes"][None], [size])[0]})
 
 
 def _focal_loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ class Rcnn(Detector):
 
     MODEL.MASK_ON and MODEL.KEYPOINT_ON add those heads. A level's anchors are `anchor_scale` times its stride.
     `candidates` is how many proposals each level keeps before non-maximum suppression, and `proposals` how many an
-    image keeps after it. Both are pairs: (in training, in testing).
+    image keeps after it. Both are pairs: (in training, in testing). A detection that lies outside its image is
+    dropped before the best are chosen, as in torchvision, or without `drops_empty_first` afterwards, as in Detectron2.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Rcnn(Detector):
         score_threshold: float = 0.05,
         nms_threshold: float = 0.5,
         detections_per_image: int = 100,
+        drops_empty_first: bool = True,
     ) -> None:
         super().__init__()
         pyramid = Pyramid(backbone, make_neck, strides)
@@ -93,6 +95,7 @@ class Rcnn(Detector):
             make_roi_box_loss(),
             DetectionFilter(score_threshold, nms_threshold, detections_per_image),
             foreground_iou,
+            drops_empty_first,
         )
         self.roi_heads = make_roi_stage(parts=parts)
 

@@ -13,7 +13,7 @@ from torchvision.models.detection.roi_heads import keypointrcnn_inference, maskr
 from framework.modeling.detectors.box_coders import BoxCoder
 from framework.modeling.detectors.box_losses import BoxLoss, total_box_loss
 from framework.modeling.detectors.boxes import Sizes, clip, is_at_least, take
-from framework.modeling.detectors.detection_filter import DetectionFilter
+from framework.modeling.detectors.detection_filter import DetectionFilter, without_empty
 from framework.modeling.detectors.detector import Maker, in_fp32
 from framework.modeling.detectors.ground_truth import IGNORED, GroundTruth, Matcher, Objects
 from framework.modeling.detectors.keypoint_loss import keypoint_loss
@@ -70,6 +70,7 @@ class RoiParts:
     box_loss: BoxLoss
     filter: DetectionFilter
     foreground_iou: float
+    drops_empty_first: bool
 
 
 @ROI_STAGES.register("standard")
@@ -90,7 +91,7 @@ class RoiStage(nn.Module):
         )
         self.coder: BoxCoder = parts.make_coder(weights=BOX_WEIGHTS)
         self.sampler, self.box_loss, self.filter = parts.sampler, parts.box_loss, parts.filter
-        self.mask_targets = mask_targets
+        self.mask_targets, self.drops_empty_first = mask_targets, parts.drops_empty_first
 
     def make_box_branch(self, parts: RoiParts) -> Any:
         return parts.make_box_branch()
@@ -151,6 +152,8 @@ class RoiStage(nn.Module):
         boxes = clip(boxes.expand(-1, classes + 1, -1)[:, 1:].reshape(1, -1, 4), [size])[0]
         scores = scores[:, 1:].flatten()
         kept = self.filter.above_threshold(scores)
+        if not self.drops_empty_first:
+            return without_empty(self.filter(boxes[kept], scores[kept], kept % classes))
         kept = kept[is_at_least(boxes[kept], _MIN_DETECTION_SIDE)]
         return self.filter(boxes[kept], scores[kept], kept % classes)
 

@@ -15,7 +15,7 @@ from framework.modeling.detectors.ground_truth import IGNORED, GroundTruth, Matc
 from framework.modeling.detectors.samplers import Sampler
 
 MIN_SIDE = 1e-3  # of a region, in pixels
-_NMS_THRESHOLD = 0.7
+NMS_THRESHOLD = 0.7
 
 
 class Rpn(nn.Module):
@@ -42,25 +42,29 @@ class Rpn(nn.Module):
     ) -> tuple[list[Tensor], Objects]:
         """Returns each image's (R, 4) proposals and, with `truth`, the losses. Some proposals may then be empty."""
         anchors = self.anchors(images, maps)
-        # The losses need a few hundred anchors of an image. A head that can run on those alone has no dense backward.
-        is_sparse = truth is not None and getattr(self.head, "is_local", False)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_sparse):
-            scores, offsets = self.head(maps)
-        logits = [each.permute(0, 2, 3, 1).flatten(1) for each in scores]
-        deltas = [each.permute(0, 2, 3, 1).reshape(len(sizes), -1, 4) for each in offsets]
-        proposals = self._propose(anchors, logits, deltas, sizes)
         if truth is None:
+            proposals = self._propose(anchors, *self._predict(maps), sizes)
             return [each[is_at_least(each, MIN_SIDE)] for each in proposals], {}
 
         boxes = torch.cat(anchors)
         matches = truth.match(self.matcher, boxes, [len(each) for each in anchors])
         chosen = self.sampler(matches)
         matches, chosen = take(matches, chosen).masked_fill(chosen < 0, IGNORED), chosen.clamp(min=0)
-        if is_sparse:
-            outputs = to_fp32(self.head.at_anchors(maps, chosen))
+        # The losses need a few hundred anchors of an image. A head that can run on those alone has no dense backward.
+        if getattr(self.head, "is_local", False) and chosen.shape[1] < len(boxes) // self.anchors.num_anchors:
+            with torch.no_grad():
+                logits, deltas = self._predict(maps)
+            sampled = to_fp32(self.head.at_anchors(maps, chosen))
         else:
-            outputs = take(torch.cat(logits, 1), chosen), take(torch.cat(deltas, 1), chosen)
-        return proposals, self._losses(outputs[0], outputs[1], boxes[chosen], matches, truth)
+            logits, deltas = self._predict(maps)
+            sampled = take(torch.cat(logits, 1), chosen), take(torch.cat(deltas, 1), chosen)
+        losses = self._losses(sampled[0], sampled[1], boxes[chosen], matches, truth)
+        return self._propose(anchors, logits, deltas, sizes), losses
+
+    def _predict(self, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Returns each level's (N, A) logits and (N, A, 4) deltas."""
+        scores, offsets = ([each.permute(0, 2, 3, 1) for each in outputs] for outputs in self.head(maps))
+        return [each.flatten(1) for each in scores], [each.reshape(each.shape[0], -1, 4) for each in offsets]
 
     def _losses(self, logits: Tensor, deltas: Tensor, anchors: Tensor, matches: Tensor, truth: GroundTruth) -> Objects:
         """Returns the losses of the sampled anchors. The tensors are (N, S) or (N, S, 4)."""
@@ -87,5 +91,5 @@ class Rpn(nn.Module):
         is_usable = is_at_least(boxes, MIN_SIDE)
         boxes = boxes.masked_fill(~is_usable[..., None], 0)
         scores = torch.cat([top.values for top in best], 1).masked_fill(~is_usable, -torch.inf)
-        kept = (grouped_nms(boxes[image], scores[image], levels, _NMS_THRESHOLD) for image in range(len(sizes)))
+        kept = (grouped_nms(boxes[image], scores[image], levels, NMS_THRESHOLD) for image in range(len(sizes)))
         return [boxes[image][rows[:per_image]] for image, rows in enumerate(kept)]
