@@ -39,10 +39,11 @@ LIMITS = {
     "data.mean_pixel_levels": 0.5,
     "imagenet_start": 0,
 }
+_CASE_OF = {"loss": "step", "gradient": "step", "training": "training"}
 
 
-def compare(family: str, python: str, coco: Path, runs: dict[str, Case], folder: Path) -> tuple[dict[str, Any], Record]:
-    """Returns a family's figures, and the small record of Detectron2's results."""
+def run_detectron2(family: str, python: str, coco: Path, runs: dict[str, Case], folder: Path) -> dict[str, Any]:
+    """Returns Detectron2's results, and leaves them in `folder` with the weight files."""
     if not (folder / "reference.pth").exists():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "coco").unlink(missing_ok=True)
@@ -50,36 +51,65 @@ def compare(family: str, python: str, coco: Path, runs: dict[str, Case], folder:
         variables = os.environ | {"PYTHONPATH": str(REPOSITORY), "DETECTRON2_DATASETS": str(folder)}
         command = [python, "-m", "benchmarks.parity.reference", "compare", family, str(folder), json.dumps(runs)]
         subprocess.run(command, env=variables, check=True)
-    theirs = torch.load(folder / "reference.pth", weights_only=False)
-    step, training = (
-        ours.run(family, runs[name], theirs[name]["batches"], folder, *_KERNELS) for name in ("step", "training")
-    )
-    gradients = {
-        name: each for name, each in from_detectron2(theirs["step"]["gradients"]).items() if "running_" not in name
-    }
+    return torch.load(folder / "reference.pth", weights_only=False)
+
+
+def run_ours(family: str, case: Case, theirs: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Runs the recipe on the batches of one of Detectron2's results, and returns how far apart the two are."""
+    own = ours.run(family, case, theirs["batches"], folder, *_KERNELS)
+    losses = ours.loss_differences(own["losses"], theirs["losses"])
+    if case.batches > 1:
+        ends = [round(sum(own["losses"][end].values()), 3) for end in (0, -1)]
+        return {"training": losses | {"first_and_last": ends}}
+    gradients = {name: each for name, each in from_detectron2(theirs["gradients"]).items() if "running_" not in name}
+    figures = {"loss": losses, "gradient": ours.gradient_differences(own["gradients"], gradients)}
+    if case.detects:
+        figures["detections"] = ours.detection_differences(own["detections"], theirs["detections"])
+    return figures
+
+
+def compare(family: str, python: str, coco: Path, runs: dict[str, Case], folder: Path) -> tuple[dict[str, Any], Record]:
+    """Returns a family's figures, and the small record of Detectron2's results.
+
+    Rounding can flip a ReLU, a match or a pixel of a mask's target. So a case that is past a limit in float32 is run
+    again on both sides in float64, where a real difference remains and rounding does not. Both figures are kept.
+    """
+    theirs = run_detectron2(family, python, coco, runs, folder)
     samples = [sample for batch in theirs["training"]["batches"] for sample in batch]
     # Detectron2 loaded the one, and saved the other.
     start, saved = (read_weights(str(folder / name)).state for name in ("R-50.pkl", "own.pth"))
     record = record_of(theirs)
     figures = {
-        "loss": ours.loss_differences(step["losses"], theirs["step"]["losses"]),
-        "gradient": ours.gradient_differences(step["gradients"], gradients),
-        "detections": ours.detection_differences(step["detections"], theirs["step"]["detections"]),
-        "training": ours.loss_differences(training["losses"], theirs["training"]["losses"]),
+        **run_ours(family, runs["step"], theirs["step"], folder),
+        **run_ours(family, runs["training"], theirs["training"], folder),
         "data": compare_data(family, runs["training"], coco, theirs["files"], samples),
         "imagenet_start": max(float((start[name] - saved[name]).abs().max()) for name in saved if "backbone" in name),
+        **describe_recipe(family, record),
+        "against": theirs["version"],
     }
-    figures["training"]["first_and_last"] = [round(sum(training["losses"][end].values()), 3) for end in (0, -1)]  # type: ignore[index]
-    return figures | describe_recipe(family, record) | {"against": theirs["version"]}, record
+    figures["in_float64"] = {}
+    for name in sorted({_CASE_OF[first] for key in past_limits(figures) if (first := key.split(".")[0]) in _CASE_OF}):
+        case, own = runs[name]._replace(float64=True), folder / f"{name}_float64"
+        figures["in_float64"] |= run_ours(
+            family, case, run_detectron2(family, python, coco, {name: case}, own)[name], own
+        )
+    return figures, record
+
+
+def past_limits(figures: dict[str, Any]) -> dict[str, float]:
+    values = {
+        key: figures[first].get(rest, 0) if rest else figures[first]
+        for key in LIMITS
+        for first, _, rest in [key.partition(".")]
+    }
+    return {key: value for key, value in values.items() if not value <= LIMITS[key]}
 
 
 def misses(figures: dict[str, Any]) -> list[str]:
-    """Returns a line for each of a family's figures that is past its limit."""
+    """Returns a line for each of a family's figures that is past its limit, in float64 too."""
     found = [*figures["unlike_settings"], *(f"{name} starts otherwise" for name in figures["unlike_initial_weights"])]
-    for key, limit in LIMITS.items():
-        first, _, rest = key.partition(".")
-        if not (value := figures[first].get(rest, 0) if rest else figures[first]) <= limit:
-            found.append(f"{key} is {value:.3g}, over {limit}")
+    past = past_limits(figures | figures["in_float64"])
+    found += [f"{key} is {value:.3g}, over {LIMITS[key]}" for key, value in past.items()]
     if not (figures["data"]["same_images"] and figures["detections"]["count"]):
         found.append("other images are filtered out, or there is no detection to compare")
     return found
@@ -102,6 +132,8 @@ def main() -> int:
             folder = Path(args.keep or scratch, family).resolve()
             measured[family], record = compare(family, args.python, args.data.resolve(), runs, folder)
         write_stored(family, record)
+        for key, value in past_limits(measured[family]).items():
+            print(f"{family}: {key} is {value:.3g} in float32, over {LIMITS[key]}", flush=True)
         missed += [f"{family}: {line}" for line in misses(measured[family])]
         families = (json.loads(args.output.read_bytes())["families"] if args.output.exists() else {}) | measured
         write_record(

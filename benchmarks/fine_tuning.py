@@ -11,12 +11,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.runs import scored_run, write_record
 
 ANIMALS = ("bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe")
-QUICKER = ("SOLVER.PRECISION", "auto")
 SETTINGS = {
-    "fitted": ("SOLVER.MAX_ITER", 75, *QUICKER),
-    "not_fitted": ("SOLVER.MAX_ITER", 75, "MODEL.ARGS.fit_images", 0, *QUICKER),
-    "head_alone": ("SOLVER.MAX_ITER", 1, "SOLVER.BASE_LR", 0, *QUICKER),
-    "fitted_in_fp32": ("SOLVER.MAX_ITER", 75),
+    "fitted": ("SOLVER.MAX_ITER", 75),
+    "not_fitted": ("SOLVER.MAX_ITER", 75, "MODEL.ARGS.fit_images", 0),
+    "head_alone": ("SOLVER.MAX_ITER", 1, "SOLVER.BASE_LR", 0),
 }
 
 

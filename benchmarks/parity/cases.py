@@ -40,6 +40,15 @@ class Case(NamedTuple):
     batches: int
     proposals: int | None = None
     detections: int | None = None
+    float64: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float64 if self.float64 else torch.float32
+
+    @property
+    def detects(self) -> bool:
+        return self.batches == 1 and not self.float64
 
     @property
     def longest_side(self) -> int:

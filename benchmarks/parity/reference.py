@@ -82,8 +82,9 @@ def run(family: str, case: Case, batches: list[list[Sample]], weight_file: Path)
     cfg = config_of(family, case)
     model = build_model(cfg)
     DetectionCheckpointer(model).load(str(weight_file))
+    model.to(case.dtype)
     found: dict[str, Any] = {"batches": batches, "losses": []}
-    if case.batches == 1:
+    if case.detects:
         with torch.no_grad():
             outputs = [model.eval()([_as_input(sample)])[0]["instances"] for sample in batches[0]]
         found["detections"] = [instances_to_coco_json(each, 0) for each in outputs]
@@ -146,7 +147,7 @@ def train(family: str, weights: str, short_side: int, steps: int, workers: int) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=("compare", "describe", "train"))
+    parser.add_argument("action", choices=("compare", "train"))
     parser.add_argument("family", choices=cases.FAMILIES)
     parser.add_argument("arguments", nargs="*")
     args = parser.parse_args()
@@ -156,7 +157,7 @@ def main() -> None:
         return
     folder = Path(args.arguments[0])
     found = describe(args.family, folder)
-    for name, fields in json.loads(args.arguments[1]).items() if args.action == "compare" else ():
+    for name, fields in json.loads(args.arguments[1]).items():
         case = Case(*fields)
         batches = [cases.generated_batch(args.family)] if name == "generated" else coco_batches(args.family, case)
         found[name] = run(args.family, case, batches, folder / case.weight_file)
