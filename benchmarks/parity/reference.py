@@ -21,6 +21,8 @@ from detectron2.structures import Boxes, Instances, Keypoints, PolygonMasks
 from detectron2.utils.events import EventStorage
 from detectron2.utils.file_io import PathManager
 from torch.nn.utils.rnn import pad_sequence
+from torchvision.ops import boxes as box_ops
+from torchvision.ops import nms
 
 from benchmarks.parity import cases
 from benchmarks.parity.cases import Case, Sample
@@ -82,7 +84,9 @@ def run(family: str, case: Case, batches: list[list[Sample]], weight_file: Path)
     cfg = config_of(family, case)
     model = build_model(cfg)
     DetectionCheckpointer(model).load(str(weight_file))
-    model.to(case.dtype)
+    if case.float64:  # Detectron2 keeps boxes in float32, and NMS takes one type
+        model.double()
+        box_ops.nms = lambda boxes, scores, threshold: nms(boxes, scores.float(), threshold)
     found: dict[str, Any] = {"batches": batches, "losses": []}
     if case.detects:
         with torch.no_grad():
