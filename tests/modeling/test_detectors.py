@@ -256,3 +256,11 @@ def test_an_untrained_fcos_head_starts_from_its_first_distance(blocks, distance)
     cfg = blocks("MODEL.NECK.ARGS.channels", 32, "MODEL.FCOS_HEAD.ARGS.first_distance", distance)
     head = build_model(cfg).head
     assert head([torch.randn(1, 32, 8, 8)])["bbox_regression"].mean().item() == pytest.approx(distance, abs=0.25)
+
+
+@pytest.mark.parametrize(("drops_empty_first", "kept"), [(True, False), (False, True)])
+def test_a_sliver_of_a_proposal_is_dropped_as_in_torchvision_or_kept_as_in_detectron2(blocks, drops_empty_first, kept):
+    model = build_model(blocks("MODEL.NAME", "faster_rcnn", "MODEL.ARGS.drops_empty_first", drops_empty_first))
+    sliver = torch.tensor([[-9.0, 0, 3e-4, 20]])
+    (found,) = model.rpn._propose([sliver], [torch.zeros(1, 1)], [torch.zeros(1, 1, 4)], [(32, 32)])
+    assert bool(found.any()) == kept

@@ -9,7 +9,7 @@ from framework.modeling.detectors.detection_filter import DetectionFilter
 from framework.modeling.detectors.detector import Detector, Maker, Pyramid
 from framework.modeling.detectors.ground_truth import GroundTruth, Objects
 from framework.modeling.detectors.roi_stage import Branch, RoiParts
-from framework.modeling.detectors.rpn import Rpn
+from framework.modeling.detectors.rpn import MIN_SIDE, Rpn
 from framework.modeling.detectors.sizes import check_size
 from framework.registry import MODELS
 from framework.structures import ImageBatch
@@ -25,6 +25,7 @@ class Rcnn(Detector):
     `candidates` is how many proposals each level keeps before non-maximum suppression, and `proposals` how many an
     image keeps after it. Both are pairs: (in training, in testing). A detection that lies outside its image is
     dropped before the best are chosen, as in torchvision, or without `drops_empty_first` afterwards, as in Detectron2.
+    It also drops proposals under 0.001 pixels wide, which Detectron2 keeps.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Rcnn(Detector):
             make_rpn_box_loss(),
             candidates,
             proposals,
+            min_side=1e-3 if drops_empty_first else MIN_SIDE,
         )
 
         def branch(make_head: Maker, side: int, outputs: int, **options: object) -> Branch:

@@ -14,7 +14,7 @@ from framework.modeling.detectors.detector import in_fp32, to_fp32
 from framework.modeling.detectors.ground_truth import IGNORED, GroundTruth, Matcher, Objects
 from framework.modeling.detectors.samplers import Sampler
 
-MIN_SIDE = 1e-3  # of a region, in pixels
+MIN_SIDE = 1e-12  # in pixels: a region with any extent counts
 NMS_THRESHOLD = 0.7
 
 
@@ -31,11 +31,12 @@ class Rpn(nn.Module):
         box_loss: BoxLoss,
         candidates: tuple[int, int],
         proposals: tuple[int, int],
+        min_side: float,
     ) -> None:
         super().__init__()
         self.head: Any = in_fp32(head)
         self.anchors, self.matcher, self.sampler, self.coder, self.box_loss = anchors, matcher, sampler, coder, box_loss
-        self.candidates, self.proposals = candidates, proposals
+        self.candidates, self.proposals, self.min_side = candidates, proposals, min_side
 
     def forward(
         self, images: Tensor, maps: list[Tensor], sizes: Sizes, truth: GroundTruth | None
@@ -44,7 +45,7 @@ class Rpn(nn.Module):
         anchors = self.anchors(images, maps)
         if truth is None:
             proposals = self._propose(anchors, *self._predict(maps), sizes)
-            return [each[is_at_least(each, MIN_SIDE)] for each in proposals], {}
+            return [each[is_at_least(each, self.min_side)] for each in proposals], {}
 
         boxes = torch.cat(anchors)
         matches = truth.match(self.matcher, boxes, [len(each) for each in anchors])
@@ -88,7 +89,7 @@ class Rpn(nn.Module):
         levels = torch.cat([torch.zeros_like(top.indices[0]) + level for level, top in enumerate(best)])
         boxes = clip(self.coder.decode(moves, references), sizes)
         # Dropping the empty ones would wait for the device. As zeros with the lowest score, they displace nothing.
-        is_usable = is_at_least(boxes, MIN_SIDE)
+        is_usable = is_at_least(boxes, self.min_side)
         boxes = boxes.masked_fill(~is_usable[..., None], 0)
         scores = torch.cat([top.values for top in best], 1).masked_fill(~is_usable, -torch.inf)
         kept = (grouped_nms(boxes[image], scores[image], levels, NMS_THRESHOLD) for image in range(len(sizes)))
