@@ -56,14 +56,16 @@ def run(
     """Returns what `reference.run` does, with the losses under Detectron2's names."""
     cfg, weights = config_of(family, case, *overrides), read_weights(str(folder / case.weight_file))
     model, found = build_trained_model(cfg, vocabulary_of(family), weights).to(case.dtype), {}
+    # The anchors take the images' type, and stay in float32 as Detectron2's do. In another, other overlaps would tie.
+    feature_maps = model.backbone.feature_maps  # type: ignore[union-attr]
+    vars(model.backbone)["feature_maps"] = lambda images: feature_maps(images.to(case.dtype))
     if case.detects:
         found["detections"] = [_detect(cfg, model.eval(), weights.vocabulary, sample) for sample in batches[0]]
     optimizer, steps = make_optimizer(cfg, model.train()), []
     scheduler = make_lr_scheduler(cfg, optimizer, 1)
     for batch in batches:
         optimizer.zero_grad()
-        images = _images(cfg, batch)
-        losses = model(images._replace(tensors=images.tensors.to(case.dtype)), list(map(_target, batch)))
+        losses = model(_images(cfg, batch), list(map(_target, batch)))
         torch.stack(list(losses.values())).sum().backward()
         steps.append({_their_name(name): loss.item() for name, loss in losses.items()})
         optimizer.step()
