@@ -20,11 +20,13 @@ Rows = NDArray[np.intp]
 
 _OUTWARDS = np.array([-1, -1, 1, 1])
 _LOWEST_SCORE = 0.02
-_MARGIN = 0.01  # of a tile's side. A box as near as that to an edge inside the image is taken to be cut by it
+_MARGIN = 0.005  # of a tile's side. A box as near as that to an edge inside the image is taken to be cut by it
 _SAME_OBJECT = 0.5  # the IoU, where both tiles can see, above which they have found one object
 # A tile's weight for an object falls with the part that it cannot see, its level, and if the object is small in it.
-_VISIBLE_POWER, _LEVEL_WEIGHT, _SMALL = 4, 0.3, 0.15
+_VISIBLE_POWER, _LEVEL_WEIGHT, _SMALL = 4, 0.1, 0.15
 _SCORE_POWER = 4  # of the mean over tiles. A plain mean would fall well under the thresholds of whole images
+_EDGE_LEVEL_WEIGHT = 0.3  # the same for its edges. With less, the pieces of a round object would outvote a whole view
+_OUTLIER = 0.08  # of a box's side. A tile that puts an edge that far from the median has half its weight
 _UNFINISHED = 0.5  # the factor on the score of an object that no tile has seen one side of
 
 
@@ -84,7 +86,7 @@ class _Merger:
                 members = np.concatenate([members, rows])
                 weights = self._member_weights(members)[:, None] * ~self._is_cut[members]
                 is_open, boxes = ~weights.any(0), self._boxes[members]
-                box = np.where(is_open, boxes.max(0), (weights * boxes).sum(0) / (weights.sum(0) + is_open))
+                box = np.where(is_open, boxes.max(0), _robust_mean(boxes, weights))
         return members, box, is_open
 
     def _describe(self, members: Rows, box: Floats, is_open: NDArray[np.bool_]) -> Record:
@@ -115,7 +117,7 @@ class _Merger:
     def _member_weights(self, rows: Rows) -> Floats:
         """Favours the surest detection, the largest piece, and the finest level."""
         levels = self._levels[self._tile_of[rows]]
-        return (self._scores[rows] * (_area(self._boxes[rows]) + 1) * _LEVEL_WEIGHT**levels) ** 2
+        return (self._scores[rows] * (_area(self._boxes[rows]) + 1) * _EDGE_LEVEL_WEIGHT**levels) ** 2
 
     def _tile_weights(self, box: Floats, tiles: Rows) -> Floats:
         area = max(float(_area(box)), 1e-9)
@@ -133,6 +135,16 @@ class _Merger:
             enlarged = Image.fromarray(255 * pixels).resize((right - left, bottom - top), Image.Resampling.BILINEAR)
             pixels = np.asarray(enlarged) >> 7
         return place_rle(pixels, top, left, self._size)
+
+
+def _robust_mean(boxes: Floats, weights: Floats) -> Floats:
+    """Returns the weighted mean of each edge, in which values far from the weighted median count for little."""
+    order = boxes.argsort(0)
+    totals = np.take_along_axis(weights, order, 0).cumsum(0)
+    median = np.take_along_axis(boxes, order, 0)[(totals >= totals[-1] / 2).argmax(0), range(4)]
+    sides = np.tile(np.maximum(boxes.max(0).reshape(2, 2).sum(0), 1), 2)
+    weights = weights / (1 + ((boxes - median) / (_OUTLIER * sides)) ** 2)
+    return (weights * boxes).sum(0) / (weights.sum(0) + ~weights.any(0))
 
 
 def _area(boxes: Floats) -> Floats:
