@@ -104,6 +104,17 @@ def test_the_rpn_gives_the_same_gradients_from_its_sampled_anchors_alone(blocks)
     assert shapes == [(2, 200)]
 
 
+def test_the_mask_head_gives_the_same_gradients_from_each_regions_own_class_alone(blocks, monkeypatch):
+    model, images, targets = model_and_batch(blocks(*options("mask_rcnn")))
+    calls, forward = [], nn.ConvTranspose2d.forward
+    monkeypatch.setattr(nn.ConvTranspose2d, "forward", lambda *given: calls.append(1) or forward(*given))
+    own = gradients(model, images, targets)
+    assert not calls
+    model.roi_heads.mask.head.predictor.relu.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(own, gradients(model, images, targets))
+    assert calls == [1]
+
+
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_folded_batchnorm_gives_torchvisions_values_and_gradients(name):
     torch.manual_seed(0)

@@ -1,14 +1,19 @@
 """Mask R-CNN's loss, and the two ways to make its targets."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 
 from framework.annotations import masks as codec
+from framework.distributed.dtensor import is_sharded
 from framework.modeling.detectors.boxes import to_device
+from framework.modeling.detectors.detector import to_fp32
 from framework.modeling.detectors.ground_truth import GroundTruth
 from framework.modeling.detectors.regions import Regions
 from framework.structures import host_copy
@@ -26,7 +31,8 @@ def mask_loss(
     polygons = [target.get("polygons") if from_polygons else None for target in truth.targets]
     on_host, polygons = host_copy((regions, polygons))  # one wait for all of them
 
-    logits = branch(maps, regions.boxes, regions.images)  # first, so that a GPU has work while the host rasterises
+    # First, so that a GPU has work while the host rasterises.
+    logits = _own_logits(branch, maps, regions, regions.pick(truth.labels) + 1)
     if not len(logits):
         return logits.sum() * 0
     side, targets = logits.shape[-1], []
@@ -41,8 +47,35 @@ def mask_loss(
         else:
             shares = _sample(masks, regions.matches[rows], regions.boxes[rows], side)
             targets.append((shares >= 0.5).to(shares.dtype) if from_polygons else shares)
-    own = logits[torch.arange(len(logits), device=logits.device), regions.pick(truth.labels) + 1]
-    return functional.binary_cross_entropy_with_logits(own, torch.cat(targets))
+    return functional.binary_cross_entropy_with_logits(logits, torch.cat(targets))
+
+
+def _own_logits(branch: Any, maps: list[Tensor], regions: Regions, classes: Tensor) -> Tensor:
+    """Returns each region's (S, S) logits for its own class. The built-in head works out no other class's."""
+    if not _has_plain_predictor(branch):
+        logits = branch(maps, regions.boxes, regions.images)
+        return logits[torch.arange(len(logits), device=logits.device), classes]
+    features = branch.head.features(branch.pool(maps, regions.boxes, regions.images))
+    (count, _, side, _), (enlarge, _, last) = features.shape, branch.head.predictor
+    # A transposed 2×2 convolution of stride 2 is a linear layer with four outputs for each position.
+    weight = enlarge.weight.permute(2, 3, 1, 0).flatten(0, 2)
+    hidden = functional.linear(features.permute(0, 2, 3, 1).flatten(0, 2), weight, enlarge.bias.repeat(4)).relu_()
+    # A product picks the rows, since the backward pass of indexing adds in no fixed order.
+    is_own = (classes[:, None] == torch.arange(last.out_channels, device=classes.device)).to(weight.dtype)
+    rows, biases = (is_own @ each for each in (last.weight.flatten(1), last.bias[:, None]))
+    logits = torch.baddbmm(biases[:, None], hidden.view(count, 4 * side**2, last.in_channels), rows[..., None])
+    return to_fp32(logits.view(count, side, side, 2, 2).transpose(2, 3).reshape(count, 2 * side, 2 * side))
+
+
+def _has_plain_predictor(branch: Any) -> bool:
+    """Tells whether the branch ends as `conv_mask` does, with no layer of that end replaced, hooked or sharded."""
+    head = getattr(branch, "head", None)
+    if type(head) is not nn.Sequential or [name for name, _ in head.named_children()] != ["features", "predictor"]:
+        return False
+    layers = list(head[1].modules())
+    hooks = sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in (branch, head, *layers))
+    is_built_in = [type(each) for each in layers] == [MaskRCNNPredictor, nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]
+    return is_built_in and hooks == 1 and not is_sharded(head)  # the one casts to fp32
 
 
 def _sample(masks: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:
