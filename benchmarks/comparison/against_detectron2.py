@@ -1,6 +1,7 @@
 """The rows that train a detectron2/ recipe beside Detectron2 itself."""
 
 import json
+import subprocess
 import tempfile
 from importlib import metadata
 from pathlib import Path
@@ -8,20 +9,25 @@ from pathlib import Path
 from benchmarks.comparison.trial import Figures, alternating, rates_between_lines, reported
 from benchmarks.parity import cases
 from benchmarks.parity.record import read_stored
-from benchmarks.runs import TRAIN_NET
+from benchmarks.runs import REPOSITORY, TRAIN_NET
 
-_SHORT_SIDE, _BATCH, _IMAGES, _WARM_UP = 320, 2, 8, 2
-_STEPS = (_WARM_UP, _WARM_UP + _IMAGES // _BATCH)
+_SHORT_SIDE, _BATCH, _IMAGES = 320, 2, 8
+_STEPS = (_IMAGES // _BATCH, 2 * _IMAGES // _BATCH)  # the second epoch
 
 
 def measure(family: str, python: str, coco: Path, scratch: Path, rounds: int) -> dict[str, Figures]:
-    """Returns the figures of both, which train from one ImageNet file on the same few images, each with one worker."""
+    """Returns the figures of both, each with one worker.
+
+    A step's work depends on its proposals and objects, so both start from the same weights and time the same images.
+    """
     _write_subset(coco, scratch / "coco")
-    cases.write_imagenet_file(cases.seeded_weights(read_stored(family)["shapes"]), weights := scratch / "R-50.pkl")
+    cases.write_imagenet_file(cases.seeded_weights(read_stored(family)["shapes"]), imagenet := scratch / "R-50.pkl")
+    subprocess.run([python, "-m", "benchmarks.parity.reference", "start", family, imagenet], cwd=REPOSITORY, check=True)
+    weights = scratch / "start.pth"
 
     def ours(seed: int) -> Figures:
         sizes = {"MIN_SIZE_TRAIN": _SHORT_SIDE, "MAX_SIZE_TRAIN": cases.Case(_SHORT_SIDE, 1).longest_side}
-        keys = {"MODEL.BACKBONE.WEIGHTS": weights, "INPUT": json.dumps(sizes), "DATASETS.TEST": "[]", "SEED": seed}
+        keys = {"MODEL.WEIGHTS": weights, "INPUT": json.dumps(sizes), "DATASETS.TEST": "[]", "SEED": seed}
         keys |= {"SOLVER.IMS_PER_BATCH": _BATCH, "SOLVER.MAX_ITER": _STEPS[1], "DATALOADER.NUM_WORKERS": 1}
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             command = [TRAIN_NET, "--config", f"detectron2/{family}_r50_fpn_1x", "--data", scratch / "coco"]

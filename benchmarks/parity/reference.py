@@ -135,6 +135,14 @@ def describe(family: str, folder: Path) -> dict[str, Any]:
     }
 
 
+def save_start(family: str, weights: str) -> None:
+    """Saves start.pth beside an ImageNet file: the whole model as a run would start from it."""
+    torch.manual_seed(0)
+    checkpointer = DetectionCheckpointer(build_model(config_of(family)), str(Path(weights).parent))
+    checkpointer.load(weights)
+    checkpointer.save("start")
+
+
 def train(family: str, weights: str, short_side: int, steps: int, workers: int) -> None:
     """Trains as Detectron2's default trainer does, and prints a line after each step for the benchmark to time."""
     cfg = config_of(family)
@@ -151,11 +159,14 @@ def train(family: str, weights: str, short_side: int, steps: int, workers: int) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=("compare", "train"))
+    parser.add_argument("action", choices=("compare", "start", "train"))
     parser.add_argument("family", choices=cases.FAMILIES)
     parser.add_argument("arguments", nargs="*")
     args = parser.parse_args()
     PathManager.set_logging(False)  # iopath's telemetry
+    if args.action == "start":
+        save_start(args.family, args.arguments[0])
+        return
     if args.action == "train":
         train(args.family, args.arguments[0], *map(int, args.arguments[1:]))
         return
