@@ -57,7 +57,7 @@ def run(
     cfg, weights = config_of(family, case, *overrides), read_weights(str(folder / case.weight_file))
     model, found = build_trained_model(cfg, vocabulary_of(family), weights).to(case.dtype), {}
     # The anchors take the images' type, and stay in float32 as Detectron2's do. In another, other overlaps would tie.
-    feature_maps = model.backbone.feature_maps  # type: ignore[union-attr]
+    feature_maps: Any = model.backbone.feature_maps  # type: ignore[union-attr]
     vars(model.backbone)["feature_maps"] = lambda images: feature_maps(images.to(case.dtype))
     if case.detects:
         found["detections"] = [_detect(cfg, model.eval(), weights.vocabulary, sample) for sample in batches[0]]
