@@ -12,7 +12,7 @@ from torchvision.models import detection
 from torchvision.models.detection._utils import overwrite_eps
 
 from benchmarks.parity import cases, record
-from framework import ImageBatch, UserError, build_model
+from framework import ImageBatch, Predictor, UserError, build_model
 from framework.eval_only import evaluate
 from framework.modeling.build import build_trained_model
 from framework.weights import sources
@@ -47,6 +47,9 @@ def test_a_zoo_file_is_scored_by_cocos_names_and_keeps_their_rows_in_fine_tuning
     assert "segm/AP-dog" in evaluate(cfg)
     found = json.loads(Path("output", RECIPE, "detections_bbox.json").read_text())
     assert {each["category_id"] for each in found} == {2}
+
+    predictor = Predictor("zoo.pkl", config=RECIPE, overrides=[*SMALL, "MODEL.ARGS.proposals", [9, 9]])
+    assert {each["label"] for each in predictor("blocks/val/0.png")} == {"dog"}
 
     head = build_model(cfg).roi_heads.box.head.predictor
     assert torch.equal(head.cls_score.weight, tensors["roi_heads.box_predictor.cls_score.weight"][[80, 16, 79, 0]])
