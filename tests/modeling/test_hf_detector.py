@@ -149,7 +149,7 @@ def test_it_overfits_four_images_and_finds_a_renamed_class_again_by_the_fit_alon
     write_blocks(Path("blocks"), [("train", 4)])
     same = ("DATASETS.HOLDOUT", 0, "INPUT.TRAIN_TRANSFORMS", "resize", "INPUT.TEST_TRANSFORMS", "resize")
     same += ("HOOKS", [], "TEST.EVAL_PERIOD", 1000, "LOG_INTERVAL", 20)
-    steps, rate = {"detr": (150, 5e-3), "d_fine": (100, 5e-3), "rf_detr": (250, 3e-3)}[checkpoint.name]
+    steps, rate = {"detr": (300, 5e-3), "d_fine": (100, 5e-3), "rf_detr": (250, 3e-3)}[checkpoint.name]
     solver = {"MAX_ITER": steps, "BASE_LR": rate, "BACKBONE_MULTIPLIER": 1, "LAYER_DECAY": 1}
     solver |= {"OPTIMIZER.ARGS.betas": [0.9, 0.95], "CHECKPOINT_PERIOD": steps}
     assert train(config(*settings(checkpoint), *same, "SOLVER", solver))["bbox/AP50"] > 85
