@@ -37,6 +37,8 @@ def config_of(family: str, case: Case | None = None, *overrides: object) -> Conf
     if case:
         cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MAX_SIZE_TRAIN = [case.short_side], case.longest_side
         cfg.TEST.DETECTIONS_PER_IMAGE = case.detections
+    if case and case.detections and "keypoint" in family:
+        cfg.MODEL.ARGS.score_threshold = 0.0
     if case and "rcnn" in family:
         cfg.MODEL.RPN_SAMPLER.ARGS.count = cfg.MODEL.ARGS.regions_per_image = case.sample_size
     if case and case.proposals and "rcnn" in family:

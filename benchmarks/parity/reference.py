@@ -38,6 +38,8 @@ def config_of(family: str, case: Case | None = None) -> Any:
         cfg.MODEL.RPN.POST_NMS_TOPK_TRAIN = cfg.MODEL.RPN.POST_NMS_TOPK_TEST = case.proposals
     if case and case.detections:
         cfg.TEST.DETECTIONS_PER_IMAGE = case.detections
+    if case and case.detections and cfg.MODEL.KEYPOINT_ON:  # its seeded weights find no person in noise
+        cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 0.0
     return cfg
 
 
