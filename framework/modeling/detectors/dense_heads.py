@@ -10,6 +10,7 @@ from torchvision.models.detection import fcos, retinanet, rpn
 
 from framework.distributed.dtensor import is_sharded
 from framework.modeling.detectors.boxes import to_device
+from framework.modeling.detectors.detector import is_hooked
 from framework.modeling.detectors.sizes import check_size
 from framework.modeling.norms import NORM_LAYERS, Norm
 from framework.registry import HEADS
@@ -25,9 +26,7 @@ class RpnHead(rpn.RPNHead):
     @property
     def is_local(self) -> bool:
         """Tells whether `at_anchors` gives what `forward` does, which a subclass or a hook may have changed."""
-        is_hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in list(self.modules())[1:])
-        is_hooked |= len(self._forward_hooks) > 1 or bool(self._forward_pre_hooks)  # the one casts to fp32
-        return type(self) is RpnHead and len(self.conv) == 1 and not (is_hooked or is_sharded(self))
+        return type(self) is RpnHead and len(self.conv) == 1 and not (is_hooked(self.modules()) or is_sharded(self))
 
     def at_anchors(self, maps: Sequence[Tensor], anchors: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the (N, S) logits and (N, S, 4) deltas of some anchors, from the 3×3 patch under each alone.

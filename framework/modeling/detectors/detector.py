@@ -1,6 +1,6 @@
 """The base class of the built-in detectors, and the feature pyramid that they share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +74,12 @@ def in_fp32(head: nn.Module) -> nn.Module:
     """Casts the head's outputs to fp32, so that boxes are decoded precisely under autocast, and returns the head."""
     head.register_forward_hook(_outputs_in_fp32)
     return head
+
+
+def is_hooked(layers: Iterable[nn.Module]) -> bool:
+    """Tells whether a hook, other than `in_fp32`'s, would be missed if these layers were not called."""
+    hooks = (hook for layer in layers for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()))
+    return any(hook is not _outputs_in_fp32 for hook in hooks)
 
 
 def to_fp32(outputs: Any) -> Any:

@@ -13,7 +13,7 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 from framework.annotations import masks as codec
 from framework.distributed.dtensor import is_sharded
 from framework.modeling.detectors.boxes import to_device
-from framework.modeling.detectors.detector import to_fp32
+from framework.modeling.detectors.detector import is_hooked, to_fp32
 from framework.modeling.detectors.ground_truth import GroundTruth
 from framework.modeling.detectors.regions import Regions
 from framework.structures import host_copy
@@ -73,9 +73,8 @@ def _has_plain_predictor(branch: Any) -> bool:
     if type(head) is not nn.Sequential or [name for name, _ in head.named_children()] != ["features", "predictor"]:
         return False
     layers = list(head[1].modules())
-    hooks = sum(len(each._forward_hooks) + len(each._forward_pre_hooks) for each in (branch, head, *layers))
     is_built_in = [type(each) for each in layers] == [MaskRCNNPredictor, nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]
-    return is_built_in and hooks == 1 and not is_sharded(head)  # the one casts to fp32
+    return is_built_in and not (is_hooked([branch, head, *layers]) or is_sharded(head))
 
 
 def _sample(masks: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:

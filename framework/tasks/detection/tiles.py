@@ -24,8 +24,8 @@ _MARGIN = 0.005  # of a tile's side. A box as near as that to an edge inside the
 _SAME_OBJECT = 0.5  # the IoU, where both tiles can see, above which they have found one object
 # A tile's weight for an object falls with the part that it cannot see, its level, and if the object is small in it.
 _VISIBLE_POWER, _LEVEL_WEIGHT, _SMALL = 4, 0.1, 0.15
+_EDGE_LEVEL_WEIGHT = 0.3  # as _LEVEL_WEIGHT, for edges. With less, a round object's pieces would outvote a whole view
 _SCORE_POWER = 4  # of the mean over tiles. A plain mean would fall well under the thresholds of whole images
-_EDGE_LEVEL_WEIGHT = 0.3  # the same for its edges. With less, the pieces of a round object would outvote a whole view
 _OUTLIER = 0.08  # of a box's side. A tile that puts an edge that far from the median has half its weight
 _UNFINISHED = 0.5  # the factor on the score of an object that no tile has seen one side of
 
