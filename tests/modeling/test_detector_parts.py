@@ -115,6 +115,25 @@ def test_the_mask_head_gives_the_same_gradients_from_each_regions_own_class_alon
     assert calls == [1]
 
 
+@pytest.mark.parametrize(
+    ("name", "kind", "arguments"),
+    [
+        ("conv5_mask", nn.ConvTranspose2d, {"kernel_size": 4, "stride": 2, "padding": 1}),
+        ("conv5_mask", nn.ConvTranspose2d, {"kernel_size": 2}),
+        ("mask_fcn_logits", nn.Conv2d, {"kernel_size": 3, "padding": 1}),
+        ("mask_fcn_logits", nn.Conv2d, {"kernel_size": 1, "bias": False}),
+    ],
+)
+def test_a_mask_predictors_layer_of_another_shape_is_called_as_it_is(blocks, name, kind, arguments):
+    model, images, targets = model_and_batch(blocks(*options("mask_rcnn")))
+    predictor = model.roi_heads.mask.head.predictor
+    old = getattr(predictor, name)
+    setattr(predictor, name, kind(old.in_channels, old.out_channels, **arguments))
+    found = gradients(model, images, targets)
+    predictor.relu.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(found, gradients(model, images, targets))
+
+
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_folded_batchnorm_gives_torchvisions_values_and_gradients(name):
     torch.manual_seed(0)

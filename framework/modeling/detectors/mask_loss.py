@@ -73,8 +73,16 @@ def _has_plain_predictor(branch: Any) -> bool:
     if type(head) is not nn.Sequential or [name for name, _ in head.named_children()] != ["features", "predictor"]:
         return False
     layers = list(head[1].modules())
-    is_built_in = [type(each) for each in layers] == [MaskRCNNPredictor, nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]
+    if [type(each) for each in layers] != [MaskRCNNPredictor, nn.ConvTranspose2d, nn.ReLU, nn.Conv2d]:
+        return False
+    is_built_in = _maps_blocks(layers[1], 2) and _maps_blocks(layers[3], 1)
     return is_built_in and not (is_hooked([branch, head, *layers]) or is_sharded(head))
+
+
+def _maps_blocks(conv: Any, side: int) -> bool:
+    """Tells whether a convolution is a linear layer, with a bias, between each position and a block of that side."""
+    shape = conv.kernel_size, conv.stride, conv.padding, conv.output_padding, conv.dilation, conv.groups
+    return shape == ((side, side), (side, side), (0, 0), (0, 0), (1, 1), 1) and conv.bias is not None
 
 
 def _sample(masks: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:
