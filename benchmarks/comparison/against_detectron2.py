@@ -1,6 +1,7 @@
 """The rows that train a detectron2/ recipe beside Detectron2 itself."""
 
 import json
+import os
 import subprocess
 import tempfile
 from importlib import metadata
@@ -22,7 +23,8 @@ def measure(family: str, python: str, coco: Path, scratch: Path, rounds: int) ->
     """
     _write_subset(coco, scratch / "coco")
     cases.write_imagenet_file(cases.seeded_weights(read_stored(family)["shapes"]), imagenet := scratch / "R-50.pkl")
-    subprocess.run([python, "-m", "benchmarks.parity.reference", "start", family, imagenet], cwd=REPOSITORY, check=True)
+    start = [python, "-m", "benchmarks.parity.reference", "start", family, str(imagenet)]
+    subprocess.run(start, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}, check=True)
     weights = scratch / "start.pth"
 
     def ours(seed: int) -> Figures:
