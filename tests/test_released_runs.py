@@ -59,8 +59,7 @@ class Misses:
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    commit = re.search(r"from the release (\w+)", (REPOSITORY / "CHANGELOG.md").read_text())[1]
-    return check_out(commit, tmp_path_factory.mktemp("release"))
+    return check_out("514102f", tmp_path_factory.mktemp("release"))
 
 
 def check_out(commit, folder):

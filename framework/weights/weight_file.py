@@ -29,7 +29,7 @@ from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
 from framework.weights.torch_file import check_format, load_plain, save_plain
 
-FORMAT = 6
+FORMAT = 7
 
 _STATE_KEYS = ("model", "state_dict", "model_state_dict", "blobs")
 
