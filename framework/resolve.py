@@ -5,6 +5,7 @@ from pathlib import Path
 
 from framework.config.derived import output_dir, training_datasets, training_transforms
 from framework.config.node import Config
+from framework.config.open_keys import FOUND
 from framework.config.opt_level import precision_name
 from framework.config.sources import locate_plugin
 from framework.config.values import convert, plain
@@ -13,6 +14,7 @@ from framework.data.datasets.location import dataset_root, datasets_in, is_nowhe
 from framework.engine.hook import priority_value
 from framework.errors import UserError, some_of
 from framework.io.credentials import has_credentials, is_masked, note_secrets
+from framework.modeling.cpu_kernels import default_cpu_kernels
 from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
 from framework.registry.recorded_config import choices_of
@@ -33,6 +35,8 @@ def resolve_config(cfg: Config) -> Config:
         fit_datasets_to(cfg, root)
     _check_components(cfg)
     precision_name(cfg)
+    if cfg.MODEL.CPU_KERNELS is None:
+        cfg.MODEL.settle("CPU_KERNELS", default_cpu_kernels(), FOUND)
     _locate_data(cfg)
     cfg.OUTPUT_DIR = os.path.abspath(output_dir(cfg))
     _locate_outputs(cfg.CHECKPOINT)

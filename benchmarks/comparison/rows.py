@@ -12,13 +12,14 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.against_commit import LEAST_RATIO
 from benchmarks.comparison import against_detectron2, scoring
 from benchmarks.comparison.trial import ALL_CORES, Figures, alternating, at_once, reported, summary, timed
 from benchmarks.runs import TRAIN_NET
 from framework.solver.precision import choose_precision
 
 OURS, PLAIN, TUNED, CACHED = "Visionrig", "Plain loop", "Plain loop, tuned", "Visionrig, cached"
-UNTUNED, AUTO = "Visionrig, untuned", "Visionrig, bf16"
+UNTUNED, AUTO, NO_KERNELS = "Visionrig, untuned", "Visionrig, bf16", "Visionrig, no CPU kernels"
 PEERS = {"Lightning": "with_lightning", "MMEngine": "with_mmengine"}
 
 _UNTUNED = ("MODEL.CHANNELS_LAST", False, "SOLVER.OPTIMIZER.ARGS.fused", False)
@@ -80,23 +81,15 @@ class Bench:
 
 
 def coco_r18(bench: Bench) -> Figures:
-    row = bench.training("coco_r18", bench.data / "coco", bench.epochs)
+    """Also shows whether the default CPU kernels pay on this machine."""
+    job = ("coco_r18", bench.data / "coco", bench.epochs)
+    kernels = {NO_KERNELS: False, "Visionrig, all CPU kernels": True}
+    row = bench.training(*job, **{name: bench.ours(*job, "MODEL.CPU_KERNELS", on) for name, on in kernels.items()})
+    row["against"] = {name: _ratio(row["contenders"], OURS, name) for name in (TUNED, NO_KERNELS)}
     row["matmul"] = peak = reported(_module("matmul"))
     row["matmul_share"] = round(_median(row, OURS, "rate") * peak["gflop_an_image"] / peak["gflops"], 3)
-    return row | {"met": _median(row, OURS) >= 1.3 and _is_ahead(row)}
-
-
-def coco_r18_long(bench: Bench) -> Figures:
-    """Ten times as many steps as `coco_r18`, so that the first ones weigh little. One round, without the peers."""
-    data, epochs = bench.data / "coco", 10 * bench.epochs
-    common = ("plain_loop", "coco_r18", epochs, "--data", data, "--workers", len(os.sched_getaffinity(0)))
-    contenders = {
-        OURS: bench.ours("coco_r18", data, epochs, "SOLVER.CHECKPOINT_PERIOD", 10**9),
-        TUNED: bench.theirs(*common, "--tuned", THP_MEM_ALLOC_ENABLE="1"),
-        PLAIN: bench.theirs(*common),
-    }
-    row = _with_ratios(alternating(contenders, 1), PLAIN)
-    return row | {"met": _median(row, OURS) >= 1.3}
+    kernels_pay = row["against"][NO_KERNELS]["high"] >= LEAST_RATIO
+    return row | {"met": _median(row, OURS) >= 1.3 and _is_ahead(row) and kernels_pay}
 
 
 def mnist_cnn(bench: Bench) -> Figures:
@@ -197,7 +190,6 @@ def memory(bench: Bench) -> Figures:
 
 ROWS: dict[str, Callable[[Bench], Figures]] = {
     "coco_r18": coco_r18,
-    "coco_r18_long": coco_r18_long,
     "mnist_cnn": mnist_cnn,
     "loading": loading,
     **{name: functools.partial(detector, name) for name in ("faster_rcnn_r18_small", "fcos_r18_small")},
@@ -217,11 +209,13 @@ def _has_bf16() -> bool:
 
 
 def _with_ratios(measured: dict[str, Figures], baseline: str) -> Figures:
-    """Each is taken within a round."""
-    for figures in measured.values():
-        pairs = zip(figures["rate"]["all"], measured[baseline]["rate"]["all"], strict=True)
-        figures["ratio"] = summary([round(own / base, 3) for own, base in pairs])
-    return {"contenders": measured}
+    return {"contenders": {name: each | {"ratio": _ratio(measured, name, baseline)} for name, each in measured.items()}}
+
+
+def _ratio(measured: dict[str, Figures], contender: str, baseline: str) -> Figures:
+    """Summarises a contender's speed as a ratio to the baseline's in the same round."""
+    pairs = zip(measured[contender]["rate"]["all"], measured[baseline]["rate"]["all"], strict=True)
+    return summary([round(own / base, 3) for own, base in pairs])
 
 
 def _median(row: Figures, contender: str, figure: str = "ratio") -> float:

@@ -109,7 +109,7 @@ KEYS: dict[str, Any] = {
         "NUM_CLASSES": Key(int, 0, minimum=0),
         "DEVICE": Key(str, "auto", free=True),
         "CHANNELS_LAST": Key(bool | None, None),
-        "CPU_KERNELS": Key(bool | list[CpuKernel], True, free=True),
+        "CPU_KERNELS": Key(bool | list[CpuKernel] | None, None, free=True, earlier=True),
         "SYNC_BN": Key(bool, False),
         "ACTIVATION_CHECKPOINTING": Key(bool, False, free=True),
         "BLOCKS": Key(list[str], [], free=True),

@@ -13,6 +13,6 @@ def migrate_key(section: Mapping[str, Any], prefix: str, name: str, value: Any) 
         return name, value
     # It switches that one kernel, and leaves the others as they are.
     every, current = list(get_args(CpuKernel)), section["CPU_KERNELS"]
-    was_on, is_on = every if current is True else current or [], convert(value, bool)
+    was_on, is_on = every if current in (True, None) else current or [], convert(value, bool)
     kernels = [kernel for kernel in every if (is_on if kernel == "winograd" else kernel in was_on)]
     return "CPU_KERNELS", True if kernels == every else kernels

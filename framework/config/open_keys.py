@@ -1,11 +1,11 @@
-"""Handles the "open" keys, which a run derives from its data or weights unless the config sets them."""
+"""Handles the "open" keys, which a run derives from its data, weights or machine unless the config sets them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from framework.config.node import Config, stored_cfg
 
-OPEN_KEYS = ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.PIXEL_RANGE", "INPUT.TRANSPARENCY")
+OPEN_KEYS = ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.PIXEL_RANGE", "INPUT.TRANSPARENCY", "MODEL.CPU_KERNELS")
 # The origin recorded for an open key that this run derived, and for one restored on resume.
 FOUND, RESUMED = "as found for the run", "as the run has had it"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from framework.modeling.cpu_kernels.roi_align import use_roi_align
@@ -10,7 +11,15 @@ from framework.modeling.cpu_kernels.winograd import use_winograd
 KERNELS = {"winograd": use_winograd, "roi_align": use_roi_align}
 
 
-def use_cpu_kernels(model: nn.Module, choice: bool | Sequence[str]) -> None:
-    """Switches on the named kernels, or all for True, in the layers of `model` that they suit."""
+def default_cpu_kernels() -> list[str]:
+    """Returns the kernels that a new run uses on this CPU. Winograd's method has been reliably faster on AVX2 alone."""
+    is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return [name for name in KERNELS if is_avx2 or name != "winograd"]
+
+
+def use_cpu_kernels(model: nn.Module, choice: bool | Sequence[str] | None) -> None:
+    """Switches on the named kernels in the layers of `model` that they suit: all for True, the defaults for None."""
+    if choice is None:
+        choice = default_cpu_kernels()
     for name in KERNELS if choice is True else choice or ():
         KERNELS[name](model)
