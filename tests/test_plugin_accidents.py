@@ -14,7 +14,7 @@ from framework.engine.grad_accumulation import micro_batches
 from framework.eval_only import evaluate
 from framework.structures import Batch
 from tests.dataset_files import write
-from tests.modeling.test_detectors import options
+from tests.detection.models.test_detectors import options
 from tests.runs import config, final_weights, sabotage, train_reference
 
 ToyNet = MODELS.entries()["toy_net"].target

@@ -9,7 +9,7 @@ from torch import nn
 
 from framework import make_optimizer
 from framework.config.node import Config
-from framework.modeling.detectors import rpn
+from framework.detection.models.rcnn import rpn
 from framework.tasks.build import build_task, has_steady_shapes
 
 # Detectron2's keys that cannot bear on a run of these recipes.

@@ -12,33 +12,33 @@ def maker_name(part: str) -> str:
 
 TASKS = Registry("task", built_in=("tasks.classification.task", "tasks.detection.task", "tasks.multi_label.task"))
 NECKS = Registry(
-    "neck", built_in=("modeling.detectors.fpn",), supplied=("in_channels", "levels"), options={"check_arg": None}
+    "neck", built_in=("detection.models.parts.fpn",), supplied=("in_channels", "levels"), options={"check_arg": None}
 )
 HEADS = Registry(
     "head",
-    built_in=("modeling.detectors.dense_heads", "modeling.detectors.roi_heads"),
+    built_in=("detection.models.parts.dense_heads", "detection.models.rcnn.roi_heads"),
     supplied=("in_channels", "num_outputs", "num_anchors", "pooled_size", "class_agnostic"),
     options={"part": "", "check_arg": None},
 )
 
 
 def _parts(kind: str, modules: tuple[str, ...], supplied: tuple[str, ...] = (), *called_with: str) -> Registry:
-    built_in = tuple(f"modeling.detectors.{module}" for module in modules)
+    built_in = tuple(f"detection.models.{module}" for module in modules)
     return Registry(kind, built_in, supplied, options={"check_arg": None}, called_with=called_with)
 
 
-ANCHOR_GENERATORS = _parts("anchor generator", ("anchors",), ("strides", "sizes", "aspect_ratios"))
+ANCHOR_GENERATORS = _parts("anchor generator", ("parts.anchors",), ("strides", "sizes", "aspect_ratios"))
 MATCHERS = _parts(
     "matcher",
-    ("matchers",),
+    ("parts.matchers",),
     ("foreground_iou", "background_iou", "keeps_best", "center_radius"),
     *("boxes", "objects", "level_sizes"),
 )
-BOX_SAMPLERS = _parts("box sampler", ("samplers",), ("count", "foreground_fraction"), "matches")
-BOX_CODERS = _parts("box coder", ("box_coders",), ("weights",))
-BOX_LOSSES = _parts("box loss", ("box_losses",), (), "predicted", "target")
-ROI_POOLERS = _parts("RoI pooler", ("poolers",), ("strides", "pooled_size"), "maps", "boxes", "images")
-ROI_STAGES = _parts("RoI stage", ("roi_stage", "cascade"), ("parts",))
+BOX_SAMPLERS = _parts("box sampler", ("parts.samplers",), ("count", "foreground_fraction"), "matches")
+BOX_CODERS = _parts("box coder", ("parts.box_coders",), ("weights",))
+BOX_LOSSES = _parts("box loss", ("parts.box_losses",), (), "predicted", "target")
+ROI_POOLERS = _parts("RoI pooler", ("parts.poolers",), ("strides", "pooled_size"), "maps", "boxes", "images")
+ROI_STAGES = _parts("RoI stage", ("rcnn.roi_stage", "rcnn.cascade"), ("parts",))
 # The keys under MODEL that choose a part of a detector.
 PARTS = {
     "NECK": NECKS,
@@ -58,10 +58,10 @@ MODELS = Registry(
     "model",
     built_in=(
         "modeling.classifiers.classifier",
-        "modeling.detectors.retinanet",
-        "modeling.detectors.fcos",
-        "modeling.detectors.rcnn",
-        "modeling.hf_detectors.hf_detector",
+        "detection.models.one_stage.retinanet",
+        "detection.models.one_stage.fcos",
+        "detection.models.rcnn.rcnn",
+        "detection.models.transformers.hf_detector",
         "modeling.classifiers.small_cnns",
         "tasks.multi_label.model",
     ),

@@ -7,7 +7,7 @@ import torch
 
 from framework import Prefetcher, build_model, make_data_loader
 from tests import simulated_cuda
-from tests.modeling.test_detectors import options
+from tests.detection.models.test_detectors import options
 
 pytestmark = pytest.mark.cuda
 

@@ -10,8 +10,8 @@ import torch
 from benchmarks.kills import differences
 from framework import train
 from framework.eval_only import evaluate
+from tests.detection.models.test_detectors import options
 from tests.gpus import EXACT, ON_GPU, train_on_gpus
-from tests.modeling.test_detectors import options
 from tests.runs import (
     BLOCKS,
     STACKED,

@@ -9,8 +9,8 @@ from framework import MODELS, Predictor, train
 from framework.cli import main
 from framework.resolve import resolve_config
 from framework.workbench.check_model.checks import check_model
+from tests.detection.models.test_detectors import options
 from tests.gpus import ON_GPU
-from tests.modeling.test_detectors import options
 from tests.runs import TOY
 
 pytestmark = pytest.mark.cuda

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from framework import MODELS, train
+from framework.detection.models.transformers.class_regression import Queries, fit_rows, make_example
 from framework.modeling.class_names import pair_names
 from framework.modeling.head_fitting import choose_images
-from framework.modeling.hf_detectors.class_regression import Queries, fit_rows, make_example
 from tests.runs import config, final_weights
 
 

@@ -18,7 +18,7 @@ from framework.modeling.build import build_trained_model
 from framework.weights import sources
 from framework.weights.weight_file import read_weights
 from tests.block_files import edit_blocks
-from tests.modeling.test_detectors import torchvisions
+from tests.detection.models.test_detectors import torchvisions
 from tests.runs import config
 
 RECIPE = "detectron2/mask_rcnn_r50_fpn_1x"

@@ -15,8 +15,8 @@ from torch import nn
 from framework import MODELS, TRANSFORMS, ImageBatch, Predictor
 from framework.annotations.holdout import Split
 from framework.cli import main
+from framework.detection.models.parts.anchors import AnchorGrid
 from framework.modeling.build import construct_model
-from framework.modeling.detectors.anchors import AnchorGrid
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import write_weights
 from framework.workbench.export import compare

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from framework.modeling.cpu_kernels.roi_align import use_roi_align
 from framework.modeling.cpu_kernels.winograd import use_winograd
+
+
+def use_roi_align(model: nn.Module) -> None:
+    """Makes the R-CNNs' heads pool by one `embedding_bag` call while they train on a CPU."""
+    for module in model.modules():
+        if "uses_cpu_roi_align" in vars(module):
+            vars(module)["uses_cpu_roi_align"] = True
+
 
 KERNELS = {"winograd": use_winograd, "roi_align": use_roi_align}
 

@@ -70,8 +70,8 @@ class DetectionCommands(Task):
         from torchvision.models.detection import FCOS, RetinaNet
         from torchvision.models.detection.roi_heads import RoIHeads
 
-        from framework.modeling.detectors.detection_filter import DetectionFilter
-        from framework.modeling.hf_detectors.hf_detector import HfDetector
+        from framework.detection.models.parts.detection_filter import DetectionFilter
+        from framework.detection.models.transformers.hf_detector import HfDetector
 
         kinds = FCOS | RetinaNet | RoIHeads | DetectionFilter | HfDetector
         filters: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, kinds)]
@@ -109,8 +109,8 @@ class DetectionCommands(Task):
     def speed_up_checks(self, model: nn.Module) -> None:
         from torchvision.models.detection.roi_heads import RoIHeads
 
-        from framework.modeling.detectors.roi_stage import RoiStage
-        from framework.modeling.detectors.samplers import RandomSampler
+        from framework.detection.models.parts.samplers import RandomSampler
+        from framework.detection.models.rcnn.roi_stage import RoiStage
 
         for layer in model.modules():
             if isinstance(layer, RoIHeads):

@@ -1,0 +1,1 @@
+"""Object detection: its models, operators and weight files."""

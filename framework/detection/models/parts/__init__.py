@@ -1,0 +1,1 @@
+"""The parts that one-stage detectors and R-CNNs share."""

@@ -1,0 +1,1 @@
+"""The R-CNNs, with their two stages."""

@@ -1,0 +1,1 @@
+"""Operations on boxes and regions, with their kernels."""

@@ -1,0 +1,1 @@
+"""Reads other libraries' detector weights."""
