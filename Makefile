@@ -17,7 +17,7 @@ test-all: test
 	SIMULATED_GPUS=3 $(PYTEST) -m cuda
 
 gpu-check: $(INSTALLED_DEV)
-	$(BIN)/python benchmarks/gpu_check.py
+	$(BIN)/python -m benchmarks gpu_check
 
 lint: $(INSTALLED_DEV)
 	$(BIN)/ruff check .
@@ -27,7 +27,7 @@ lint: $(INSTALLED_DEV)
 
 benchmark: $(INSTALLED_DEV)
 	$(BIN)/pip install -e '.[compare]'
-	$(BIN)/python benchmarks/compare.py --data "$${DATA:-datasets}"
+	$(BIN)/python -m benchmarks compare --data "$${DATA:-datasets}"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from torchvision import models
 
-from benchmarks.comparison.jobs import JOBS
+from benchmarks.speed.comparison.jobs import JOBS
 from framework import build_model
 from framework.modeling.build import build_trained_model
 from framework.tasks.vocabulary import Vocabulary

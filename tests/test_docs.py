@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import framework
-from benchmarks.comparison import page as comparison_page
+from benchmarks.speed.comparison import page as comparison_page
 from framework import get_cfg, make_data_loader, train
 from framework.config.aliases import ALIASES
 from framework.config.keys import flat_keys

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import DATASETS, HOOKS, MODELS, STEPS, Hook, Predictor, UserError, build_model, make_data_loader, train
 from framework.checkpoint.plugin_source import read_plugins
 from framework.engine.grad_accumulation import micro_batches

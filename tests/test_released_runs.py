@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import Predictor, train
 from tests import input_cases
 from tests.block_files import write_blocks
@@ -44,7 +44,6 @@ files = ["--input", sys.argv[2], "--plugins", sys.argv[3], "--output", "predicte
 assert main(["predict", "--weights", "whole/model_final.pth", *files]) == 0
 """
 PLUGIN = """
-from benchmarks.kills import differences
 from framework import EVALUATORS
 
 @EVALUATORS.register("misses")
@@ -193,7 +192,6 @@ def test_a_released_run_whose_labels_now_read_differently_is_refused_with_the_re
 
 
 NAMESAKE = """
-from benchmarks.kills import differences
 from framework import HOOKS, Hook
 
 @HOOKS.register("own_logger")

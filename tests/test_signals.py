@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import HOOKS, Hook, UserError, train
 from tests.processes import has_printed, in_background, is_alive, wait_until
 from tests.runs import NOISY, TOY, TRAIN_NET, losses, metrics, sabotage, train_net

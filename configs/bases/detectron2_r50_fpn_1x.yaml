@@ -1,4 +1,4 @@
-# What Detectron2's R50-FPN 1x baselines share. benchmarks/detectron2_parity.py compares each setting with Detectron2's own.
+# What Detectron2's R50-FPN 1x baselines share. benchmarks/agreement/detectron2_parity.py compares each setting with Detectron2's own.
 MODEL:
   BACKBONE:
     NAME: resnet50

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.scaling.shard_files import parquet, write_shard
 from framework import DATASETS, UserError, train
 from framework.annotations import limits
 from framework.annotations.cache import cache_folder
@@ -17,7 +18,6 @@ from tests.annotations.test_properties import detection_data
 from tests.dataset_files import IMAGES, boxes_in, expected_boxes, labels_in, write, write_images
 from tests.digits import command, write_digits
 from tests.runs import config, final_weights, results
-from tests.shard_files import parquet, write_shard
 
 each_kind = pytest.mark.parametrize("suffix", [".parquet", ".tar", ".tar.gz"])
 

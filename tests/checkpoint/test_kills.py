@@ -1,8 +1,8 @@
-"""Real processes, killed by SIGKILL. benchmarks/kills.py does the same many more times, on real data."""
+"""Real processes, killed by SIGKILL. benchmarks/reliability/kills.py does the same many more times, on real data."""
 
 import pytest
 
-from benchmarks.kills import differences, trial
+from benchmarks.reliability.kills import differences, trial
 from framework import train
 from tests.runs import BLOCKS, NOISY, TOY
 

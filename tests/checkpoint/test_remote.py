@@ -10,7 +10,7 @@ import fsspec
 import pytest
 import torch
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import UserError, train
 from framework.checkpoint.remote.store import Remote
 from tests.processes import free_port, has_printed, in_background, wait_until

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import HOOKS, Hook, UserError, train
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writer import BackgroundWriter

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import BATCH_TRANSFORMS, Prefetcher, UserError, make_data_loader, train
 from framework.data.transforms.batched import color_jitter, flip, random_erasing, random_resized_crop, shift
 from tests.photos import photo

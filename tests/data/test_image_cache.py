@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import DATASETS, UserError, make_data_loader, train
 from framework.data.build import make_test_mapper
 from framework.data.images import cache_builder as caching

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import DATASETS, STEPS, HoldOut, Prefetcher, Supplied, UserError, build_model, make_data_loader, train
 from framework.config.derived import scaled
 from framework.distributed import comm

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from benchmarks.kills import differences, trial
+from benchmarks.reliability.kills import differences, trial
 from framework import UserError, train
 from framework.eval_only import evaluate
 from framework.weights.checksum import size_and_crc

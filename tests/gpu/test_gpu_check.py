@@ -1,9 +1,11 @@
 """A rehearsal of `make gpu-check`, on the simulated GPU."""
 
+import os
+
 import pytest
 
 from benchmarks import runs
-from benchmarks.comparison import page
+from benchmarks.speed.comparison import page
 from tests import simulated_cuda
 from tests.runs import REPOSITORY, python
 
@@ -15,8 +17,10 @@ def test_it_times_every_contender_with_no_network_and_stores_nothing(tmp_path):
     stored = [page.GPU_RECORD, REPOSITORY / "docs" / "performance.md"]
     before = [file.exists() and file.read_bytes() for file in stored]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
-    command = (REPOSITORY / "benchmarks" / "gpu_check.py", "tests/gpu/test_simulated_cuda.py")
-    result = python(*command, env=simulated_cuda.environment(1) | offline, timeout=900)
+    env = simulated_cuda.environment(1) | offline
+    env["PYTHONPATH"] += os.pathsep + str(REPOSITORY)
+    command = ("-m", "benchmarks", "gpu_check", "tests/gpu/test_simulated_cuda.py")
+    result = python(*command, env=env, timeout=900)
     assert result.returncode == 0, result.stdout
     assert "5 passed, 0 failed" in result.stdout
     assert [result.stdout.count(f"| {name} |") for name in ("Visionrig", "Plain loop", "Plain loop, tuned")] == [2] * 3

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import train
 from framework.eval_only import evaluate
 from tests.detection.models.test_detectors import options

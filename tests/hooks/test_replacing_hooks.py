@@ -9,7 +9,7 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import HOOKS, Hook, UserError, get_cfg, train
 from framework.eval_only import evaluate
 from tests.runs import NOISY, REPOSITORY, TOY, final_weights, losses, metrics, results, sabotage, train_net

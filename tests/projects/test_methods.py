@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from tests.block_files import write_blocks
 from tests.gpus import EXACT, train_on_gpus
 from tests.runs import BLOCKS, REPOSITORY, TOY, final_weights, losses, sabotage, train_net

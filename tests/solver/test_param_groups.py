@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import UserError, build_model, make_optimizer, train
 from tests.runs import STACKED, assert_equals_one_process, config, metrics, sabotage, train_net
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.kills import differences
+from benchmarks.reliability.kills import differences
 from framework import UserError, build_hooks, train
 from tests.engine.test_runner import Recorder, assembled, run
 from tests.runs import STACKED, config, final_weights, losses, metrics, results

@@ -11,7 +11,7 @@ import torch
 from torchvision.models import detection
 from torchvision.models.detection._utils import overwrite_eps
 
-from benchmarks.parity import cases, record
+from benchmarks.agreement.parity import cases, record
 from framework import ImageBatch, Predictor, UserError, build_model
 from framework.eval_only import evaluate
 from framework.modeling.build import build_trained_model

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from benchmarks.significance import share_of_claims
+from benchmarks.reliability.significance import share_of_claims
 from framework.cli import main
 from framework.workbench.report.runs import read_runs
 from framework.workbench.report.seeds import group_seeds

@@ -1,12 +1,12 @@
-"""The detectron2/ recipes against the stored record of Detectron2 0.6, which benchmarks/detectron2_parity.py writes."""
+"""The detectron2/ recipes against the stored record of Detectron2 0.6, which the detectron2_parity benchmark writes."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from benchmarks.detectron2_parity import misses
-from benchmarks.parity import cases, ours, record
+from benchmarks.agreement.detectron2_parity import misses
+from benchmarks.agreement.parity import cases, ours, record
 from tests.runs import REPOSITORY
 
 

@@ -1,0 +1,1 @@
+"""Does it give what other tools give?"""

@@ -1,0 +1,1 @@
+"""Do time and memory grow no faster than the job?"""
