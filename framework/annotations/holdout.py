@@ -32,27 +32,31 @@ class Split:
     Attributes:
         trained, held_out: the hashes of their content.
         by_name: in their place for formats 1 and 2, the fraction and the seed by which the run drew its hold-out.
+        is_before_format_7: the run began before format 7, and keeps the rules that its split was drawn by.
         is_evaluated: the weights are only being scored, so data that they have not seen is scored whole.
     """
 
     trained: Hashes = field(default_factory=_no_hashes)
     held_out: Hashes = field(default_factory=_no_hashes)
     by_name: tuple[float, int] | None = None
+    is_before_format_7: bool = False
     is_evaluated: bool = False
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Split":
         trained, held = (np.frombuffer(bytes.fromhex(stored.get(side, "")), "<i8") for side in ("trained", "held_out"))
-        return cls(trained, held, stored.get("by_name"))
+        return cls(trained, held, stored.get("by_name"), stored.get("is_before_format_7", False))
 
     def stored(self) -> dict[str, Any]:
         """Returns it as plain values, without those that are empty."""
         sides = {side: getattr(self, side).astype("<i8").tobytes().hex() for side in ("trained", "held_out")}
-        return {key: value for key, value in (sides | {"by_name": self.by_name}).items() if value}
+        rules = {"by_name": self.by_name, "is_before_format_7": self.is_before_format_7}
+        return {key: value for key, value in (sides | rules).items() if value}
 
     def __or__(self, other: "Split") -> "Split":
         trained = np.union1d(self.trained, other.trained)
-        return Split(trained, np.setdiff1d(np.union1d(self.held_out, other.held_out), trained))
+        held = np.setdiff1d(np.union1d(self.held_out, other.held_out), trained)
+        return Split(trained, held, is_before_format_7=self.is_before_format_7 or other.is_before_format_7)
 
     def has_seen(self, hashes: Hashes) -> bool:
         return self.by_name is not None or bool(np.isin(hashes, self.trained).any())
@@ -127,9 +131,11 @@ def describe_holdout(layout: Layout, held: int, total: int, is_kept: bool = Fals
     other = " To evaluate on its test split instead, set DATASETS.HOLDOUT 0." if layout.find("test") else ""
     # Numbered files are one image's labels.
     files = (each for each in layout.data.files(".txt", ".json", ".csv", ".tsv") if not re.search(r"\d", each.stem))
-    if unread := [each for each in files if role_of(each.stem) == "val" and each not in layout.splits.values()]:
+    if unread := [each for each in files if role_of(each.stem) == "val" and each not in layout.reader.splits.values()]:
         other += f" These are no split in the layout {layout.entry.name}, and are not read: {some_of(unread, 3)}."
     path = layout.data.file or layout.data.root
+    if layout.repeat:
+        other = f" Its split `{layout.repeat}` has the same images as the training split, and is not used.{other}"
     return (
         f"{path} has no validation split, so {held:,} of its {total:,} training images are held out for that, "
         f"{'as for its weights' if is_kept else 'by DATASETS.HOLDOUT and DATASETS.HOLDOUT_SEED'}.{other}"

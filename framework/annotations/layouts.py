@@ -20,12 +20,16 @@ class NoLayout(UserError):
 
 @dataclass(frozen=True)
 class Layout:
-    """A dataset's folder with the reader that fits it. `stamps` covers what was read to recognise it."""
+    """A dataset's folder with the reader that fits it.
+
+    `stamps` covers what was read to recognise it. `repeat` names a split that is left out, since it repeats another.
+    """
 
     data: DataFolder
     entry: Entry
     reader: Any
     stamps: Stamps
+    repeat: str | None = None
 
     @property
     def has_objects(self) -> bool:
@@ -34,7 +38,7 @@ class Layout:
 
     @property
     def splits(self) -> dict[str, Path]:
-        return self.reader.splits
+        return {name: source for name, source in self.reader.splits.items() if name != self.repeat}
 
     def find(self, wanted: str) -> str | None:
         """Returns the layout's own name for the split `wanted`, or None. Unsplit data is for training."""

@@ -23,6 +23,8 @@ def migrate(checkpoint: dict[str, Any]) -> dict[str, Any]:
     if checkpoint["format"] < 5:
         training |= {"optional_hooks": [], "eval_weights": _take_moving_average(checkpoint)}
         _split_logger(training)
+    if checkpoint["format"] < 7:
+        training["earlier_split"]["is_before_format_7"] = True
     return checkpoint
 
 

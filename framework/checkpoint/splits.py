@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from framework.annotations.holdout import Split
@@ -23,7 +24,7 @@ def split_of_starting_weights(weights: Weights | None, cfg: Config) -> Split:
     if weights is None and os.path.isfile(os.path.expanduser(source)):
         with suppress(UserError):  # building the model reports it
             weights = read_weights(source)
-    return split_of_weights(weights, cfg)
+    return replace(split_of_weights(weights, cfg), is_before_format_7=False)
 
 
 def _is_their_data(weights: Weights, cfg: Config) -> bool:

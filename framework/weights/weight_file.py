@@ -1,7 +1,7 @@
 """Reads weight files of any common layout, and writes Visionrig's own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +111,9 @@ def weights_in(content: Mapping[str, Any], source: str) -> Weights:
 def stored_split(content: Mapping[str, Any]) -> Split:
     config = content["config"]
     if content["format"] < 3:
-        return Split(by_name=(config["DATASETS"]["HOLDOUT"], config["SEED"]))
-    return Split.from_stored(content.get("split", {}))
+        return Split(by_name=(config["DATASETS"]["HOLDOUT"], config["SEED"]), is_before_format_7=True)
+    split = Split.from_stored(content.get("split", {}))
+    return replace(split, is_before_format_7=True) if content["format"] < 7 else split
 
 
 def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:

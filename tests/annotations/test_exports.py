@@ -49,7 +49,7 @@ def completed(real_data, path):
         ("labelme2coco/terrain1_coco.json", {"train": (1, 7)}, 1),
         ("labelme2coco/terrain2_coco.json", {"train": (1, 5)}, 1),
         ("datumaro", {"train": (1, 1), "val": (1, 2)}, 3),
-        ("yolo", {"train": (11, 11), "val": (11, 11)}, 2),
+        ("yolo", {"train": (11, 11)}, 2),  # its `val` is its `train`
     ],
 )
 def test_an_export_has_its_published_counts_and_scores_100_against_itself(real_data, capsys, path, splits, classes):

@@ -13,7 +13,8 @@ from framework.annotations.holdout import Split, describe_holdout
 from framework.annotations.index import Index
 from framework.annotations.layouts import Layout
 from framework.annotations.reading import read_split
-from framework.annotations.splits import role_of
+from framework.annotations.repeated_validation import drop_repeated_validation
+from framework.annotations.splits import is_role_name, role_of
 from framework.data.datasets.holdout import HoldOut
 from framework.data.images.image_file import ImageFile
 from framework.runtime.log import logger
@@ -24,6 +25,8 @@ class IndexedDataset:
 
     def __init__(self, layout: Layout, split: str, wanted: Wanted, holdout: HoldOut | None) -> None:
         holdout = holdout or HoldOut()
+        if is_role_name(split) and role_of(split) != "test":
+            layout = drop_repeated_validation(layout, wanted, holdout.earlier)
         name, part = layout.choose(split, holdout.share > 0)
         index = _read(layout, name, wanted, logs_repairs=part != "held out")  # else the training set has logged them
         if part == "held out" and holdout.is_new_to_weights(image_hashes(index)):

@@ -18,6 +18,7 @@ from framework.annotations.label_counts import describe_tags, require_annotation
 from framework.annotations.layouts import Layout, recognise, refuse_two_readings
 from framework.annotations.packs import Member
 from framework.annotations.reading import read_split
+from framework.annotations.repeated_validation import drop_repeated_validation
 from framework.annotations.tones import Tones
 from framework.config.node import Config
 from framework.data.images.pixel_range import settle_range, tones_of
@@ -68,6 +69,7 @@ def check_data(path: Path, cfg: Config, task: "Task | None", decode: bool) -> Da
             crowd_as_instances=bool(arguments.get("crowd_as_instances")),
             images=Path(arguments["images"]) if arguments.get("images") else None,
         )
+        report.layout = layout = drop_repeated_validation(layout, wanted, Split())
         for name, split in _name_splits(layout, findings).items():
             if index := _read(layout, split, wanted, findings, masks_are_needed=task is not None):
                 labels = Labels(index)
