@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
             require_pyav()
         refuse_foreign_files(images, output, not args.no_pictures)
         if args.format:
-            refuse_changed_files(args.format, source, output)
+            refuse_changed_files(args.format, source, images.values(), output)
         options = {
             name: getattr(args, name) for name in ("batch_size", "overrides", "threshold", "config", "size", "tile")
         }
@@ -77,11 +77,14 @@ def _predict(
 ) -> UserError | None:
     """Writes all that can be written, and returns the error of what could not."""
     from framework.workbench.predict.dataset import write_dataset
-    from framework.workbench.predict.files import PICTURES, PREDICTIONS, drawn_video, predict_files, predict_video
+    from framework.workbench.predict.files import PICTURES, drawn_video, predict_files, predict_video
+    from framework.workbench.predict.predictions_file import PREDICTIONS
     from framework.workbench.predict.video import is_video
 
     draws = not args.no_pictures
-    writing = args.format and write_dataset(args.format, source, output, predictor._task, predictor.threshold)
+    writing = args.format and write_dataset(
+        args.format, source, images.values(), output, predictor._task, predictor.threshold
+    )
     with writing or nullcontext() as dataset:
         if is_video(source):
             frames, failure = predict_video(predictor, source, output, draws, dataset)

@@ -1,25 +1,23 @@
-"""Writes predictions as a dataset, for `--format`, and never over labels that someone has corrected since."""
+"""Writes predictions as a dataset, for `--format`, and never over corrected labels or an image's only copy."""
 
-import hashlib
-import json
+import functools
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from PIL import Image
 
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.image_files import opened, shown_size
+from framework.annotations.prediction_ledger import Original, digest_of, read_ledger, write_ledger
 from framework.errors import UserError, some_of
-from framework.io.files import write_text
 from framework.runtime.log import logger
 from framework.tasks.commands import Record
 from framework.tasks.task import Task
 from framework.workbench.predict.formats import IMAGES, WRITERS, FormatWriter
 
-_LEDGER, _LEDGER_FORMAT = ".predicted.json", 1  # the digest of each file that `--format` has written in a folder
 _STAGING = ".predicted.partial"
 
 
@@ -30,8 +28,11 @@ class DatasetWriter:
         self._writer, self._folder, self._threshold, self._copies = writer, folder, threshold, copies
         self._stems = set[str]()
         self.boxes = 0
+        self.sources: dict[str, Path] = {}  # of each copy, by its path inside the folder
+        self.videos: dict[Path, str] = {}  # the digest of each, as it was at its first frame
 
-    def add(self, name: str, image: Path | Image.Image, records: Sequence[Record]) -> None:
+    def add(self, name: str, image: Path | Image.Image, records: Sequence[Record], source: Path) -> None:
+        """Adds an image file, or a frame of the video `source`."""
         stem, suffix = os.path.splitext(name)
         if isinstance(image, Path):
             with opened(image) as header:
@@ -40,6 +41,8 @@ class DatasetWriter:
                 stem, suffix = name, f".{kind}"
         else:
             size = image.height, image.width
+            if source not in self.videos:
+                self.videos[source] = digest_of(source)
         while stem.casefold() in self._stems:  # a.jpg and a.png would share a file of labels
             if not self._copies:
                 raise UserError(f"{image} and another image differ only in their suffix or letter case. Rename one.")
@@ -48,6 +51,7 @@ class DatasetWriter:
         if self._copies:
             (copy := self._folder / IMAGES / (stem + suffix)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(image, copy) if isinstance(image, Path) else image.save(copy, quality=95)
+            self.sources[f"{IMAGES}/{stem}{suffix}"] = source
         kept = [each for each in records if each["score"] >= self._threshold and _has_area(each["box"])]
         self._writer.add(stem + suffix, size, kept)
         self.boxes += len(kept)
@@ -55,31 +59,54 @@ class DatasetWriter:
 
 def earlier_files(output: Path) -> dict[str, list[str]]:
     """Returns the digests that each file of an earlier `--format` may have, by its path inside `output`."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        ledger = json.loads((output / _LEDGER).read_bytes())
-        if ledger["format"] == _LEDGER_FORMAT:
-            return {name: each for name, each in dict(ledger["files"]).items() if _is_of_a_format(name)}
-    return {}
+    return {name: digests for name, digests in read_ledger(output).files.items() if _is_of_a_format(name)}
 
 
-def refuse_changed_files(format_name: str, source: Path, output: Path) -> None:
-    """Refuses an output folder where the dataset would replace, or mix with, files that are not as it wrote them."""
+def refuse_changed_files(format_name: str, source: Path, inputs: Collection[Path], output: Path) -> None:
+    """Refuses an output folder where the dataset would replace, or mix with, files that could not be made again.
+
+    Those are the files that are not as it wrote them, and the copies whose originals are gone or have changed.
+    `inputs` are the files in `source`.
+    """
     copies, earlier = _needs_copies(source, output), earlier_files(output)
     if copies and source.resolve().is_relative_to((output / IMAGES).resolve()):
         raise UserError(f"--input: {source} is where --format would copy the images. Choose another --output.")
     present = {name for name in earlier if os.path.lexists(output / name) and (copies or not _is_image(name))}
     for top in (*WRITERS[format_name].outputs, *([IMAGES] if copies else [])):
         present.update(_files_under(output, top))
-    if foreign := sorted(name for name in present if _digest(output / name) not in earlier.get(name, ())):
+    digests = {name: digest_of(output / name) for name in sorted(present)}
+    if foreign := [name for name, digest in digests.items() if digest not in earlier.get(name, ())]:
         raise UserError(
             f"--format would replace files in {output} that it has not written, or that were edited since: "
             f"{some_of(foreign)}. Move them away, or give another --output."
         )
+    if lone := _only_copies({name: each for name, each in digests.items() if _is_image(name)}, inputs, output):
+        raise UserError(
+            f"--format would delete {len(lone):,} images in {output} whose originals are gone, changed or unknown: "
+            f"{some_of(lone)}. Give another --output, or move the earlier dataset away."
+        )
+
+
+def _only_copies(copies: dict[str, str], inputs: Collection[Path], output: Path) -> list[str]:
+    """Returns the names of the copies, given with their digests, whose originals cannot be found."""
+    originals, folder = read_ledger(output).originals, (output / IMAGES).resolve()
+
+    @functools.cache
+    def content(file: Path) -> str:
+        return "" if Path(os.path.realpath(file)).is_relative_to(folder) else digest_of(file)  # a link to a copy
+
+    missing = {}
+    for name, digest in copies.items():
+        original = originals.get(digest)
+        if not (original and original.digest and content(output / original.path) == original.digest):
+            missing[name] = original.digest if original else digest
+    moved = set(map(content, inputs)) - {""} if missing else set()
+    return [name for name, digest in missing.items() if digest not in moved]
 
 
 @contextmanager
 def write_dataset(
-    format_name: str, source: Path, output: Path, task: Task, threshold: float
+    format_name: str, source: Path, inputs: Collection[Path], output: Path, task: Task, threshold: float
 ) -> Iterator[DatasetWriter]:
     """Yields a writer. When the block ends, its files take the place of any earlier dataset's in `output`."""
     kind, staging, copies = WRITERS[format_name], output / _STAGING, _needs_copies(source, output)
@@ -94,30 +121,39 @@ def write_dataset(
             writer = kind(staging, task.vocabulary, files)
             yield (dataset := DatasetWriter(writer, staging, threshold, copies))
             writer.finish()
-        refuse_changed_files(format_name, source, output)  # again, as the predictions may have taken hours
-        _move_into_place(staging, output, keeps_images=not copies)
+        refuse_changed_files(format_name, source, inputs, output)  # again, as the predictions may have taken hours
+        _move_into_place(staging, output, dataset, keeps_images=not copies)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     logger.info(f"{dataset.boxes:,} boxes are in {output / kind.outputs[0]}. --data {output} reads them as a dataset.")
 
 
-def _move_into_place(staging: Path, output: Path, keeps_images: bool) -> None:
+def _move_into_place(staging: Path, output: Path, dataset: DatasetWriter, keeps_images: bool) -> None:
     """Lists the old and the new digests while files move, so that a kill leaves none that pass for a user's."""
-    earlier = earlier_files(output)
+    ledger, earlier = read_ledger(output), earlier_files(output)
     kept = {name: digests for name, digests in earlier.items() if keeps_images and _is_image(name)}
     names = [file.relative_to(staging).as_posix() for file in staging.rglob("*") if file.is_file()]
-    new = {name: [_digest(staging / name)] for name in names}
-    _write_ledger(output, earlier | {name: [*earlier.get(name, ()), *new[name]] for name in new})
+    new = {name: [digest_of(staging / name)] for name in names}
+    for name, source in dataset.sources.items():
+        (digest,) = new[name]
+        ledger.originals[digest] = Original(_path_from(output, source), dataset.videos.get(source, digest))
+    ledger.files = earlier | {name: [*earlier.get(name, ()), *new[name]] for name in new}
+    write_ledger(output, ledger)
     for name in earlier.keys() - new.keys() - kept.keys():
         (output / name).unlink(missing_ok=True)
     for name in new:
         (output / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(output / name)
-    _write_ledger(output, kept | new)
+    ledger.files = kept | new
+    listed = {digest for digests in ledger.files.values() for digest in digests}
+    ledger.originals = {digest: each for digest, each in ledger.originals.items() if digest in listed}
+    write_ledger(output, ledger)
 
 
-def _write_ledger(output: Path, files: dict[str, list[str]]) -> None:
-    write_text(output / _LEDGER, json.dumps({"format": _LEDGER_FORMAT, "files": files}) + "\n")
+def _path_from(folder: Path, file: Path) -> str:
+    """Returns a relative path, which holds when both move together. Between Windows' drives there is none."""
+    folder, file = folder.resolve(), file.resolve()
+    return os.path.relpath(file, folder) if file.drive == folder.drive else str(file)
 
 
 def _needs_copies(source: Path, output: Path) -> bool:
@@ -139,13 +175,6 @@ def _is_of_a_format(name: str) -> bool:
 
 def _is_image(name: str) -> bool:
     return name.startswith(f"{IMAGES}/")
-
-
-def _digest(file: Path) -> str:
-    if not file.is_file():
-        return ""
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 def _has_area(box: Sequence[float]) -> bool:

@@ -1,12 +1,9 @@
 """Writes the predictions for images or a video: predictions.json, pictures/ and, for some tasks, masks/."""
 
 import itertools
-import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -15,18 +12,18 @@ from framework.annotations.folder import DataFolder
 from framework.annotations.image_files import opened, read_image
 from framework.data.images.pixel_range import tones_of
 from framework.errors import UserError, some_of
-from framework.io.files import PICTURE_MARK, atomic_write, has_mark, is_own_picture, require_ours
+from framework.io.files import PICTURE_MARK, atomic_write, is_own_picture, require_ours
 from framework.runtime.log import logger, progress_bar
 from framework.tasks.commands import Record
 from framework.workbench.predict.dataset import DatasetWriter, earlier_files
+from framework.workbench.predict.predictions_file import PREDICTIONS, refuse_edited_predictions, write_predictions
 from framework.workbench.predict.predictor import Predictor
 from framework.workbench.predict.video import is_own_video, is_video, read_video, write_video
 
-PREDICTIONS, PICTURES, MASKS = "predictions.json", "pictures", "masks"
+PICTURES, MASKS = "pictures", "masks"
 
 _SHORTEST_SIDE, _LONGEST_SIDE = 400, 2000  # of a picture's longer side
 _MOST_FRAMES = 8  # of a video, that are held at once
-_OWN_PREDICTIONS = rb'\A\[\r?\n\{"file": ".*, "predictions": \['
 _REMEDY = "Move it away, or give another --output."
 
 
@@ -62,7 +59,7 @@ def find_images(path: Path, output: Path) -> dict[str, Path]:
 
 def refuse_foreign_files(images: dict[str, Path], output: Path, draws: bool) -> None:
     """Refuses an output folder in which anything but an earlier `predict`'s own files would be replaced."""
-    require_ours(output / PREDICTIONS, lambda file: has_mark(file, _OWN_PREDICTIONS), _REMEDY)
+    refuse_edited_predictions(output)
     for name, file in _output_paths(images, output / PICTURES, ".jpg").items() if draws else ():
         if is_video(images[name]):
             require_ours(drawn_video(images[name], output), is_own_video, _REMEDY)
@@ -87,7 +84,7 @@ def predict_files(
     masks = _output_paths(images, output / MASKS, ".png") if predictor._task.implements("to_mask_image") else {}
     for mask in masks.values():
         require_ours(mask, is_own_picture, _REMEDY)
-    with _write_predictions(output) as write, progress_bar("Predicting", len(images), unit="image") as bar:
+    with write_predictions(output) as write, progress_bar("Predicting", len(images), unit="image") as bar:
         for (name, path), found in zip(images.items(), predictor._predict_each(images.values()), strict=True):
             bar.update()
             if isinstance(found, UserError):
@@ -99,7 +96,7 @@ def predict_files(
             if masks:
                 _write_mask(predictor, found, masks[name])
             if dataset:
-                dataset.add(name, path, found)
+                dataset.add(name, path, found, path)
         if len(errors) == len(images):
             others = f" Nor can the other {len(errors) - 1} be used." if len(errors) > 1 else ""
             raise UserError(f"{errors[0]}{others}")
@@ -113,7 +110,7 @@ def predict_video(
     count, at_once = 0, min(predictor._batch_size, _MOST_FRAMES)
     with ExitStack() as stack:
         video = stack.enter_context(read_video(path))
-        write = stack.enter_context(_write_predictions(output))
+        write = stack.enter_context(write_predictions(output))
         drawn = stack.enter_context(write_video(drawn_video(path, output), video.rate)) if draws else None
         bar, remaining = stack.enter_context(progress_bar("Predicting", video.length, unit="frame")), iter(video)
         while frames := list(itertools.islice(remaining, at_once)):
@@ -130,7 +127,7 @@ def predict_video(
                     require_ours(mask := output / MASKS / f"{name}.png", is_own_picture, _REMEDY)
                     _write_mask(predictor, found, mask)
                 if dataset:
-                    dataset.add(f"{name}.jpg", frame.image, found)
+                    dataset.add(f"{name}.jpg", frame.image, found, path)
                 count += 1
                 bar.update()
         if video.error and not count:
@@ -140,16 +137,6 @@ def predict_video(
 
 def drawn_video(path: Path, output: Path) -> Path:
     return output / PICTURES / f"{path.stem}.mp4"
-
-
-@contextmanager
-def _write_predictions(output: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
-    """Yields a function that adds an entry to predictions.json. The file appears once the block has ended."""
-    separators = itertools.chain([""], itertools.repeat(","))
-    with atomic_write(output / PREDICTIONS) as partial, partial.open("w", encoding="utf-8") as file:
-        file.write("[")
-        yield lambda entry: file.write(f"{next(separators)}\n{json.dumps(entry)}")
-        file.write("\n]\n")
 
 
 def _output_paths(images: dict[str, Path], folder: Path, suffix: str) -> dict[str, Path]:
