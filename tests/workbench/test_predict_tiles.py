@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,14 @@ def test_a_box_that_one_of_its_tiles_gives_counts_for_less_than_one_that_all_giv
     assert [(each["label"], each["box"]) for each in merged] == [("all", [70, 70, 80, 80]), ("one", [60, 60, 70, 70])]
     assert [each["score"] for each in merged] == pytest.approx([0.8, 0.8 / 4**0.25], abs=0.02)
     assert merge_detections([Tile((0, 0, 9, 9), (9, 9), 0)] * 2, (9, 9)) == []
+
+
+def test_too_many_tiles_are_refused_from_the_header_with_a_side_that_works(blocks, capsys):
+    train(blocks("MODEL.NAME", "blob_finder", "SOLVER.MAX_ITER", 1))
+    Path("survey.pgm").write_bytes(b"P5 20000 20000 255\n")  # with no pixels, so decoding it would fail
+    assert main(["predict", "--weights", WEIGHTS, "--input", "survey.pgm", "--output", "found", "--tile", "32"]) == 2
+    side = int(re.search(r"survey.pgm: --tile 32 .* 2,0\d\d,\d+ tiles.* --tile (\d+)", capsys.readouterr().err)[1])
+    assert 240_000 < len(plan_tiles((20_000, 20_000), side)) <= 250_000
 
 
 @given(st.tuples(st.integers(1, 900), st.integers(1, 900)), st.integers(100, 400))

@@ -4,7 +4,7 @@ Inside this module a box is (-x1, -y1, x2, y2). A larger value is then further o
 of two boxes is their minimum.
 """
 
-import functools
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -41,13 +41,30 @@ def merge_detections(tiles: Sequence[Tile], size: tuple[int, int]) -> list[Recor
     return sorted(_Merger(tiles, size).merge(), key=lambda record: -record["score"])
 
 
+class _Grid:
+    """Finds the tiles over a box by bisection. It holds one level's, which fill rows and columns."""
+
+    def __init__(self, numbers: Rows, corners: Floats) -> None:
+        """Takes the numbers of the grid's tiles, and the (x1, y1, x2, y2) of all tiles."""
+        (lefts, columns), (tops, rows) = (np.unique(corners[numbers, axis], return_inverse=True) for axis in (0, 1))
+        self._lefts, self._tops = lefts.tolist(), tops.tolist()
+        self._width, self._height = (corners[numbers[0], 2:] - corners[numbers[0], :2]).tolist()
+        self._numbers = np.zeros((len(tops), len(lefts)), dtype=np.intp)
+        self._numbers[rows, columns] = numbers
+
+    def over(self, x1: float, y1: float, x2: float, y2: float) -> list[int]:
+        columns = slice(bisect_right(self._lefts, x1 - self._width), bisect_left(self._lefts, x2))
+        rows = slice(bisect_right(self._tops, y1 - self._height), bisect_left(self._tops, y2))
+        return self._numbers[rows, columns].ravel().tolist()
+
+
 class _Merger:
     def __init__(self, tiles: Sequence[Tile], size: tuple[int, int]) -> None:
         self._tiles, self._size = tiles, size
         corners = np.array([tile.window for tile in tiles], dtype=np.float64)
         self._windows, self._sides = corners * _OUTWARDS, (corners[:, 2:] - corners[:, :2]).max(1)
         self._levels = np.array([tile.level for tile in tiles])
-        self._neighbours = [np.flatnonzero(_area(np.minimum(self._windows, each))) for each in self._windows]
+        self._grids = [_Grid(np.flatnonzero(self._levels == level), corners) for level in np.unique(self._levels)]
 
         found = [(n, each) for n, tile in enumerate(tiles) for each in tile.records if each["score"] >= _LOWEST_SCORE]
         self._records = [record for _, record in found]
@@ -61,7 +78,6 @@ class _Merger:
         self._rows_of = defaultdict(list)
         for row, (number, record) in enumerate(found):
             self._rows_of[number, record["label"]].append(row)
-        self._rows_near = functools.lru_cache(maxsize=4096)(self._find_rows_near)
 
     def merge(self) -> list[Record]:
         trust = self._scores * _LEVEL_WEIGHT ** self._levels[self._tile_of] / (1 + self._is_cut.any(1))
@@ -70,11 +86,12 @@ class _Merger:
     def _grow(self, first: int) -> tuple[Rows, Floats, NDArray[np.bool_]]:
         """Gathers an object's detections, one a tile at most. It returns them, its box, and its open sides."""
         label, rows = self._records[first]["label"], np.array([first])
-        members, box, is_open, near = rows, self._boxes[first], self._is_cut[first], rows[:0]
+        members, box, is_open = rows, self._boxes[first], self._is_cut[first]
         while len(rows):
             self._is_free[rows] = False
-            near = np.unique(np.concatenate([near, *(self._rows_near(tile, label) for tile in self._tile_of[rows])]))
-            near = near[self._is_free[near] & (self._tile_of[near, None] != self._tile_of[members]).all(1)]
+            others = set(self._tiles_over(box)).difference(self._tile_of[members].tolist())
+            near = np.array([row for tile in sorted(others) for row in self._rows_of.get((tile, label), ())], np.intp)
+            near = near[self._is_free[near]]
             ours = np.minimum(box, self._windows[self._tile_of[near]])
             theirs = np.where(is_open, np.minimum(self._boxes[near], box), self._boxes[near])
             shared = _area(np.minimum(ours, theirs))
@@ -91,8 +108,7 @@ class _Merger:
 
     def _describe(self, members: Rows, box: Floats, is_open: NDArray[np.bool_]) -> Record:
         tiles = self._tile_of[members]
-        around = np.unique(np.concatenate([self._neighbours[tile] for tile in tiles]))
-        total = self._tile_weights(box, around).sum()
+        total = self._tile_weights(box, np.array(self._tiles_over(box), np.intp)).sum()
         votes = self._tile_weights(box, tiles) @ self._scores[members] ** _SCORE_POWER
         score = (votes / total) ** (1 / _SCORE_POWER) if total else 0
         best = members[self._member_weights(members).argmax()]
@@ -110,9 +126,9 @@ class _Merger:
             record["mask"] = unite_rles(list(map(self._move_mask, pieces)))
         return record
 
-    def _find_rows_near(self, tile: int, label: str) -> Rows:
-        rows = [row for other in self._neighbours[tile].tolist() for row in self._rows_of.get((other, label), ())]
-        return np.array(rows, dtype=np.intp)
+    def _tiles_over(self, box: Floats) -> list[int]:
+        corners = (box * _OUTWARDS).tolist()
+        return [number for grid in self._grids for number in grid.over(*corners)]
 
     def _member_weights(self, rows: Rows) -> Floats:
         """Favours the surest detection, the largest piece, and the finest level."""

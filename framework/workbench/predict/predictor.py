@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from framework.annotations.image_files import read_image
+from framework.annotations.image_files import opened, read_image, shown_size
 from framework.annotations.masks import decode, encode
 from framework.data.build import make_test_mapper, pixel_format
 from framework.data.images.convert import as_tensor, size_of
@@ -27,7 +27,7 @@ from framework.structures import map_tensors
 from framework.tasks.collate import Sample
 from framework.tasks.commands import Record
 from framework.workbench.predict.sizes import ShrinkingCheck, check_sizes, with_input_size
-from framework.workbench.predict.tiles import cut_tile, plan_tiles
+from framework.workbench.predict.tiles import check_tile_count, cut_tile, plan_tiles
 from framework.workbench.trained import PathName, load_trained
 
 _BATCHES_AHEAD = 4  # images of one size are looked for among this many batches
@@ -125,10 +125,14 @@ class Predictor:
     def _predict_tiled(self, name: str, image: Any, side: int) -> list[Record] | UserError:
         """Holds one image, and a few batches of its tiles at a time."""
         try:
+            if isinstance(image, str | os.PathLike):
+                with opened(Path(image).expanduser()) as header:
+                    size = shown_size(header, None, image)
+                check_tile_count(size, side)  # before the decoding, which may take minutes
             pixels = as_tensor(_load(image), self._mapper.decoder.channels, self._mapper.decoder.tones)
+            tiles = plan_tiles(size_of(pixels), side)
         except UserError as error:
             return _with_name(name, error)
-        tiles = plan_tiles(size_of(pixels), side)
         results = self._predict_whole((name, cut_tile(pixels, tile)) for tile in tiles)
         with progress_bar("Tiles", len(tiles), unit="tile") as bar:
             for number, records in enumerate(results):
