@@ -27,6 +27,7 @@ _EXPORTS = {
     "STEPS": "registry",
     "TASKS": "registry",
     "TRANSFORMS": "registry",
+    "Secret": "registry",
     "Supplied": "registry",
     "Checkpointer": "checkpoint.checkpointer",
     "Hook": "engine.hook",
@@ -93,6 +94,7 @@ if TYPE_CHECKING:
     from framework.registry import STEPS as STEPS
     from framework.registry import TASKS as TASKS
     from framework.registry import TRANSFORMS as TRANSFORMS
+    from framework.registry import Secret as Secret
     from framework.registry import Supplied as Supplied
     from framework.solver.build import make_lr_scheduler as make_lr_scheduler
     from framework.solver.build import make_optimizer as make_optimizer

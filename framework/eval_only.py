@@ -17,12 +17,12 @@ from framework.distributed import comm
 from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
-from framework.io.credentials import is_masked, mask_secrets
+from framework.io.credentials import mask_noted, mask_secrets, note_secrets, restore_masked
 from framework.metric_directions import write_directions
 from framework.modeling.build import build_starting_model, build_trained_model
 from framework.modeling.class_names import pair_names
 from framework.registry import PARTS
-from framework.registry.recorded_config import recorded_config
+from framework.registry.recorded_config import declared_secrets, recorded_config
 from framework.resolve import resolve_config
 from framework.runtime import log
 from framework.runtime.log import logger
@@ -116,6 +116,7 @@ def _score(cfg: Config, weights: Weights | None, folder: Path) -> Results:
 def _adopt_trained_settings(given: Config, cfg: Config, weights: Weights) -> Config:
     """Returns `cfg`, which is `given` resolved, with the weights' own settings wherever the user overrides none."""
     trained, before = stored_cfg(weights.config or {}), stored_cfg(recorded_config(cfg))
+    note_secrets(trained.to_dict(), declared_secrets(trained))  # an earlier format may hold some
     # A file that names the weights was written for them. Any other is a recipe.
     file = given.MODEL.file_of("WEIGHTS") if weights.source == cfg.MODEL.WEIGHTS else None
     cfg = cfg.thawed()
@@ -133,14 +134,19 @@ def _adopt_trained_settings(given: Config, cfg: Config, weights: Weights) -> Con
             settings += [(f"{section}.ARGS", name, plain(value)) for name, value in theirs.ARGS.items()]
     for section, name, value in settings:
         key, own = f"{section}.{name}", plain(before.at(section).get(name))
-        differs = not is_masked(value) and not _is_stored_as(own, value)
+        # What neither the weights nor the config has stays masked, and is refused if it is needed.
+        value, warnings = restore_masked(value, given_value := plain(cfg.at(section).get(name)), key)
+        for warning in warnings:
+            logger.warning(warning)
+        differs = not (_is_stored_as(own, value) or (name in cfg.at(section) and _is_stored_as(given_value, value)))
         if given.at(section).is_typed(name, file):
             if differs:
-                logger.info(f"{key} is {own}, as given. The weights were trained with {value}.")
+                logger.info(f"{key} is {own}, as given. The weights were trained with {mask_noted(value)}.")
         elif differs or name not in cfg.at(section):
             cfg.at(section)[name] = value
             if differs:
-                logger.info(f"{key} is {value}, as the weights were trained. The command line can override it.")
+                shown = mask_noted(value)
+                logger.info(f"{key} is {shown}, as the weights were trained. The command line can override it.")
     return cfg
 
 

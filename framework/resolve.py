@@ -17,7 +17,7 @@ from framework.io.credentials import has_credentials, is_masked, note_secrets
 from framework.modeling.cpu_kernels import default_cpu_kernels
 from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
-from framework.registry.recorded_config import choices_of
+from framework.registry.recorded_config import choices_of, declared_secrets
 from framework.runtime.log import logger
 from framework.weights.sources import is_local
 
@@ -25,9 +25,9 @@ from framework.weights.sources import is_local
 def resolve_config(cfg: Config) -> Config:
     """Imports the plugins, and returns a frozen copy with every NAME and ARGS checked, and with absolute paths."""
     cfg = cfg.thawed()
-    note_secrets(cfg)
     cfg.PLUGINS = [locate_plugin(str(plugin)) for plugin in cfg.PLUGINS]
     import_plugins(cfg.PLUGINS)
+    note_secrets(cfg.to_dict(), declared_secrets(cfg))
     if cfg.DATASETS.HOLDOUT >= 1:
         raise UserError(f"{cfg.DATASETS.where('HOLDOUT')} is a share of the images, from 0 to under 1, such as 0.2.")
     if cfg.DATASETS.ROOT and (root := convert(cfg.DATASETS.ROOT, Path)).exists():

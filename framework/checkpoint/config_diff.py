@@ -14,9 +14,11 @@ from framework.config.open_keys import OPEN_KEYS, is_open, keep_as_saved
 from framework.config.values import plain
 from framework.data.datasets.location import datasets_in, path_arguments
 from framework.errors import UserError, some_of
+from framework.io.credentials import MASK, restore_masked
 from framework.registry import HOOK_LISTS, LR_SCHEDULERS
 from framework.registry.component import Component
 from framework.registry.recorded_config import recorded_config
+from framework.runtime.log import logger
 
 _ABSENT = "(not set)"
 
@@ -29,6 +31,8 @@ def continue_config(cfg: Config, saved: RunRecord | None, first_world_size: int)
     if changes := list_changes(cfg, saved.config, saved.optional_hooks):
         own = f"To continue it with its own settings, give --config {output_dir(cfg) / 'config.yaml'}"
         raise UserError("\n".join([f"{output_dir(cfg)} holds a run with other settings:", *changes, own, advice(cfg)]))
+    for warning in restore_masked(saved.config, cfg.to_dict())[1]:
+        logger.warning(warning)
     cfg = cfg.clone()
     keep_as_saved(cfg, saved.config)
     return cfg
@@ -52,6 +56,7 @@ def list_changes(cfg: Config, saved: dict[str, Any], optional_hooks: Collection[
     `optional_hooks` did not affect the saved run's training. Their plugins may no longer be there to say so.
     """
     left_open = tuple(key for key in OPEN_KEYS if is_open(cfg, key))
+    saved, _ = restore_masked(saved, cfg.to_dict())  # only by what is given, and never by a default
     # An argument that the run has not recorded counts as being at today's default.
     earlier, cfg = (stored_cfg(recorded_config(each)) for each in (stored_cfg(saved), cfg))
     for key, registry in HOOK_LISTS.items():
@@ -70,6 +75,7 @@ def list_changes(cfg: Config, saved: dict[str, Any], optional_hooks: Collection[
     movable = (*_movable_paths(cfg), *left_open)
     return [
         f"  {key} was {old.get(key, _ABSENT)!r}, and is now {new.get(key, _ABSENT)!r}"
+        + (f". It was saved masked: add {key} VALUE" if old.get(key) == MASK else "")
         for key in old | new
         if old.get(key, _ABSENT) != new.get(key, _ABSENT) and key not in movable
     ]

@@ -107,7 +107,9 @@ class Config(CfgNode):
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
         """Merges `[KEY, VALUE, ...]`. String values are parsed as on the command line."""
         if len(cfg_list) % 2:
-            raise UserError(f"Overrides come as KEY VALUE pairs, but one of these lacks its other half: {cfg_list}")
+            # A value may be a secret, and a word that is out of place may be a value.
+            words = [word if str(word).partition(".")[0].upper() in self else "..." for word in cfg_list]
+            raise UserError(f"Overrides come as KEY VALUE pairs, but one of these lacks its other half: {words}")
         pairs = zip(cfg_list[::2], cfg_list[1::2], strict=True)
         for name, value in sorted(pairs, key=lambda pair: _names_first(pair[0])):
             self._merge_value(name, Text(value) if isinstance(value, str) else value, "")
@@ -251,7 +253,9 @@ class Config(CfgNode):
         if "NAME" in list(self._keys or ()) and isinstance(value, str) and ":" not in value:
             return {"NAME": value}
         example = f"{next(iter(self._keys or ['name']))}: ..."
-        raise _error(origin, f"{self._prefix[:-1]} holds keys, as in {{{example}}}, not the value {plain(value)!r}.")
+        # Arguments that did not parse may hold a secret.
+        shown = "" if ".ARGS." in self._prefix or "ARGS" in str(value) else f" {plain(value)!r}"
+        raise _error(origin, f"{self._prefix[:-1]} holds keys, as in {{{example}}}, not the value{shown or ' given'}.")
 
     def _suggestion(self, name: str, rest: str) -> str:
         elsewhere = [key for key in flat_keys() if key.endswith(f".{(name + rest).upper()}")]

@@ -2,6 +2,7 @@
 
 from framework.registry.registry import Entry as Entry
 from framework.registry.registry import Registry as Registry
+from framework.registry.registry import Secret as Secret
 from framework.registry.registry import Supplied as Supplied
 
 

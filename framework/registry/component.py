@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator
 from inspect import Parameter
 from pathlib import Path
@@ -11,7 +12,7 @@ from framework.config.keys import flat_keys
 from framework.config.node import Config, make_choice
 from framework.config.values import guess, plain
 from framework.errors import UserError, suggest
-from framework.io.credentials import is_masked
+from framework.io.credentials import has_secrets, is_masked, note_secrets
 from framework.registry import Registry
 from framework.registry.signature import Signature, map_nested
 
@@ -53,6 +54,7 @@ class Component:
         self.signature = Signature(registry, self.entry)
         if not self.signature.fits_call:
             raise UserError(f"{self.entry.source}, {self}, has to start with ({', '.join(registry.called_with)}).")
+        note_secrets(plain(choice.ARGS), self.signature.secrets)
         self.built: Any = None
         self.adapt: Callable[[Component], Any] | None = None
         self._shaped: dict[str, Any] = {}  # `nested`, in the lists that the parameters take
@@ -125,7 +127,11 @@ class Component:
         try:
             return self.signature.convert(name, value)
         except ValueError as error:
-            raise UserError(f"{where}: {error}") from None
+            if is_masked(value):
+                return plain(value)  # for `build` to refuse, should it be needed
+            # The error quotes the value, and may shorten it to something that `mask_text` does not know.
+            is_secret = has_secrets({name: plain(value)}, self.signature.secrets)
+            raise UserError(f"{where}: {re.sub(', not .*', '.', str(error)) if is_secret else error}") from None
 
     def _nest(self, name: str, value: Any) -> Any:
         """Adds a parameter's components to `nested`, and returns them as a config records them."""

@@ -1,13 +1,15 @@
 """A config as a run records it: with the defaults of its components' ARGS filled in, and its secrets masked."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from framework.config.derived import training_datasets, training_transforms
 from framework.config.node import Config, make_choice
 from framework.config.values import plain
-from framework.io.credentials import is_secret_name, mask_secrets
+from framework.errors import UserError
+from framework.io.credentials import has_secrets, mask_secrets
 from framework.registry import (
     BACKBONES,
     BATCH_TRANSFORMS,
@@ -56,7 +58,28 @@ def recorded_config(cfg: Config) -> dict[str, Any]:
     for registry, choice in choices_of(cfg):
         if id(choice) not in unused:
             _fill_defaults(registry, choice)
-    return mask_secrets(cfg.to_dict())
+    return mask_secrets(cfg.to_dict(), declared_secrets(cfg))
+
+
+def declared_secrets(cfg: Config) -> dict[str, bool]:
+    """Returns the dotted keys of the ARGS that their components declare to be secrets (True) or not to be (False)."""
+    return {key: each for registry, choice in choices_of(cfg) for key, each in secrets_of(registry, choice).items()}
+
+
+def secrets_of(registry: Registry, choice: Config) -> dict[str, bool]:
+    """Does the same for one component, and those nested in it."""
+    if (signature := _signature(registry, choice)) is None:
+        return {}
+    declared = {choice.ARGS.key_of(name): is_secret for name, is_secret in signature.secrets.items()}
+
+    def add(inner: Registry, item: Any, key: str) -> None:
+        with suppress(UserError):  # which `Component` reports, with its origin
+            declared.update(secrets_of(inner, make_choice(item, key)))
+
+    for name, (inner, depth) in signature.nested.items():
+        if (value := plain(choice.ARGS.get(name))) is not None:
+            map_nested(partial(add, inner), value, depth, choice.ARGS.key_of(name))
+    return declared
 
 
 def _fill_defaults(registry: Registry, choice: Config) -> Config:
@@ -65,7 +88,10 @@ def _fill_defaults(registry: Registry, choice: Config) -> Config:
         return choice
     for name, value in signature.defaults().items():
         # A default in the source is no secret, and once masked it would have to be given.
-        if name not in choice.ARGS and not (is_secret_name(name) and isinstance(value, str)):
+        if name not in signature.nested and has_secrets({name: value}, signature.secrets):
+            if plain(choice.ARGS.get(name)) == value:
+                del choice.ARGS[name]
+        elif name not in choice.ARGS:
             choice.ARGS[name] = value
     for name, (inner, depth) in signature.nested.items():
         if (value := plain(choice.ARGS.get(name))) is not None:
@@ -88,7 +114,8 @@ def dropped_arguments(cfg: Config) -> Iterator[str]:
                 if name in signature.parameters and name not in choice.ARGS and defaults.get(name) != value
             }
             if lost:
-                listed = ", ".join(f"{name}: {value}" for name, value in mask_secrets(lost).items())
+                public = mask_secrets(lost, signature.secrets)
+                listed = ", ".join(f"{name}: {value}" for name, value in public.items())
                 yield (
                     f"{choice.where('NAME')} is now {choice.NAME!r}, which drops the ARGS {{{listed}}}. "
                     "It takes those too: to keep them, give them again."

@@ -23,6 +23,17 @@ class Supplied:
 
 
 @dataclass(frozen=True)
+class Secret:
+    """Marks a constructor's parameter as a secret, whatever its name, as in `Annotated[str, Secret()]`.
+
+    Its value is masked in everything that a run writes, and may change on resume. `Secret(False)` marks an ordinary
+    setting whose name would pass for a secret's.
+    """
+
+    is_secret: bool = True
+
+
+@dataclass(frozen=True)
 class Entry:
     """A registered class or function, with its name and the options that it was registered with."""
 

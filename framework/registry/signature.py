@@ -1,6 +1,8 @@
 """Reading a registered component's parameters."""
 
+import enum
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Callable, Iterator
@@ -10,7 +12,7 @@ from types import SimpleNamespace, UnionType
 from typing import Any
 
 from framework.config.values import convert, guess, plain
-from framework.registry import Entry, Registry, Supplied
+from framework.registry import Entry, Registry, Secret, Supplied
 
 
 class Signature:
@@ -19,6 +21,7 @@ class Signature:
     Attributes:
         supplied: the parameters that the framework fills in, by name.
         nested: the parameters that take other components, each with their registry and how deep in lists they are.
+        secrets: whether a parameter is a secret, for those that say so by a mark or a type and do not go by their name.
         takes_any: the component accepts arguments that it does not list.
         is_bare_function: the function is itself the component, and does not construct one.
     """
@@ -55,24 +58,20 @@ class Signature:
 
         self.supplied: dict[str, Supplied] = dict(registry.supplied)
         self.nested: dict[str, tuple[Registry, int]] = {}
+        self.secrets = _secret_marks(entry.target)
         for name in self.parameters:
+            if _is_choice(self.annotation(name)):
+                self.secrets.setdefault(name, False)
             for mark, depth in _marks(self.annotation(name, with_marks=True)):
                 if isinstance(mark, Registry):
-                    self.nested[name] = mark, depth
+                    self.nested[name], self.secrets[name] = (mark, depth), False
                 elif mark is Supplied or isinstance(mark, Supplied):
                     self.supplied[name] = Supplied(mark.key)
 
     def annotation(self, name: str, with_marks: bool = False) -> Any:
         """Returns a parameter's type: `Any` if it has none, or one that is imported only for type checkers."""
         written = self.parameters[name].annotation if name in self.parameters else Parameter.empty
-        if written is Parameter.empty:
-            return Any
-        scope = getattr(sys.modules.get(self._target.__module__), "__dict__", {})
-        try:
-            holder = SimpleNamespace(__annotations__={name: written})
-            return typing.get_type_hints(holder, scope, include_extras=with_marks)[name]
-        except (NameError, AttributeError, SyntaxError, TypeError):
-            return Any
+        return _evaluate(written, self._target, with_marks)
 
     def defaults(self) -> dict[str, Any]:
         """Returns the defaults that ARGS could replace, of those that a config gives back unchanged."""
@@ -96,6 +95,41 @@ class Signature:
             with suppress(ValueError):
                 return convert(value, type(default))
         return convert(value, annotation)
+
+
+def _evaluate(written: Any, target: Any, with_marks: bool) -> Any:
+    """Returns an annotation of `target` as a type, or `Any` if it is missing or cannot be evaluated."""
+    if written is Parameter.empty:
+        return Any
+    scope = getattr(sys.modules.get(target.__module__), "__dict__", {})
+    try:
+        holder = SimpleNamespace(__annotations__={"value": written})
+        return typing.get_type_hints(holder, scope, include_extras=with_marks)["value"]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Any
+
+
+def _secret_marks(target: Callable[..., Any]) -> dict[str, bool]:
+    """Returns each parameter's `Secret` mark. A base class's marks count too, since a subclass passes values on."""
+    bases = reversed(getattr(target, "__mro__", ()))
+    marks = {}
+    for owner in (*(base.__init__ for base in bases if inspect.isfunction(vars(base).get("__init__"))), target):
+        for name, parameter in inspect.signature(owner).parameters.items():
+            written = parameter.annotation
+            # A mark must hold even beside a type that is imported only for type checkers.
+            if isinstance(written, str) and re.search(r"\bSecret\(\)", written):
+                marks[name] = True
+            for mark in _metadata(_evaluate(written, owner, with_marks=True)):
+                if mark is Secret or isinstance(mark, Secret):
+                    marks[name] = mark.is_secret
+    return marks
+
+
+def _is_choice(annotation: Any) -> bool:
+    """Tells whether a type lists its values, none of which can then be a secret."""
+    if typing.get_origin(annotation) in (typing.Union, UnionType):
+        return all(member is type(None) or _is_choice(member) for member in typing.get_args(annotation))
+    return typing.get_origin(annotation) is typing.Literal or isinstance(annotation, enum.EnumType)
 
 
 def _built_in_base(registry: Registry, target: Callable[..., Any]) -> Entry | None:

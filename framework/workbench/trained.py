@@ -18,6 +18,7 @@ from framework.io.credentials import note_secrets
 from framework.modeling.build import build_starting_model, build_trained_model, needs_training_set
 from framework.registry import DATASETS, MODELS
 from framework.registry.plugins import import_plugins
+from framework.registry.recorded_config import declared_secrets
 from framework.resolve import resolve_config
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state
@@ -130,7 +131,7 @@ def _fit_recipe(cfg: Config, weights: Weights, overrides: Sequence[Any]) -> Voca
 
 def _for_one_process(cfg: Config, device: str) -> Config:
     """Returns `cfg`, changed and frozen for predicting on this machine."""
-    note_secrets(cfg)
+    note_secrets(cfg.to_dict(), declared_secrets(cfg))
     if device.startswith("cuda") and placement().local_world_size > 1:
         device = "cuda"  # this process's own
     # A half type that suited the training machine may be far slower on this one.

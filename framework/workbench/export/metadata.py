@@ -11,6 +11,7 @@ from framework.data.images.pixel_range import tones_of
 from framework.io.credentials import mask_paths, mask_secrets
 from framework.registry import TRANSFORMS
 from framework.registry.component import Component
+from framework.registry.recorded_config import secrets_of
 from framework.version import __version__
 from framework.workbench.export.network import Network
 from framework.workbench.trained import Trained
@@ -52,4 +53,6 @@ def _describe_transform(cfg: Config, choice: Config) -> dict[str, Any]:
         "longest_side": cfg.INPUT.MAX_SIZE_TEST,
     }
     supplied = {name: value for name, value in sizes.items() if component.takes(name)}
-    return {"name": choice.NAME, "args": mask_paths(defaults | mask_secrets(plain(supplied | component.args)))}
+    declared = {key.removeprefix(choice.ARGS.key_of("")): each for key, each in secrets_of(TRANSFORMS, choice).items()}
+    arguments = mask_secrets(defaults | plain(supplied | component.args), declared)
+    return {"name": choice.NAME, "args": mask_paths(arguments)}

@@ -10,7 +10,7 @@ from typing import Any
 from framework.config.values import plain
 from framework.config.yaml_text import Text
 from framework.errors import UserError
-from framework.io.credentials import mask_paths, mask_secrets
+from framework.io.credentials import is_masked, mask_noted, mask_paths, mask_secrets
 
 MOST_RUNS = 10_000
 
@@ -56,8 +56,15 @@ def combinations(axes: Mapping[str, Sequence[str]], seeds: int) -> list[Choice]:
 def public_value(key: str, text: str) -> Any:
     """Returns a typed value without its secrets. One that had any becomes text, ending in a digest that is its own."""
     value = plain(Text(text))
-    masked = mask_secrets({key: value})[key]
-    return value if masked == value else f"{masked}#{hashlib.sha256(ascii(value).encode()).hexdigest()[:4]}"
+    masked = mask_secrets({key: mask_noted(value)})[key]  # a checked config has noted its declared secrets
+    return value if masked == value else f"{masked}#{digest_of(value)}"
+
+
+def digest_of(value: Any) -> str:
+    """Returns what tells a value from others, whether or not `public_value` has masked it."""
+    if isinstance(value, str) and is_masked(value) and (end := re.search(r"#([0-9a-f]{4})$", value)):
+        return end[1]
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:4]
 
 
 def public_text(key: str, text: str) -> str:

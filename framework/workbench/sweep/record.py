@@ -17,7 +17,7 @@ from framework.io.credentials import is_masked
 from framework.io.files import require_ours, write_text
 from framework.runtime.log import logger
 from framework.workbench.sweep.checks import Checked
-from framework.workbench.sweep.grid import folder_name
+from framework.workbench.sweep.grid import digest_of, folder_name
 from framework.workbench.sweep.summary import RECORD, SUMMARY
 
 _FORMAT = 1
@@ -62,6 +62,9 @@ class Record(msgspec.Struct):
         new = Stored("", settings, checked.recorded, checked.data)
         differences = [(each, _differences(each, checked)) for each in self.settings if _is_same_point(each, new)]
         if same := [each for each, lines in differences if not lines]:
+            # An earlier version may have masked other values.
+            same[0].config = new.config
+            same[0].settings |= {key: value for key, value in settings.items() if key in same[0].settings}
             return same[0]
         for stored, lines in differences:
             if any(has_saved(run) or (run / "results.json").exists() for run in (folder / stored.folder).glob("*")):
@@ -126,9 +129,13 @@ def value_at(config: Any, key: str) -> Any:
 
 def _is_same_point(one: Stored, other: Stored) -> bool:
     """Tells whether two settings agree in every key that either has varied."""
-    secrets = [key for key, value in one.settings.items() if key in other.settings and is_masked(value)]
-    return all(one.settings[key] == other.settings[key] for key in secrets) and all(
-        value_at(one.config, key) == value_at(other.config, key) for key in one.settings | other.settings
+    shared = one.settings.keys() & other.settings.keys()
+    masked = {key for key in shared if is_masked([one.settings[key], other.settings[key]])}
+    return all(
+        digest_of(one.settings[key]) == digest_of(other.settings[key])
+        if key in masked
+        else value_at(one.config, key) == value_at(other.config, key)
+        for key in one.settings | other.settings
     )
 
 

@@ -7,10 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from framework.config.node import Config
+from framework.config.values import plain
+from framework.config.yaml_text import Text
 from framework.errors import UserError
+from framework.io.credentials import is_masked
 from framework.metric_directions import read_directions
 from framework.runtime.log import logger
-from framework.workbench.sweep.grid import Choice, label_of, public_text
+from framework.workbench.sweep.grid import Choice, digest_of, label_of, public_text
 from framework.workbench.sweep.record import Trial, value_at
 from framework.workbench.sweep.search_file import Range, SearchFile
 from framework.workbench.sweep.study import Study, Values
@@ -33,6 +36,7 @@ class _Search:
     def run(self) -> int:
         sweep = self.sweep
         for trial in self.trials:
+            self._mask_as_today(trial.values)
             if not self.study.contains(trial.values):
                 raise UserError(
                     f"{sweep.plan.folder} holds a search with a trial that this SPACE lacks: "
@@ -86,6 +90,15 @@ class _Search:
             else:
                 checked[key] = replace(each, low=float(each.low), high=float(each.high))
         return checked
+
+    def _mask_as_today(self, values: Values) -> None:
+        """Rewrites, in place, the stored choices that an earlier version masked differently."""
+        for key, stored in values.items():
+            choices = self.file.space.get(key)
+            for text in choices if isinstance(choices, list) and isinstance(stored, str) else ():
+                public, before = public_text(key, text), stored if is_masked(stored) else plain(Text(stored))
+                if is_masked([stored, public]) and digest_of(before) == digest_of(plain(Text(text))):
+                    values[key] = public
 
     def _next_jobs(self, left: list["_TrialJob"]) -> Iterator["_TrialJob"]:
         yield from left

@@ -136,7 +136,8 @@ class Sweep:
 
     def add(self, choice: Choice, seeds: Sequence[int]) -> Setting:
         """Checks a setting, and finds its folder. One that is in the sweep already is returned as it is."""
-        label, checked = label_of(choice) or self.plan.name, self.check(choice)
+        checked = self.check(choice)  # first, since it finds out which values are secrets
+        label = label_of(choice) or self.plan.name
         values = {key: public_value(key, text) for key, text in choice.items()}
         stored = self.record.claim(self.plan.folder, label, values, checked)
         if same := [each for each in self.settings if each.stored is stored]:
