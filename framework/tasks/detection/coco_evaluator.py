@@ -43,7 +43,11 @@ class CocoEvaluator:
         # The file whose category ids the detections get: the dataset's own, or that of the one that it wraps.
         sources = [each for each in test_set.parts[0].indexed if isinstance(each, DetectionDataset)]
         own_classes = list(getattr(test_set.parts[0].samples, "classes", ()))
-        self._source = sources[0] if len(sources) == 1 and sources[0].classes == own_classes else None
+        has_its_classes = [
+            each.classes == own_classes and len(own_classes) == len(each.truth.classes) for each in sources
+        ]
+        self._source = sources[0] if has_its_classes == [True] else None
+        self._has_ids_of_files = bool(sources)
         self._ids = _category_ids(test_set, self._source)
         self._scorer = Scorer(
             test_set.classes,
@@ -55,6 +59,7 @@ class CocoEvaluator:
         kinds = [*(kind for kind in ("keypoints", "segm") if _KEY_OF_KIND[kind] in task.fields), "bbox"]
         self._records: dict[str, list[Record]] = {kind: [] for kind in kinds}
         self._truths: list[Truth] = []
+        self._owners: list[int] = []  # for each record, its image's place in `_truths`
         self._unscored: set[str] = set()
         self._is_annotated = self._source is None or self._source.is_annotated
         self.metrics = [name for kind in kinds for name in self._scorer.names(kind)] if self._is_annotated else []
@@ -91,6 +96,7 @@ class CocoEvaluator:
                 {"image_id": target["image_id"], "category_id": self._ids[label], "score": score}
                 for label, score in zip(found["labels"].tolist(), found["scores"].tolist(), strict=True)
             ]
+            self._owners += [len(self._truths) - 1 for head in heads if head["category_id"] is not None]
             for kind, records in self._records.items():
                 bodies = self._bodies(found, kind) if heads else []
                 records += [
@@ -100,7 +106,7 @@ class CocoEvaluator:
     def compute(self) -> dict[str, float | None]:
         for image_id, count in Counter(str(truth["image_id"]) for truth in self._truths).most_common(1):
             if count > 1:
-                raise UserError(f"DATASETS.TEST: {count} images have the image_id {image_id}. Give each its own.")
+                self._renumber_images(f"DATASETS.TEST: {count} images have the image_id {image_id}.")
         for key in sorted(self._unscored):
             logger.warning(f"The model predicts {key}, which are scored only with MODEL.{key[:-1].upper()}_ON true.")
         if self._source is None:
@@ -114,6 +120,17 @@ class CocoEvaluator:
             else:
                 logger.info(f"The test set has no annotations to score against. Its detections are in {file}")
         return results | self._best_f1.compute() if self._is_annotated else results
+
+    def _renumber_images(self, problem: str) -> None:
+        """Gives each sample an id of its own, where a wrapper repeats a file's images or joins several files'."""
+        if not self._has_ids_of_files:
+            raise UserError(f"{problem} Give each its own.")
+        logger.warning(f"{problem} Each is scored by itself, and the written detections number the images from 0.")
+        for number, truth in enumerate(self._truths):
+            truth["image_id"] = number
+        for records in self._records.values():
+            for record, number in zip(records, self._owners, strict=True):
+                record["image_id"] = number
 
     def _warn_of_crowding(self, counts: list[int]) -> None:
         if warning := self._scorer.crowding(counts, next(iter(self._records)), "TEST.DETECTIONS_PER_IMAGE"):

@@ -16,18 +16,8 @@ from framework.data.transforms.outlines import Outlines
 from framework.errors import UserError
 from framework.registry import DATASETS, Supplied
 from framework.runtime.log import logger
+from framework.tasks.detection.origin import note_origin
 from framework.tasks.task import Task
-
-
-class IndexedTarget(dict[str, Any]):
-    """A target that remembers where it is from, so that evaluation can look its full ground truth up."""
-
-    source: "DetectionDataset"
-    position: int
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Has a copy be a plain dict, and not drag the whole index along."""
-        return dict, (dict(self),)
 
 
 @DATASETS.register("detection", folder="coco", replaces_root="annotations")
@@ -80,11 +70,11 @@ class DetectionDataset(IndexedDataset):
         """Returns an image's objects, without crowd regions. Its masks are Outlines, yet to be rasterised."""
         shapes, rows, size = self.truth.shapes, self.index.rows(position), self.size_of(position)
         kept = ~shapes.crowd[rows]
-        target = IndexedTarget(
-            boxes=torch.from_numpy(clipped_corners(shapes.boxes[rows][kept], np.array(size))).float(),
-            labels=torch.from_numpy(self.truth.labels[rows][kept]),
-        )
-        target.source, target.position = self, position
+        target: dict[str, Any] = {
+            "boxes": torch.from_numpy(clipped_corners(shapes.boxes[rows][kept], np.array(size))).float(),
+            "labels": torch.from_numpy(self.truth.labels[rows][kept]),
+        }
+        note_origin(target, self, position)
         if shapes.masks is not None:
             masks = [mask for mask, keep in zip(self.truth.packed_masks(position), kept, strict=True) if keep]
             target["masks"] = Outlines.of_image(masks, size)
