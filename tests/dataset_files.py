@@ -13,9 +13,9 @@ from PIL import Image
 
 from framework import HoldOut
 from framework.annotations.holdout import Split
+from framework.classification.dataset import ClassificationDataset
 from framework.data.transforms.outlines import with_bitmaps
-from framework.tasks.classification.dataset import ClassificationDataset
-from framework.tasks.detection.dataset import DetectionDataset
+from framework.detection.data.dataset import DetectionDataset
 
 CLASSES = ["żaba", "007", "no"]
 IMAGES = [

@@ -49,7 +49,7 @@ def load(folder: Path, kind: str) -> dict[str, float]:
     from pycocotools.coco import COCO
 
     from framework import Task
-    from framework.tasks.detection.dataset import DetectionDataset
+    from framework.detection.data.dataset import DetectionDataset
 
     task = Task()
     task.fields = (kind,)

@@ -5,41 +5,28 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from importlib import import_module
 
 from framework import __version__
-from framework.cli import (
-    check_data,
-    check_model,
-    download,
-    export,
-    find_lr,
-    list_components,
-    new,
-    predict,
-    profile,
-    report,
-    sagemaker_job,
-    score,
-    sweep,
-    train,
-)
+from framework.cli import sagemaker_job
 from framework.distributed.platforms import sagemaker
 from framework.errors import print_failure
 
+# Each command's module, which has `add_arguments` and `run`.
 _COMMANDS = {
-    "new": new,
-    "check-data": check_data,
-    "check-model": check_model,
-    "find-lr": find_lr,
-    "train": train,
-    "sweep": sweep,
-    "profile": profile,
-    "predict": predict,
-    "export": export,
-    "report": report,
-    "score": score,
-    "list": list_components,
-    "download": download,
+    "new": "cli.new",
+    "check-data": "cli.check_data",
+    "check-model": "cli.check_model",
+    "find-lr": "cli.find_lr",
+    "train": "cli.train",
+    "sweep": "cli.sweep",
+    "profile": "cli.profile",
+    "predict": "cli.predict",
+    "export": "cli.export",
+    "report": "cli.report",
+    "score": "detection.evaluation.score_command",
+    "list": "cli.list_components",
+    "download": "cli.download",
 }
 
 
@@ -52,11 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="visionrig", description="Train image models from a config.")
     parser.add_argument("--version", action="version", version=f"visionrig {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    asked = [name for name in argv[:1] if name in _COMMANDS]
+    modules = {name: import_module(f"framework.{_COMMANDS[name]}") for name in asked or _COMMANDS}
+    for name, module in modules.items():
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
-    name = argv[0] if argv and argv[0] in _COMMANDS else parser.parse_args(argv).command
+    name = asked[0] if asked else parser.parse_args(argv).command
     is_job = name == "train" and sagemaker.is_job()
     try:
         with sagemaker_job.reporting_failure() if is_job else nullcontext():
@@ -64,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             args = commands.choices[name].parse_intermixed_args(
                 sagemaker_job.arguments(argv[1:]) if is_job else argv[1:]
             )
-            return _COMMANDS[name].run(args)
+            return modules[name].run(args)
     except (Exception, KeyboardInterrupt) as error:
         status = print_failure(error)
     if (comm := sys.modules.get("framework.distributed.comm")) and comm.is_joined():

@@ -11,7 +11,7 @@ def maker_name(part: str) -> str:
     return f"make_{part.lower()}"
 
 
-TASKS = Registry("task", built_in=("tasks.classification.task", "tasks.detection.task", "tasks.multi_label.task"))
+TASKS = Registry("task", built_in=("classification.task", "detection.task", "multi_label.task"))
 NECKS = Registry(
     "neck", built_in=("detection.models.parts.fpn",), supplied=("in_channels", "levels"), options={"check_arg": None}
 )
@@ -58,13 +58,13 @@ PARTS = {
 MODELS = Registry(
     "model",
     built_in=(
-        "modeling.classifiers.classifier",
+        "classification.classifier",
         "detection.models.one_stage.retinanet",
         "detection.models.one_stage.fcos",
         "detection.models.rcnn.rcnn",
         "detection.models.transformers.hf_detector",
-        "modeling.classifiers.small_cnns",
-        "tasks.multi_label.model",
+        "classification.small_cnns",
+        "multi_label.model",
     ),
     supplied=("num_classes", "classes", "num_keypoints", "detections_per_image", "backbone", *map(maker_name, PARTS)),
     options={
@@ -86,12 +86,12 @@ BACKBONES = Registry(
 DATASETS = Registry(
     "dataset",
     built_in=(
-        "tasks.classification.dataset",
-        "tasks.classification.coco_first_label",
-        "tasks.detection.dataset",
-        "tasks.classification.cifar10",
-        "tasks.classification.mnist",
-        "tasks.multi_label.dataset",
+        "classification.dataset",
+        "classification.coco_first_label",
+        "detection.data.dataset",
+        "classification.cifar10",
+        "classification.mnist",
+        "multi_label.dataset",
         "data.datasets.shapes",
         "data.datasets.unlabelled",
         "data.datasets.build",
@@ -134,7 +134,7 @@ TRANSFORMS = Registry(
         "data.transforms.geometric",
         "data.transforms.photo",
         "data.transforms.views",
-        "tasks.detection.transforms",
+        "detection.data.transforms",
     ),
     supplied=("mirrored_labels",),
     from_keys={
@@ -196,7 +196,7 @@ HOOKS = Registry(
 HOOK_LISTS = {"DEFAULT_HOOKS": HOOKS.prefer_built_in(), "HOOKS": HOOKS}
 EVALUATORS = Registry(
     "evaluator",
-    built_in=("tasks.classification.accuracy", "tasks.detection.coco_evaluator", "tasks.multi_label.evaluator"),
+    built_in=("classification.accuracy", "detection.evaluation.coco_evaluator", "multi_label.evaluator"),
     supplied=("num_classes", "classes"),
 )
 

@@ -9,7 +9,7 @@ import torch
 from framework import READERS
 from framework.annotations import reading
 from framework.annotations.cache import cache_folder
-from framework.tasks.detection.dataset import DetectionDataset
+from framework.detection.data.dataset import DetectionDataset
 from tests.block_files import write_blocks
 from tests.dataset_files import (
     IMAGES,

@@ -9,7 +9,7 @@ import pytest
 
 from framework import train
 from framework.cli import main
-from framework.evaluation.coco.metrics import Scorer
+from framework.detection.evaluation.metrics import Scorer
 from tests.dataset_files import open_detection, write_image
 from tests.runs import BLOCKS, config, losses, results
 

@@ -11,8 +11,8 @@ from PIL import Image
 from framework import READERS, UserError
 from framework.annotations import limits
 from framework.annotations.layouts import recognise
-from framework.tasks.classification.dataset import ClassificationDataset
-from framework.tasks.detection.dataset import DetectionDataset
+from framework.classification.dataset import ClassificationDataset
+from framework.detection.data.dataset import DetectionDataset
 from tests.dataset_files import (
     IMAGES,
     LABELLED,

@@ -10,9 +10,9 @@ from PIL import Image
 
 from framework import UserError, get_cfg
 from framework.annotations.readers.tags import tag_separator
-from framework.evaluation.coco.results_file import score_file
-from framework.tasks.classification.dataset import ClassificationDataset
-from framework.tasks.detection.dataset import DetectionDataset
+from framework.classification.dataset import ClassificationDataset
+from framework.detection.data.dataset import DetectionDataset
+from framework.detection.evaluation.results_file import score_file
 from framework.workbench.check_data.checks import check_data
 from tests import input_cases as cases
 from tests.dataset_files import boxes_in, labels_in, write, write_image

@@ -12,8 +12,8 @@ from benchmarks.scaling.shard_files import parquet, write_shard
 from framework import DATASETS, UserError, train
 from framework.annotations import limits
 from framework.annotations.cache import cache_folder
+from framework.classification.dataset import ClassificationDataset
 from framework.data.datasets.build import build_training_set
-from framework.tasks.classification.dataset import ClassificationDataset
 from tests.annotations.test_properties import detection_data
 from tests.dataset_files import IMAGES, boxes_in, expected_boxes, labels_in, write, write_images
 from tests.digits import command, write_digits

@@ -10,8 +10,8 @@ import torch
 from torchvision import tv_tensors
 
 from framework import STEPS, TRANSFORMS, UserError, build_model, make_data_loader, train
+from framework.classification.accuracy import Accuracy
 from framework.eval_only import evaluate
-from framework.tasks.classification.accuracy import Accuracy
 from tests.dataset_files import boxes_in, labels_in, write, write_class_folders, write_coco, write_image
 from tests.runs import TOY, config, final_weights, results
 from tests.small_files import write_mnist

@@ -12,8 +12,8 @@ from torchvision.datasets import CocoDetection
 from framework import UserError, make_data_loader
 from framework.annotations.image_files import read_image
 from framework.annotations.tones import Tones
+from framework.classification.coco_first_label import CocoFirstLabel
 from framework.data.images.convert import as_tensor
-from framework.tasks.classification.coco_first_label import CocoFirstLabel
 from tests.coco_files import document, write_split
 from tests.runs import config
 

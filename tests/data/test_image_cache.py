@@ -11,11 +11,11 @@ from PIL import Image
 
 from benchmarks.reliability.kills import differences
 from framework import DATASETS, UserError, make_data_loader, train
+from framework.classification.dataset import ClassificationDataset
 from framework.data.build import make_test_mapper
 from framework.data.images import cache_builder as caching
 from framework.data.images.decoder import Decoder
 from framework.resolve import resolve_config
-from framework.tasks.classification.dataset import ClassificationDataset
 from tests.photos import on_photos, photo, write_photos
 from tests.runs import BLOCKS, sabotage, train_net
 

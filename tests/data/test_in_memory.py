@@ -10,12 +10,12 @@ import torch
 from torchvision import datasets
 
 from framework import UserError, make_data_loader
+from framework.classification.cifar10 import Cifar10
+from framework.classification.in_memory import InMemory
+from framework.classification.mnist import Mnist
 from framework.data.build import make_training_mapper
 from framework.data.loader.batch_maker import choose_batch_maker
 from framework.data.sampler import TrainingSampler
-from framework.tasks.classification.cifar10 import Cifar10
-from framework.tasks.classification.in_memory import InMemory
-from framework.tasks.classification.mnist import Mnist
 from tests.runs import config
 from tests.small_files import write_cifar10, write_mnist
 

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from framework import UserError
-from framework.evaluation.coco.metrics import Scorer
+from framework.detection.evaluation.metrics import Scorer
 from tests.dataset_files import open_detection
 
 PAGE = """<annotation>

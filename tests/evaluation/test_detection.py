@@ -8,10 +8,10 @@ from torchvision.transforms import v2
 
 from framework import DATASETS, EVALUATORS, TRANSFORMS, UserError, train
 from framework.data.inverse_transform import InverseTransform
+from framework.detection.evaluation.results_file import score_file
+from framework.detection.predict.postprocess import postprocess
 from framework.eval_only import evaluate
-from framework.evaluation.coco.results_file import score_file
 from framework.structures import ImageBatch
-from framework.tasks.detection.postprocess import postprocess
 from tests.block_files import edit_blocks
 from tests.coco_reference import reference_scores
 from tests.dataset_files import open_detection

@@ -6,8 +6,8 @@ import torch
 from torchvision.transforms import functional
 
 from framework import DATASETS, HOOKS, Hook, UserError, build_model, train
+from framework.classification.accuracy import Accuracy
 from framework.eval_only import evaluate
-from framework.tasks.classification.accuracy import Accuracy
 from tests.runs import final_weights, results
 
 

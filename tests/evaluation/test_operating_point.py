@@ -4,7 +4,7 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from framework.tasks.detection.operating_point import BestF1
+from framework.detection.evaluation.operating_point import BestF1
 
 
 def best_f1(*images, is_scored=(True, True)):

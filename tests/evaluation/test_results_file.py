@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
 from framework import UserError
-from framework.evaluation.coco.results_file import score_file
+from framework.detection.evaluation.results_file import score_file
 from tests.block_files import block_record
 from tests.coco_reference import BOX_NAMES, reference_scores
 from tests.runs import REPOSITORY, python

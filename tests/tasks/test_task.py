@@ -60,7 +60,7 @@ def test_it_accumulates_on_two_processes_and_resumes_exactly(toy):
 
 @pytest.mark.parametrize("data", ["photos", "cifar10"])
 def test_a_copy_of_the_classification_task_gives_the_same_run(toy, data):
-    source, copy = REPOSITORY / "framework" / "tasks" / "classification", Path(f"copy_for_{data}")
+    source, copy = REPOSITORY / "framework" / "classification", Path(f"copy_for_{data}")
     copy.mkdir()
     for name in ("task.py", "commands.py", "mistakes.py"):
         text = (source / name).read_text().replace('TASKS.register("classification")', f'TASKS.register("{data}")')

@@ -295,7 +295,7 @@ def test_a_plugins_model_needs_its_file(capsys):
     content["config"]["MODEL"]["NAME"] = "export_from_a_file"
     torch.save(content, "model.pth")
     Path("exported_plugin.py").write_text(
-        "from framework import MODELS\nfrom framework.modeling.classifiers.small_cnns import MnistCnn\n"
+        "from framework import MODELS\nfrom framework.classification.small_cnns import MnistCnn\n"
         "@MODELS.register('export_from_a_file')\nclass Mine(MnistCnn): ...\n"
     )
     assert export() == 2

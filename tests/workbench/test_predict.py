@@ -9,7 +9,7 @@ from PIL import Image
 
 from framework import MODELS, TRANSFORMS, Predictor, UserError, train
 from framework.cli import main
-from framework.evaluation.coco.results_file import score_file
+from framework.detection.evaluation.results_file import score_file
 from tests.block_files import CLASSES
 from tests.runs import config, results
 

@@ -17,8 +17,8 @@ from torchvision.ops import masks_to_boxes
 from framework import MODELS, Predictor, UserError, train
 from framework.annotations.masks import place_rle
 from framework.cli import main
+from framework.detection.predict.tiles import merge_detections
 from framework.tasks.commands import Tile
-from framework.tasks.detection.tiles import merge_detections
 from framework.workbench.predict.tiles import plan_tiles
 
 WEIGHTS = "output/blocks/model_final.pth"

@@ -21,12 +21,12 @@ from framework.checkpoint import checkpointer
 from framework.checkpoint.folder import claim_for_training
 from framework.data.loader.loaders import EvaluationLoader, TrainingLoader
 from framework.data.sampler import evaluation_plans
+from framework.detection.evaluation.mistakes import DetectorMistakes
 from framework.distributed import comm
 from framework.engine import runner as runner_module
 from framework.eval_only import evaluate
 from framework.evaluation.worst_images import WorstImageWriter
 from framework.hooks import timing as timing_module
-from framework.tasks.detection.mistakes import DetectorMistakes
 from tests.block_files import edit_blocks
 from tests.runs import final_weights, results, sabotage
 

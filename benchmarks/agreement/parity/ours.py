@@ -14,10 +14,10 @@ from framework import ImageBatch, InverseTransform, get_cfg, make_lr_scheduler, 
 from framework.annotations import masks as codec
 from framework.config.node import Config
 from framework.data.build import pixel_format
+from framework.detection.data.ground_truth import TestTarget
 from framework.modeling.build import build_trained_model
 from framework.tasks.build import build_task
 from framework.tasks.collate import pad_images
-from framework.tasks.detection.ground_truth import TestTarget
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import read_weights
 

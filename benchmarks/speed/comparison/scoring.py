@@ -38,7 +38,7 @@ def main() -> None:
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
-    from framework.evaluation.coco.results_file import score_file
+    from framework.detection.evaluation.results_file import score_file
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scorer", choices=("visionrig", "pycocotools"))

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from framework.detection.models.feature_maps import FeatureSelection, select_feature_maps
 from framework.detection.weights.torchvision_names import from_torchvision
 from framework.errors import UserError
-from framework.modeling.backbones.feature_maps import FeatureSelection, select_feature_maps
 from framework.structures import ImageBatch, map_tensors
 
 Maker = Callable[..., Any]  # builds one of the config's parts, from what the model passes by keyword

@@ -9,10 +9,10 @@ from torch.nn import functional
 from torchvision.models.detection import fcos, retinanet, rpn
 
 from framework.detection.models.detector import is_hooked
+from framework.detection.models.parts.norms import NORM_LAYERS, Norm
 from framework.detection.models.parts.sizes import check_size
 from framework.detection.ops.boxes import to_device
 from framework.distributed.dtensor import is_sharded
-from framework.modeling.norms import NORM_LAYERS, Norm
 from framework.registry import HEADS
 
 

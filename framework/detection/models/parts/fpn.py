@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops.feature_pyramid_network import ExtraFPNBlock, FeaturePyramidNetwork
 
+from framework.detection.models.parts.norms import NORM_LAYERS, Norm
 from framework.detection.models.parts.sizes import check_size
-from framework.modeling.norms import NORM_LAYERS, Norm
 from framework.registry import NECKS
 
 Extra = Literal["pool", "pyramid", "backbone"]

@@ -6,8 +6,8 @@ from typing import Literal
 from torch import nn
 from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
 
+from framework.detection.models.parts.norms import NORM_LAYERS, Norm
 from framework.detection.models.parts.sizes import check_size
-from framework.modeling.norms import NORM_LAYERS, Norm
 from framework.registry import HEADS
 
 # Whose initial weights. Detectron2's last layers start near zero, and so do the first predictions' errors.

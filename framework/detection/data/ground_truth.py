@@ -13,10 +13,10 @@ from framework.annotations.ground_truth import Truth
 from framework.annotations.masks import encode, rle_area
 from framework.data.inverse_transform import InverseTransform
 from framework.data.transforms.outlines import Outlines, with_bitmaps
+from framework.detection.data.dataset import DetectionDataset
+from framework.detection.data.origin import find_origins
+from framework.detection.data.targets import check_target, per_object_fields
 from framework.errors import UserError
-from framework.tasks.detection.dataset import DetectionDataset
-from framework.tasks.detection.origin import find_origins
-from framework.tasks.detection.targets import check_target, per_object_fields
 from framework.tasks.task import SampleInfo
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.ground_truth import CHECKED_LABELS
-from framework.tasks.detection.postprocess import Detections
+from framework.detection.predict.postprocess import Detections
 
 _LEAST_OVERLAP = 0.5
 

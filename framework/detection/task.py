@@ -13,16 +13,16 @@ from framework.annotations.ground_truth import CHECKED_LABELS
 from framework.data.images.convert import size_of
 from framework.data.inverse_transform import InverseTransform
 from framework.data.transforms.flip_pairs import Pairs, keypoint_pairs
+from framework.detection.commands import DetectionCommands
+from framework.detection.data import targets
+from framework.detection.data.ground_truth import TestTarget, ground_truth_of
+from framework.detection.evaluation.mistakes import DetectorMistakes
+from framework.detection.predict.postprocess import postprocess
 from framework.errors import UserError
 from framework.registry import TASKS, Supplied
 from framework.solver.cudnn import without_autotuning
 from framework.structures import ImageBatch, map_leaves, map_tensors, round_up, to_cpu
 from framework.tasks.collate import Sample, pad_images
-from framework.tasks.detection import targets
-from framework.tasks.detection.commands import DetectionCommands
-from framework.tasks.detection.ground_truth import TestTarget, ground_truth_of
-from framework.tasks.detection.mistakes import DetectorMistakes
-from framework.tasks.detection.postprocess import postprocess
 from framework.tasks.task import SampleInfo
 
 

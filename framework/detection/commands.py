@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from framework.detection.evaluation.operating_point import RESULTS
+from framework.detection.export import pair_detections
+from framework.detection.predict.tiles import merge_detections
 from framework.errors import UserError
 from framework.registry import DATASETS
 from framework.structures import ImageBatch
 from framework.tasks.commands import Record, Tile
-from framework.tasks.detection.export import pair_detections
-from framework.tasks.detection.operating_point import RESULTS
-from framework.tasks.detection.tiles import merge_detections
 from framework.tasks.task import Task
 
 _FIRST_OUTPUTS = ("boxes", "labels", "scores")

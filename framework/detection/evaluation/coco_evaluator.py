@@ -11,14 +11,14 @@ from framework.annotations.ground_truth import Truth
 from framework.annotations.keypoints import oks_sigmas
 from framework.annotations.readers.coco.fields import Record
 from framework.data.datasets.joined import Dataset
+from framework.detection.data.dataset import DetectionDataset
+from framework.detection.evaluation.metrics import Scorer
+from framework.detection.evaluation.operating_point import RESULTS, BestF1
+from framework.detection.predict.postprocess import Detections
 from framework.errors import UserError, some_of
-from framework.evaluation.coco.metrics import Scorer
 from framework.io.files import write_text
 from framework.registry import EVALUATORS, Supplied
 from framework.runtime.log import logger
-from framework.tasks.detection.dataset import DetectionDataset
-from framework.tasks.detection.operating_point import RESULTS, BestF1
-from framework.tasks.detection.postprocess import Detections
 from framework.tasks.task import Task
 
 _KEY_OF_KIND = {"segm": "masks", "keypoints": "keypoints"}

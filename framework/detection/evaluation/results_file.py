@@ -13,9 +13,9 @@ from framework.annotations.readers.coco.fields import Record
 from framework.annotations.readers.coco.json_file import read_coco
 from framework.annotations.readers.coco.shapes import ShapeReader
 from framework.annotations.repairs import repaired
+from framework.detection.evaluation.metrics import FIELD_OF_KIND, Scorer
+from framework.detection.evaluation.plain_boxes import PlainBoxes
 from framework.errors import UserError, some_of
-from framework.evaluation.coco.metrics import FIELD_OF_KIND, Scorer
-from framework.evaluation.coco.plain_boxes import PlainBoxes
 from framework.runtime.garbage_collector import pause_gc
 from framework.runtime.log import logger
 

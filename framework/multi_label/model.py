@@ -6,8 +6,8 @@ from typing import Annotated
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.modeling.classifiers.classifier import Classifier
-from framework.registry import BACKBONES, MODELS
+from framework import BACKBONES, MODELS
+from framework.classification import Classifier
 
 
 @MODELS.register("multi_label_classifier", task="multi_label", channels_last=True)

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from framework.evaluation.coco.results_file import score_file
+    from framework.detection.evaluation.results_file import score_file
     from framework.evaluation.summary import describe_results
 
     if args.max_detections is not None and not 1 <= args.max_detections <= 10**9:

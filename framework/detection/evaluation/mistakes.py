@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.detection.evaluation.matching import Matching, ignored_objects, match_boxes, rounded_scores
+from framework.detection.predict.postprocess import Detections
 from framework.evaluation.worst_file import Item
-from framework.tasks.detection.matching import Matching, ignored_objects, match_boxes, rounded_scores
-from framework.tasks.detection.postprocess import Detections
 
 _IMAGES_KEPT = 6
 _OBJECTS_KEPT = 200  # of one image

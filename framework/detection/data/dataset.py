@@ -13,10 +13,10 @@ from framework.annotations.repairs import clipped_corners
 from framework.data.datasets.holdout import HoldOut
 from framework.data.datasets.indexed import IndexedDataset
 from framework.data.transforms.outlines import Outlines
+from framework.detection.data.origin import note_origin
 from framework.errors import UserError
 from framework.registry import DATASETS, Supplied
 from framework.runtime.log import logger
-from framework.tasks.detection.origin import note_origin
 from framework.tasks.task import Task
 
 

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from framework.annotations.ground_truth import GroundTruth
-from framework.evaluation.coco.metrics import Boxes
+from framework.detection.evaluation.metrics import Boxes
 
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 

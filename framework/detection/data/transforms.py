@@ -21,11 +21,7 @@ from framework.data.transforms.geometric import (
     scale_sample,
     uniform,
 )
-from framework.errors import UserError
-from framework.registry import TRANSFORMS
-from framework.structures import find_leaves
-from framework.tasks.collate import Sample
-from framework.tasks.detection.targets import (
+from framework.detection.data.targets import (
     Size,
     Target,
     hide_outside_keypoints,
@@ -33,6 +29,10 @@ from framework.tasks.detection.targets import (
     per_object_fields,
     select_objects,
 )
+from framework.errors import UserError
+from framework.registry import TRANSFORMS
+from framework.structures import find_leaves
+from framework.tasks.collate import Sample
 
 
 @TRANSFORMS.register("mosaic", output_size="same", moves_outlines=True)

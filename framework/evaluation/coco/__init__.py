@@ -1,1 +1,0 @@
-"""COCO's metrics and its results format."""
