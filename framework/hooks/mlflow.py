@@ -6,7 +6,11 @@ import re
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from framework import HOOKS, TrackedRun, Tracker
 
@@ -29,6 +33,7 @@ class MLflow(Tracker):
 
     title = "MLflow"
     requires = ("mlflow", "mlflow-skinny alembic sqlalchemy")
+    keeps_first_values = False
 
     def __init__(
         self,
@@ -44,12 +49,13 @@ class MLflow(Tracker):
 
     def connect(self, run: TrackedRun) -> int:
         os.environ.update(_ENVIRONMENT | os.environ)
-        from mlflow import MlflowClient
+        from mlflow import MlflowClient, get_tracking_uri
         from mlflow.entities import Param, RunTag
 
-        client = self._client = MlflowClient(self._uri or None)
-        known = client.get_experiment_by_name(self._experiment)
-        experiment = known.experiment_id if known else client.create_experiment(self._experiment)
+        with _sqlite_file_made(self._uri or get_tracking_uri()):
+            client = self._client = MlflowClient(self._uri or None)
+            experiment = self._find_or_create_experiment()
+        self._histories: dict[str, dict[int, float]] = {}
         # MLflow chooses a run's id, and may have been down when ours had to be saved.
         found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run.id}'")
         name = self._name or run.name
@@ -82,10 +88,32 @@ class MLflow(Tracker):
             points += [(name, line[name], self._step) for name in sorted(line, key="iter".__eq__)]
         self._log(points)
 
+    def resend(self, lines: Sequence[Mapping[str, float]]) -> None:
+        """Logs the values that differ from those stored. Of a step's points, MLflow takes the latest as its value."""
+        points = [(name, value, int(line["iter"])) for line in lines for name, value in line.items()]
+        self._log([point for point in points if repr(self._history(point[0]).get(point[2])) != repr(float(point[1]))])
+
     def finish(self, status: str, results: Mapping[str, float]) -> None:
         named = {_valid_name(f"results/{name}"): value for name, value in results.items()}
         self._log([(name, value, self._step) for name, value in named.items() if self._latest.get(name) != value])
         self._client.set_terminated(self._run_id, _STATUSES[status])
+
+    def _find_or_create_experiment(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if not (known := self._client.get_experiment_by_name(self._experiment)):
+            try:
+                return self._client.create_experiment(self._experiment)
+            except MlflowException:  # another run may have been quicker
+                if not (known := self._client.get_experiment_by_name(self._experiment)):
+                    raise
+        return known.experiment_id
+
+    def _history(self, name: str) -> dict[int, float]:
+        if name not in self._histories:
+            points = sorted(self._client.get_metric_history(self._run_id, _valid_name(name)), key=lambda p: p.timestamp)
+            self._histories[name] = {point.step: point.value for point in points}
+        return self._histories[name]
 
     def _log(self, points: list[tuple[str, float, int]]) -> None:
         from mlflow.entities import Metric
@@ -93,6 +121,30 @@ class MLflow(Tracker):
         now = time.time_ns() // 10**6
         metrics = [Metric(_valid_name(name), value, now, step) for name, value, step in points]
         self._client.log_batch(self._run_id, metrics, synchronous=True)
+
+
+@contextmanager
+def _sqlite_file_made(uri: str) -> Iterator[None]:
+    """Lets one run at a time into the block, with the file there, if the tracker is a SQLite file.
+
+    MLflow makes its tables in many steps, and cannot mend a file in which two processes mixed those, or one was killed.
+    """
+    if not uri.startswith("sqlite:///"):
+        yield
+        return
+    from mlflow import MlflowClient
+    from sqlalchemy import make_url
+
+    url = make_url(uri)
+    (file := Path(url.database or "").resolve()).parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(file.with_name(f".{file.name}.lock")):
+        if not file.exists():
+            partial = file.with_name(f".{file.name}.partial")
+            for leftover in (partial, Path(f"{partial}-journal")):
+                leftover.unlink(missing_ok=True)
+            MlflowClient(f"sqlite:///{partial}").search_experiments()
+            partial.rename(file)
+        yield
 
 
 def _flatten(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -41,6 +41,7 @@ class WeightsAndBiases(Tracker):
             "mode": mode,
         }
         self._run: Any = None
+        self._redone: list[int] = []
 
     def connect(self, run: TrackedRun) -> int:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
@@ -65,15 +66,23 @@ class WeightsAndBiases(Tracker):
 
     def send(self, lines: Sequence[Mapping[str, float]]) -> None:
         for line in lines:
-            scalars = {name.encode(errors="replace").decode(): value for name, value in line.items() if name != "iter"}
-            self._run.log(scalars, step=int(line["iter"]), commit=True)
+            self._run.log(_scalars(line), step=int(line["iter"]), commit=True)
+
+    def resend(self, lines: Sequence[Mapping[str, float]]) -> None:
+        """Updates the summary, and names the first and last redone step in it, since W&B's history cannot change."""
+        self._redone += [int(line["iter"]) for line in lines]
+        latest = {name: value for line in lines for name, value in _scalars(line).items()}
+        self._run.summary.update(latest | {"redone_steps": [self._redone[0], self._redone[-1]]})
 
     def finish(self, status: str, results: Mapping[str, float]) -> None:
-        named = {f"results/{name}".encode(errors="replace").decode(): value for name, value in results.items()}
-        self._run.summary.update(named)
+        self._run.summary.update(_scalars({f"results/{name}": value for name, value in results.items()}))
         if status == "interrupted":
             self._run.mark_preempting()
         self._run.finish(exit_code=0 if status == "finished" else 1)
+
+
+def _scalars(line: Mapping[str, float]) -> dict[str, Any]:
+    return {name.encode(errors="replace").decode(): value for name, value in line.items() if name != "iter"}
 
 
 def _last_step_in(file: Path) -> int:

@@ -62,6 +62,7 @@ class _Sender:
         self._ending: list[Any] = ["interrupted", {}]  # the status and the results
         self._has_ended = threading.Event()
         self._is_down, self._url = False, ""
+        self._first_time_until: int | None = None  # the last step that the tracker had when this start reached it
 
     def receive(self, source: BinaryIO) -> None:
         """Queues the run's lines until its end. The input closes before that only if the run was killed."""
@@ -95,6 +96,9 @@ class _Sender:
 
     def _connect_and_send(self) -> None:
         last_step = self._tracker.connect(self._run)
+        if self._first_time_until is None:
+            self._first_time_until = last_step
+            self._tell_of_redone_steps(last_step)
         if self._tracker.url != self._url:
             self._url = self._tracker.url
             _report(self._reports, logging.INFO, f"has this run at {self._url}")
@@ -105,6 +109,8 @@ class _Sender:
             has_ended = self._has_ended.is_set()
             while self._waiting:
                 lines = [self._waiting[place] for place in range(min(len(self._waiting), _BATCH))]
+                if redone := [line for line in lines if line["iter"] <= self._first_time_until]:
+                    self._tracker.resend(redone)
                 if new := [line for line in lines if line["iter"] > last_step]:
                     self._tracker.send(new)
                 for _ in lines:
@@ -117,6 +123,15 @@ class _Sender:
             if has_ended:
                 return
             self._has_ended.wait(_PERIOD_SECONDS)
+
+    def _tell_of_redone_steps(self, last_step: int) -> None:
+        if last_step <= self._logged_until:
+            return
+        text = f"has steps {self._logged_until + 1} to {last_step} from an earlier start, and the run redoes them."
+        if self._tracker.keeps_first_values:
+            _report(self._reports, logging.WARNING, f"{text} It keeps their first values. metrics.jsonl has the new.")
+        else:
+            _report(self._reports, logging.INFO, f"{text} It gets each value that comes out differently.")
 
     def _lines_of_earlier_starts(self, after: int) -> Iterator[Line]:
         """Yields the lines of metrics.jsonl that are later than the step `after`, and that this start will not log."""

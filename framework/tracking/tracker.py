@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import json
+import os
 import pickle
 import uuid
 from collections.abc import Mapping, Sequence
@@ -24,7 +25,7 @@ from framework.tracking.sender_process import SenderProcess
 if TYPE_CHECKING:
     from framework.engine.runner import Runner
 
-_NOTE_FORMAT = 1
+_NOTE_FORMAT = 2  # 1 had neither `folder` nor `replaces`
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class TrackedRun:
     """Describes a run to its tracker.
 
     Attributes:
-        id: 32 hex digits, the same at every start of the run.
+        id: 32 hex digits, the same at every start of the run. A copy of its folder gets its own.
         name: OUTPUT_DIR, from the current folder if it is in there, and else its last three parts.
         folder: OUTPUT_DIR.
         config: the config as plain values, without its secrets and absolute paths.
@@ -56,12 +57,14 @@ class Tracker(Hook):
     Attributes:
         title: the tracker's name in messages.
         requires: a module that has to be installed, and the packages that pip should install for it.
+        keeps_first_values: `resend` cannot give a step other values, so the log warns when steps are redone.
         url: where the run can be seen. `connect` may set it, for the log.
     """
 
     priority = "LOWEST"
     title = "The tracker"
     requires: tuple[str, str] | None = None
+    keeps_first_values = True
     url = ""
 
     _timeout, _id, _status = 20.0, "", "failed"
@@ -85,6 +88,9 @@ class Tracker(Hook):
     def send(self, lines: Sequence[Mapping[str, float]]) -> None:
         """Sends lines of metrics, in the order of their `iter`. A value may be NaN."""
         raise NotImplementedError
+
+    def resend(self, lines: Sequence[Mapping[str, float]]) -> None:
+        """Gets the lines of steps that the tracker has already, and that the run has redone after a kill."""
 
     def finish(self, status: str, results: Mapping[str, float]) -> None:
         """Marks the run as `finished`, `interrupted` or `failed`. Only a finished one has results."""
@@ -120,11 +126,17 @@ class Tracker(Hook):
         folder, config = output_dir(runner.cfg).absolute(), recorded_config(runner.cfg)
         self._note_file = folder / f".tracker_{type(self).__name__}.json"
         self._digest = hashlib.sha256(ascii(config).encode()).hexdigest()
-        note = self._read_note()
+        note = _read_note(self._note_file)
         is_same_config = note.get("config") == self._digest
+        self._replaces = self._id
         # Before the first checkpoint, only the note knows the id. Another config that starts there is another run.
-        self._id = self._id or (note.get("id") if runner.steps_done or is_same_config else "") or uuid.uuid4().hex
-        if runner.was_finished and is_same_config and note.get("is_complete"):
+        if (not self._id and (runner.steps_done or is_same_config)) or (self._id and note.get("replaces") == self._id):
+            self._id = note.get("id", "")
+        if original := self._original(runner, note):
+            runner.logger.info(f"This run is a copy of the one in {original}, so {self.title} gets a new run for it.")
+        if original or not self._id:
+            self._id = uuid.uuid4().hex
+        elif runner.was_finished and is_same_config and note.get("is_complete"):
             return
         self._write_note(is_complete=False)
         parts = folder.relative_to(Path.cwd()).parts if Path.cwd() in folder.parents else folder.parts[1:][-3:]
@@ -132,13 +144,24 @@ class Tracker(Hook):
         job = pickle.dumps((self, run, runner.logged_until))
         self._sender = SenderProcess(self.title, folder, list(runner.cfg.PLUGINS), job)
 
-    def _read_note(self) -> dict[str, Any]:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            note = json.loads(self._note_file.read_bytes())
-            return note if note["format"] == _NOTE_FORMAT else {}
-        return {}
+    def _original(self, runner: Runner, note: Mapping[str, Any]) -> Path | None:
+        """Returns the folder that the run was last in, if that still has this tracked run. A moved run has none."""
+        saved = runner.cfg.attached_run and runner.cfg.attached_run.saved
+        if not (before := note.get("folder") or (saved and saved.config["OUTPUT_DIR"])):
+            return None
+        file = Path(before, self._note_file.name)
+        is_own = self._note_file.exists() and os.path.exists(file) and file.samefile(self._note_file)
+        return file.parent if not is_own and _read_note(file).get("id") == self._id else None
 
     def _write_note(self, is_complete: bool) -> None:
         note = {"format": _NOTE_FORMAT, "id": self._id, "config": self._digest, "is_complete": is_complete}
+        note |= {"folder": str(self._note_file.parent), "replaces": self._replaces}
         with suppress(OSError):  # it is not worth a run's failure
             write_text(self._note_file, json.dumps(note) + "\n")
+
+
+def _read_note(file: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        note = json.loads(file.read_bytes())
+        return note if note["format"] <= _NOTE_FORMAT else {}
+    return {}

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 from contextlib import ExitStack, suppress
@@ -241,3 +242,102 @@ def test_the_hooks_modules_import_neither_the_trackers_nor_torch():
     script = "import sys; from framework.hooks import mlflow, wandb\n"
     script += "print({'mlflow', 'wandb', 'torch'} & {*sys.modules})"
     assert python("-c", script, env={"PYTHONPATH": str(REPOSITORY)}).stdout == "set()\n"
+
+
+def tracked_runs(uri):
+    """Each run's losses by its name, as (step, value) in the order in which they came. By MLflow's own client."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    return {
+        run.info.run_name: [
+            (point.step, point.value)
+            for point in sorted(
+                client.get_metric_history(run.info.run_id, "total_loss"), key=lambda each: (each.timestamp, each.step)
+            )
+        ]
+        for run in client.search_runs([client.get_experiment_by_name("visionrig").experiment_id])
+    }
+
+
+def in_sqlite():
+    uri = f"sqlite:///{Path('tracked/runs.db').absolute()}"
+    return uri, {"NAME": "mlflow", "ARGS": {"tracking_uri": uri, "timeout": PATIENT}}
+
+
+def scaled_until(scale, step=None):
+    """A step function whose losses are another's times `scale`, as on a device that does not repeat itself."""
+    calls = itertools.count(1)
+
+    @STEPS.register("scaled")
+    def scaled(model, batch):
+        if next(calls) == step:
+            raise ZeroDivisionError
+        return {name: scale * loss for name, loss in model(*batch).items()}
+
+    return "SOLVER.STEP", "scaled", "SOLVER.MAX_ITER", 9
+
+
+@pytest.mark.slow
+def test_in_mlflow_a_copied_run_is_its_own_a_moved_one_goes_on_and_a_redone_step_has_its_new_value(toy, capsys):
+    uri, hook = in_sqlite()
+    with pytest.raises(ZeroDivisionError):
+        train(toy("HOOKS", [hook], "OUTPUT_DIR", "first", *scaled_until(1, step=9)))
+    before = logged("total_loss", "first")
+    shutil.copytree("first", "copy")
+    train(toy("HOOKS", [hook], "OUTPUT_DIR", "copy", *scaled_until(3)))
+    assert tracked_runs(uri) == {"first": before, "copy": logged("total_loss", "copy")}
+
+    Path("first").rename("moved")
+    train(toy("HOOKS", [hook], "OUTPUT_DIR", "moved", *scaled_until(2)))
+    assert "MLflow has steps 6 to 8 from an earlier start" in capsys.readouterr().out
+    after, runs = logged("total_loss", "moved"), tracked_runs(uri)
+    assert after[5:8] != before[5:8]
+    assert (runs.keys(), runs["first"]) == ({"first", "copy"}, before + after[5:])
+
+
+@pytest.mark.slow
+def test_wandb_says_which_steps_keep_their_first_values_and_a_copy_without_hidden_files_is_its_own(toy, capsys):
+    hook = ("HOOKS", {"NAME": "wandb", "ARGS": {"timeout": PATIENT}})
+    with pytest.raises(ZeroDivisionError):
+        train(toy(*hook, "OUTPUT_DIR", "first", *scaled_until(1, step=9)))
+    shutil.copytree("first", "copy", ignore=shutil.ignore_patterns(".*", "wandb"))
+    for folder in ("first", "copy"):
+        train(toy(*hook, "OUTPUT_DIR", folder, *scaled_until(2)))
+    assert (
+        capsys.readouterr().out.count("has steps 6 to 8 from an earlier start, and the run redoes them. It keeps") == 1
+    )
+
+    (_, resumed), (copied,) = (sorted(Path(each).glob("wandb/offline-run-*/*.wandb")) for each in ("first", "copy"))
+    assert resumed.name != copied.name
+    summaries = [each["summary"].get("update", {}) for each in wandb_records(resumed) if each["type"] == "summary"]
+    assert [each["redone_steps"] for each in summaries if "redone_steps" in each][-1] == [6, 8]
+    lines = [each["history"]["item"] for each in wandb_records(copied) if each["type"] == "history"]
+    assert [(line["_step"], line["total_loss"]) for line in lines] == logged("total_loss", "copy")
+
+
+CONNECTS = """
+import sys, time
+from pathlib import Path
+import mlflow.store.tracking.sqlalchemy_store
+from framework import TrackedRun
+from framework.hooks.mlflow import MLflow
+
+uri, name = sys.argv[1:]
+Path(f"ready_{name}").touch()
+while len(list(Path().glob("ready_*"))) < 3:
+    time.sleep(0.001)
+tracker = MLflow(uri)
+tracker.connect(TrackedRun(name * 32, name, Path(name), {}))
+tracker.send([{"iter": 1, "total_loss": float(name)}])
+"""
+
+
+@pytest.mark.slow
+def test_runs_that_start_together_share_a_new_sqlite_file(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    uri, _ = in_sqlite()
+    with ExitStack() as stack:
+        started = [stack.enter_context(in_background("-c", CONNECTS, uri, name, log=name + ".txt")) for name in "123"]
+        assert [each.wait(3 * PATIENT) for each in started] == [0, 0, 0]
+    assert tracked_runs(uri) == {name: [(1, float(name))] for name in "123"}
