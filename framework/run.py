@@ -9,6 +9,7 @@ from framework.annotations.label_counts import require_annotations
 from framework.annotations.splits import role_of
 from framework.checkpoint.config_diff import refuse_changed_data
 from framework.checkpoint.plugin_source import digests, read_plugins
+from framework.checkpoint.provenance import describe_data
 from framework.checkpoint.record import RunRecord
 from framework.checkpoint.splits import split_of_starting_weights
 from framework.config.derived import output_dir
@@ -65,23 +66,24 @@ class Run:
         if dataset is None and cfg.DATASETS.TRAIN:
             dataset = self.dataset
         earlier = dataset.earlier if dataset else self.earlier_split
-        vocabulary, validator, tests = dataset.vocabulary if dataset else Vocabulary(), None, []
+        vocabulary, validator, tests = dataset.vocabulary if dataset else Vocabulary(), None, {}
         if cfg.DATASETS.TEST:
             evaluation, vocabulary = build_evaluation(cfg, vocabulary, output_dir(cfg), earlier)
-            validator, tests = self._make_validator(evaluation), [test_set.dataset for test_set in evaluation.sets]
+            validator, tests = self._make_validator(evaluation), {each.prefix: each.dataset for each in evaluation.sets}
         hooks = [registry.entries()[choice.NAME] for key, registry in HOOK_LISTS.items() for choice in cfg[key]]
         optional = {hook.name for hook in hooks if not hook.options["affects_training"]}
         record = RunRecord(
             config=recorded_config(cfg),
             first_world_size=self.first_world_size,
             vocabulary=vocabulary,
-            data=self._check_data(dataset, tests),
+            data=self._check_data(dataset, list(tests.values())),
             split=dataset.split if dataset else Split(),
             earlier=earlier,
             plugins=digests(read_plugins(cfg.PLUGINS)),
             directions=saved.directions if saved else {},
             optional_hooks=sorted(optional.union(saved.optional_hooks if saved else ())),
             image_size=_large_size(dataset) if dataset and dataset.task.implements("merge_tiles") else None,
+            provenance=describe_data(dataset, tests),
         )
         return record, validator
 

@@ -26,7 +26,7 @@ RUN_NAMES = [
     *("checkpoints/step_1000/a.bin", "checkpoints/step_1.pth", "checkpoints/step_00000001.pth", "bare.pth"),
     *("checkpoints/step_00000001/notes.txt", "checkpoints/step_00000002/state.pth", "checkpoints/step_00000099.pth"),
     *("checkpoints/step_00000001.pth.damaged", "tensorboard/events.out.tfevents.1.host", "profile/trace_rank0.json"),
-    *("plugin_source/step_00000000/toy_plugin.py", "eval/results.json", "eval/log.txt"),
+    *("plugin_source/step_00000000/toy_plugin.py", "eval/results.json", "eval/log.txt", "provenance.json"),
 ]
 TOY_RUN = ("train", "--config", TOY, "SOLVER", "{MAX_ITER: 3, CHECKPOINT_PERIOD: 1}", "CHECKPOINT.KEEP", 1)
 WEIGHTS = ("--weights", "output/toy/model_final.pth")

@@ -13,6 +13,7 @@ from framework.checkpoint.lock import lock_run_folders
 from framework.checkpoint.migration import describe_fixes
 from framework.checkpoint.newest import has_final_weights
 from framework.checkpoint.plugin_source import changed_files, keep_copy, read_plugins
+from framework.checkpoint.provenance import record_start
 from framework.checkpoint.record import FINAL_WEIGHTS, KEPT_WEIGHTS, RunRecord
 from framework.checkpoint.remote.mirror import Mirror
 from framework.checkpoint.store import CheckpointStore
@@ -76,7 +77,7 @@ class Checkpointer:
             self._lr_before_extension = float(learning_rates(runner.optimizer)["lr"])
 
     def start(self, runner: Runner) -> None:
-        """Logs where the run stands and, unless it is finished, writes config.yaml and a copy of its plugins."""
+        """Logs where the run stands and, unless it is finished, writes config.yaml, provenance.json and its plugins."""
         if runner.rank == 0:
             self._store.set_aside_after(runner.steps_done)
         if runner.was_finished:
@@ -95,6 +96,7 @@ class Checkpointer:
         if runner.rank == 0:
             self._keep_final_weights(runner)
             self._keep_plugins(runner)
+            record_start(self._folder, runner.cfg, self._record, runner.max_iters, runner.steps_done > 0)
             if edited := write_config(self._folder, self._record.config):
                 runner.logger.info(f"config.yaml had been edited. That file is now {edited}")
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from framework.checkpoint.provenance_file import PROVENANCE
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, KEPT_WEIGHTS, PLUGIN_SOURCE
 from framework.checkpoint.store import CheckpointStore
 from framework.config.derived import checkpoint_dir, names_of_test_sets, output_dir, results_folder
@@ -87,7 +88,7 @@ def write_config(folder: Path, config: dict[str, Any]) -> Path | None:
 def _evaluation_files(cfg: Config) -> list[str]:
     folders = [results_folder(Path(), name) for name in ("", *names_of_test_sets(cfg)[1:])]
     by_set = [(each / name).as_posix() for each in folders for name in (*_OF_TEST_SETS, "worst_images.json")]
-    return ["log.txt", "results.json", "directions.json", *by_set]
+    return ["log.txt", "results.json", "directions.json", PROVENANCE, *by_set]
 
 
 def _claim(cfg: Config, folder: Path, patterns: list[str]) -> None:

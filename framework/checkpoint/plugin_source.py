@@ -1,12 +1,12 @@
 """Finding the source files of a run's plugins, keeping a copy of them, and telling which have changed."""
 
 import ast
-import hashlib
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from framework.checkpoint.provenance_file import digest_of_source
 from framework.checkpoint.record import PLUGIN_SOURCE
 from framework.io.files import atomic_write
 from framework.registry.plugins import files_of_folder
@@ -28,7 +28,7 @@ def read_plugins(plugins: Iterable[str]) -> dict[str, bytes]:
 
 
 def digests(source: Mapping[str, bytes]) -> dict[str, str]:
-    return {name: hashlib.sha256(text.replace(b"\r\n", b"\n")).hexdigest() for name, text in source.items()}
+    return {name: digest_of_source(text) for name, text in source.items()}
 
 
 def changed_files(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

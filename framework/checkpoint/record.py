@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from framework.annotations.holdout import Split
+from framework.checkpoint.provenance_file import Provenance
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import FORMAT
 
@@ -28,6 +29,7 @@ class RunRecord:
         optional_hooks: the names of its hooks, past and present, that do not affect training.
         architecture: what the model's `describe_architecture` gave, in the checkpoint that it was read from.
         image_size: the (height, width) of its larger training images, for a task that can predict in tiles.
+        provenance: the digests of its data, for provenance.json. A checkpoint does not have them.
         format: the format of the checkpoint that it was read from.
         is_finished: that checkpoint is the run's last, at the length in `config`.
     """
@@ -43,6 +45,7 @@ class RunRecord:
     optional_hooks: list[str] = field(default_factory=list)
     architecture: Any = None
     image_size: tuple[int, ...] | None = None
+    provenance: Provenance = field(default_factory=Provenance)
     format: int = FORMAT
     is_finished: bool = False
 

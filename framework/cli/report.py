@@ -6,7 +6,7 @@ from pathlib import Path
 from framework.config.values import convert
 from framework.errors import UserError
 from framework.runtime import log
-from framework.workbench.report.outputs import check_output, log_verdicts, write_output
+from framework.workbench.report.outputs import check_output, log_verdicts, write_outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +41,7 @@ def run(args: argparse.Namespace) -> int:
     from framework.workbench.report.seeds import group_seeds
 
     comparison = Comparison(group_seeds(read_runs(args.runs)), args.metric)
-    for file in files:
-        write_output(file, comparison, not args.no_images)
+    write_outputs(files, comparison, not args.no_images)
     with log.to_console():
         log_verdicts(comparison)
         log.logger.info(f"The report is in {', '.join(map(str, files))}")

@@ -58,7 +58,10 @@ def output_dir(cfg: Config) -> Path:
 
 def names_of_test_sets(cfg: Config) -> list[str]:
     """Returns a unique name for each test set: its dataset's name, with `_2`, `_3`, ... if that repeats."""
-    names = [choice.NAME for choice in cfg.DATASETS.TEST]
+    return distinct_names([choice.NAME for choice in cfg.DATASETS.TEST])
+
+
+def distinct_names(names: list[str]) -> list[str]:
     uses = [names[: place + 1].count(name) for place, name in enumerate(names)]
     return [name if use == 1 else f"{name}_{use}" for name, use in zip(names, uses, strict=True)]
 

@@ -42,6 +42,12 @@ def save_random_state(device: torch.device | None = None) -> Callable[[], None]:
     return restore
 
 
+def peek_random_numbers() -> tuple[float, ...]:
+    """Returns the next number of each global CPU generator, and leaves the generators as they are."""
+    with preserve_random_state():
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+
 @contextmanager
 def preserve_random_state() -> Iterator[None]:
     """Restores the global CPU generators of Python, NumPy and torch after the block."""

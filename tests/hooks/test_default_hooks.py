@@ -20,7 +20,7 @@ def test_a_run_writes_its_files_and_its_config_repeats_it(toy):
     returned = train(toy("MODEL.ARGS.dropout", "1e-1", "INPUT.TRAIN_TRANSFORMS", "toy_flip"))
     assert sorted(os.listdir("output/toy")) == [
         *(".visionrig.json", "checkpoints", "config.yaml", "confusion_matrix.json", "directions.json", "log.txt"),
-        *("metrics.jsonl", "model_best.pth", "model_final.pth", "plugin_source"),
+        *("metrics.jsonl", "model_best.pth", "model_final.pth", "plugin_source", "provenance.json"),
         *("results.json", "tensorboard", "timing.json", "worst_images.json"),
     ]
     assert sorted(os.listdir("output/toy/checkpoints")) == [f"step_000000{step}.pth" for step in (10, 15, 20)]

@@ -138,7 +138,9 @@ def test_results_on_other_data_are_not_compared(witness, capsys):
 def test_data_that_has_only_moved_is_compared(capsys):
     config = "DATASETS: {{ROOT: /{0}, TEST: [{{NAME: voc, ARGS: {{root: /{0}}}}}]}}"
     folders = (*seeds("base", BASE, config.format("here")), *seeds("mine", BETTER, config.format("there")))
-    assert "which beats base" in printed(capsys, *with_identity(folders, "same"))[1]
+    verdict = printed(capsys, *with_identity(folders, "same"))[1]
+    assert "which beats base" in verdict
+    assert verdict.endswith("only the names are on record.")
 
 
 NAMES = ["=1+1", "a|b *c* <i>_d_ [e](f) `g` &amp; $h$", r"[\input{x}] 5% #1 ~^ --", "@猫\nnext"]

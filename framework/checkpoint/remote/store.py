@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.provenance_file import PROVENANCE
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, RunRecord
 from framework.checkpoint.store import SHARD_FOLDER, step_of
 from framework.errors import UserError, some_of
@@ -20,7 +21,10 @@ from framework.weights.torch_file import check_format
 
 CHECKPOINTS, EVENTS = "checkpoints", "tensorboard"
 # With these, a run that moves to a new machine keeps its history and its best weights.
-RUN_FILES = ("config.yaml", "log.txt", "metrics.jsonl", "results.json", "directions.json", "timing.json", BEST_WEIGHTS)
+RUN_FILES = (
+    *("config.yaml", "log.txt", "metrics.jsonl", "results.json", "directions.json", "timing.json"),
+    *(PROVENANCE, BEST_WEIGHTS),
+)
 _OTHER_FILES = re.compile(rf"model_(final|step_\d{{8}})\.pth|{EVENTS}/events\.out\.tfevents\.[\d.]+\.visionrig")
 
 _RECORD, _RECORD_FORMAT = "run.json", 2

@@ -23,7 +23,7 @@ from framework.errors import UserError, some_of
 from framework.registry import DATASETS
 from framework.registry.component import Component, PerComponent
 from framework.runtime.log import logger, muted
-from framework.runtime.seeding import preserve_random_state, reseed
+from framework.runtime.seeding import peek_random_numbers, preserve_random_state, reseed
 from framework.tasks.build import build_task
 from framework.tasks.task import Task
 from framework.tasks.vocabulary import Vocabulary
@@ -145,7 +145,9 @@ def _build_part(
     with preserve_random_state():
         # The same seed for all, so that datasets that each make one random split agree on it.
         reseed(cfg.SEED, "dataset")
+        untouched = peek_random_numbers()
         samples = component.build(cfg, training_classes=classes or None, task=task, holdout=PerComponent(holdout))
+        is_seeded = peek_random_numbers() != untouched or any(map(_takes_seed, component.walk()))
     is_stream = hasattr(samples, "__iter__") and not hasattr(samples, "__getitem__")
     if is_stream or isinstance(samples, IterableDataset):
         raise UserError(
@@ -161,7 +163,11 @@ def _build_part(
     nested = [each.built for each in component.walk() if each.registry is DATASETS][1:]
     places = [location_of(cfg, each) for each in datasets_in([choice])]
     origin = getattr(samples, "origin", None) or (choice.NAME, component.args, places)
-    return Part(choice.NAME, samples, None, nested, holdouts, origin)
+    return Part(choice.NAME, samples, None, nested, holdouts, origin, is_seeded)
+
+
+def _takes_seed(component: Component) -> bool:
+    return any(mark.key == "SEED" and component.takes(name) for name, mark in component.signature.supplied.items())
 
 
 def _describe(choice: Config) -> str:

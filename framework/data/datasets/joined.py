@@ -34,6 +34,7 @@ class Part:
         nested: the datasets that it was given to wrap.
         holdouts: those that it, and they, were given.
         origin: tells it from other datasets, whatever its content. It names the image cache.
+        is_seeded: it was given SEED, or drew random numbers as it was built.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Part:
     nested: Sequence[Any] = ()
     holdouts: Sequence[HoldOut] = ()
     origin: object = None
+    is_seeded: bool = False
 
     @property
     def indexed(self) -> list[IndexedDataset]:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from framework.io.credentials import mask_paths
+from framework.checkpoint.provenance_file import Digests, differing_digests
+from framework.io.credentials import is_masked, mask_paths
 from framework.workbench.report.runs import Run
 
 _LOCATION = ("DATASETS.ROOT", "DATASETS.TEST", "DATASETS.HOLDOUT", "DATASETS.HOLDOUT_SEED")
@@ -12,33 +13,65 @@ def is_comparable(run: Run, other: Run, result: str) -> bool:
     """Tells whether both have the result, from the same test set."""
     if run.results.get(result) is None or other.results.get(result) is None:
         return False
-    prefixes = (prefix for prefix in (*run.worst, *other.worst) if result.startswith(prefix))
-    return has_same_test_set(run, other, max(prefixes, key=len, default=""))
+    return has_same_test_set(run, other, _prefix_of(run, other, result))
+
+
+def goes_by_names(run: Run, other: Run, result: str) -> bool:
+    """Tells whether the names of their test images are known, but nothing shows that the pixels and labels agree."""
+    prefix = _prefix_of(run, other, result)
+    own, others = _digests(run, other, prefix)
+    return prefix in run.worst and prefix in other.worst and not (own.keys() & others.keys()) - {"labels"}
 
 
 def has_same_test_set(run: Run, other: Run, prefix: str) -> bool:
     """Tells whether nothing that is known of both runs' test sets differs. `prefix` is that of the set's results."""
-    # The images' identity is the better witness, since data may have moved.
-    has_identity = prefix in run.worst and prefix in other.worst
-    own, others = (_facts(each, prefix, has_identity) for each in (run, other))
+    # The best witness that both have decides, since data may have moved or been renamed.
+    own, others = _digests(run, other, prefix)
+    if not own.keys() & others.keys():
+        if prefix not in run.worst or prefix not in other.worst:
+            return _agree(*(_classes(each, prefix) | _location(each) for each in (run, other)))
+        own, others = ({"names": each.worst[prefix].identity} for each in (run, other))
+    return not differing_digests(own, others) and _agree(
+        *(_classes(each, prefix) | _arguments(each, prefix) for each in (run, other))
+    )
+
+
+def _prefix_of(run: Run, other: Run, result: str) -> str:
+    return max((prefix for prefix in (*run.prefixes, *other.prefixes) if result.startswith(prefix)), key=len)
+
+
+def _digests(run: Run, other: Run, prefix: str) -> tuple[Digests, Digests]:
+    """Returns those of each run's digests of a test set by which the two can be compared."""
+    own, others = (each.provenance.test_sets.get(prefix, {}) for each in (run, other))
+    if "content" in own and "content" in others:
+        return own | {"fingerprint": ""}, others | {"fingerprint": ""}
+    # A fingerprint changes with the fields that the model reads, so then it says nothing of the data.
+    if own != others and _further_fields(run, prefix) != _further_fields(other, prefix):
+        return {}, {}
+    return own, others
+
+
+def _further_fields(run: Run, prefix: str) -> list[bool]:
+    return [f"{prefix}{kind}/AP" in run.results for kind in ("segm", "keypoints")]
+
+
+def _agree(own: dict[object, Any], others: dict[object, Any]) -> bool:
     return all(own[name] == others[name] for name in own.keys() & others.keys())
 
 
-def _facts(run: Run, prefix: str, has_identity: bool) -> dict[object, Any]:
-    if not has_identity:
-        return _classes(run, prefix) | {key: run.settings[key] for key in _LOCATION if run.settings}
-    facts: dict[object, Any] = {"identity": run.worst[prefix].identity}
-    # The identity goes by the files' names. Two datasets may share those, or one may alter its images by an argument.
-    test_sets = run.settings.get("DATASETS.TEST")
-    first = test_sets[0] if test_sets and isinstance(test_sets, list) and not prefix else None
-    if isinstance(first, dict) and isinstance(first.get("ARGS"), dict):
-        for name, value in first["ARGS"].items():
-            if value == mask_paths(value):
-                facts[str(first.get("NAME")), name] = value
-    return facts | _classes(run, prefix)
+def _location(run: Run) -> dict[object, Any]:
+    return {key: run.settings[key] for key in _LOCATION if run.settings}
+
+
+def _arguments(run: Run, prefix: str) -> dict[object, Any]:
+    """Returns the dataset's arguments but for paths, since it may alter its images by one as it loads them."""
+    choice = run.test_sets.get(prefix, {})
+    arguments = choice["ARGS"] if isinstance(choice.get("ARGS"), dict) else {}
+    name = str(choice.get("NAME"))
+    return {(name, key): value for key, value in arguments.items() if not is_masked(mask_paths(value))}
 
 
 def _classes(run: Run, prefix: str) -> dict[object, Any]:
     """Returns the class names of each of the test set's results that are given by class."""
-    others = tuple(each for each in run.worst if each and each != prefix)
+    others = tuple(each for each in run.prefixes if each and each != prefix)
     return {name: each for name, each in run.classes.items() if name.startswith(prefix) and not name.startswith(others)}

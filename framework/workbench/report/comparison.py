@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from framework.errors import UserError, suggest
 from framework.metric_directions import is_better
-from framework.workbench.report.comparability import is_comparable
+from framework.workbench.report.comparability import goes_by_names, is_comparable
 from framework.workbench.report.scalars import of_a_class
 from framework.workbench.report.seeds import Setting
 from framework.workbench.report.significance import ERROR_RATE, difference_interval
@@ -110,6 +110,8 @@ class Verdict:
         if cell.interval:
             low, high = (cell.text(each, "+") for each in cell.interval)
             interval = f"{_percent(self.level)} confidence interval is {low} to {high}."
+            if goes_by_names(self.run, cell.baseline, self.metric):
+                interval += " That assumes equal test images and labels, of which only the names are on record."
             return f"The {interval}" if cell.is_real else f"No clear difference: the {interval}"
         if min(cell.count, len(cell.baseline.runs)) < 2:
             return "With one seed, the report cannot tell whether a difference is real."

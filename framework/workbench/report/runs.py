@@ -1,11 +1,11 @@
 """Reads a run's folder, also while the run is writing it."""
 
-import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -14,14 +14,17 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from framework.checkpoint.provenance_file import Provenance, digest_of_plugins, digest_of_source, read_provenance
+from framework.config.derived import distinct_names
 from framework.errors import UserError, some_of
 from framework.evaluation.summary import Results
 from framework.evaluation.worst_file import WORST_FORMAT, WORST_IMAGES, WorstImages
 from framework.metric_directions import Directions, guess_direction, read_directions
+from framework.workbench.report.checkpoint_header import provenance_in_checkpoint
 from framework.workbench.report.confusions import Confusion, read_confusions
 from framework.workbench.report.scalars import Scalars, of_a_class, read_scalars
 from framework.workbench.report.settings import read_settings
-from framework.workbench.sweep.summary import SUMMARY, is_sweep, read_summary
+from framework.workbench.sweep.summary import is_sweep, read_summary
 
 T = TypeVar("T")
 
@@ -52,7 +55,8 @@ class Run:
 
     Attributes:
         in_sweep: the setting that it is a seed of, if it was found through its sweep's folder.
-        plugin_code: a digest of the plugins that it was last trained with, or empty.
+        plugin_code: a digest of each version of the plugins that it was trained with, as far as that is known.
+        settings, unmasked: config.yaml by key. The second is only for comparing, since it may have secrets.
         classes: the class names of each result that is given by class, such as `bbox/AP`.
         worst, confusions: by the prefix of the test set.
         notes: what could not be read.
@@ -61,11 +65,14 @@ class Run:
     name: str
     folder: Path
     in_sweep: SweepSetting | None = None
-    plugin_code: str = ""
+    plugin_code: frozenset[str] = frozenset()
+    provenance: Provenance = field(default_factory=Provenance)
+    length: int | None = None
     is_trained: bool = False
     is_finished: bool = False
     directions: Directions | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    unmasked: dict[str, Any] = field(default_factory=dict, repr=False)
     results: Results = field(default_factory=dict)
     classes: dict[str, frozenset[str]] = field(default_factory=dict)
     scalars: Scalars = field(default_factory=Scalars)
@@ -73,6 +80,18 @@ class Run:
     worst: dict[str, WorstImages] = field(default_factory=dict)
     confusions: dict[str, list[Confusion]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def test_sets(self) -> dict[str, dict[str, Any]]:
+        """The entries of DATASETS.TEST, by the prefix of their results."""
+        listed = self.unmasked.get("DATASETS.TEST")
+        choices = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+        names = distinct_names([str(each.get("NAME")) for each in choices])
+        return {f"{names[place]}/" if place else "": each for place, each in enumerate(choices)}
+
+    @property
+    def prefixes(self) -> list[str]:
+        return list(dict.fromkeys(["", *self.worst, *self.provenance.test_sets]))
 
     def direction(self, result: str) -> str | None:
         """Returns `min` or `max`, or None if the run's evaluators have declared neither."""
@@ -89,7 +108,7 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
             for folder, setting in _runs_in(given):
                 found.setdefault(os.path.realpath(folder), (folder, setting))
         names = _distinct_names([Path(os.path.abspath(folder)) for folder, _ in found.values()])
-        return [_read(name, *place) for name, place in zip(names, found.values(), strict=True)]
+        return [read_run(name, *place) for name, place in zip(names, found.values(), strict=True)]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
@@ -101,14 +120,17 @@ def _runs_in(folder: Path) -> list[tuple[Path, SweepSetting | None]]:
     if sweep is None or is_run(folder):
         _check(folder)
         return [(folder, None)]
+    labels = {sweep / run: each.label for each in read_summary(sweep) for run in (*each.runs, *each.left_out)}
+    # The summary of an earlier release has only the latest grid's runs.
+    unlisted = (run for run in sorted(sweep.glob("*/seed_*")) if re.fullmatch(r"seed_\d+", run.name))
+    by_setting = {run.parent: label for run, label in labels.items()}
     runs: list[tuple[Path, SweepSetting | None]] = [
-        (sweep / run, SweepSetting((sweep / run).parent, entry.label))
-        for entry in read_summary(sweep)
-        for run in (*entry.runs, *entry.left_out)
-        if real in (sweep / run).parents and is_run(sweep / run)
+        (run, SweepSetting(run.parent, by_setting.get(run.parent, run.parent.name.replace(",", ", "))))
+        for run in dict.fromkeys([*labels, *unlisted])
+        if real in run.parents and is_run(run)
     ]
     if not runs:
-        raise UserError(f"{folder} has no run that has started and is listed in {sweep / SUMMARY}.")
+        raise UserError(f"{folder} has no run that has started.")
     return runs
 
 
@@ -146,15 +168,15 @@ def _distinct_names(folders: list[Path]) -> list[str]:
     return [name(folder) for folder in folders]
 
 
-def _read(name: str, folder: Path, in_sweep: SweepSetting | None) -> Run:
-    run = Run(name, folder.absolute(), in_sweep, _plugin_code(folder))
+def read_run(name: str, folder: Path, in_sweep: SweepSetting | None) -> Run:
+    run = Run(name, folder.absolute(), in_sweep)
     run.is_trained, run.directions = (folder / "metrics.jsonl").exists(), read_directions(folder)
     if (folder / "results.json").exists():
         run.results = read_results(folder)
         by_class = sorted(filter(None, map(of_a_class, run.results)))
         run.classes = {key: frozenset(name for _, name in pairs) for key, pairs in groupby(by_class, itemgetter(0))}
     if (folder / "config.yaml").exists():
-        run.settings = read_settings(folder / "config.yaml")
+        run.settings, run.unmasked = read_settings(folder / "config.yaml")
     if run.is_trained:
         run.scalars = read_scalars(folder / "metrics.jsonl")
     if lines := run.scalars.damaged_lines:
@@ -165,14 +187,33 @@ def _read(name: str, folder: Path, in_sweep: SweepSetting | None) -> Run:
     _read_test_set(run, folder, "")
     for file in sorted(folder.glob(f"*/{WORST_IMAGES}")):
         _read_test_set(run, folder, f"{file.parent.name}/")
+    run.provenance = read_provenance(folder) or _provenance_in_checkpoint(run) or Provenance()
+    run.plugin_code, run.length = _plugin_code(folder, run.provenance.plugins), read_length(folder)
     return run
 
 
-def _plugin_code(folder: Path) -> str:
-    if not (copies := sorted(folder.glob("plugin_source/step_*"))):
-        return ""
-    texts = sorted(file.read_bytes().replace(b"\r\n", b"\n") for file in copies[-1].rglob("*.py"))
-    return hashlib.sha256(b"".join(texts)).hexdigest()
+def read_length(folder: Path) -> int | None:
+    """Returns the steps that a run is to be trained for, if it has recorded them."""
+    if (provenance := read_provenance(folder)) and provenance.lengths:
+        return provenance.lengths[-1]
+    with suppress(OSError, ValueError, RecursionError):
+        return _versioned(folder / "timing.json", Timing, _TIMING_FORMAT).max_iters
+    return None
+
+
+def _provenance_in_checkpoint(run: Run) -> Provenance | None:
+    elsewhere = run.settings.get("CHECKPOINT.DIR")
+    folders = [run.folder / "checkpoints", *([Path(os.path.expanduser(str(elsewhere)))] if elsewhere else [])]
+    return provenance_in_checkpoint(folders, list(run.test_sets))
+
+
+def _plugin_code(folder: Path, latest: str) -> frozenset[str]:
+    """Returns the digests of the copies in plugin_source/, with `latest` for the last: that may hold stale files."""
+    folders = sorted(folder.glob("plugin_source/step_*"))
+    versions = [
+        digest_of_plugins(digest_of_source(file.read_bytes()) for file in each.rglob("*.py")) for each in folders
+    ]
+    return frozenset([*versions[:-1], latest] if latest else versions)
 
 
 def _read_test_set(run: Run, folder: Path, inner: str) -> None:

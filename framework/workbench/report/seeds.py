@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from framework.errors import some_of
-from framework.workbench.report.comparability import has_same_test_set
+from framework.workbench.report.differences import has_same_config, hidden_difference
 from framework.workbench.report.runs import Run, Timing
 from framework.workbench.report.scalars import Curve, Scalars
 from framework.workbench.sweep.summary import values_of_all
 
-# These say where and how verbosely a run was trained, and not what it learnt.
-_INCIDENTAL = re.compile(r"SEED|OUTPUT_DIR|LOG_INTERVAL|MODEL\.DEVICE|DATALOADER\.NUM_WORKERS|.*CHECKPOINT[._].*")
 # The baseline is grey. The others start with Okabe and Ito's, which the colour-blind can tell apart.
 _GREY, _COLOURS = "#6b7280", ("#0072b2", "#e69f00", "#cc79a7", "#009e73", "#d55e00", "#56b4e9", "#6a3d9a", "#8c6d31")
 
@@ -51,31 +49,39 @@ class Setting(Run):
 
 def group_seeds(runs: Sequence[Run]) -> list[Setting]:
     """Returns the settings in the order of their first runs."""
+    groups = group_runs(runs)
+    names = list(map(_name, groups))
+    for rename in (_name_with_seeds, _full_name):
+        names = [
+            rename(group, groups) if names.count(name) > 1 else name for name, group in zip(names, groups, strict=True)
+        ]
+    colours = [_GREY] * (len(groups) > 1) + [*_COLOURS] * len(groups)
+    settings = list(map(_average, groups, names, colours))
+    for place, (setting, group) in enumerate(zip(settings, groups, strict=True)):
+        alike = (pair for pair in zip(names, groups[:place], strict=False) if _looks_like_a_seed(group[0], pair[1]))
+        if pair := next(alike, None):
+            reason = next(filter(None, (hidden_difference(group[0], each) for each in pair[1])))
+            setting.notes = [*setting.notes, f"It is not counted as a seed of {pair[0]}, since {reason}."]
+    return settings
+
+
+def group_runs(runs: Sequence[Run]) -> list[list[Run]]:
+    """Returns the runs of each setting."""
     groups: list[list[Run]] = []
     for run in runs:
-        if group := next((group for group in groups if _is_another_seed(run, group)), None):
+        alike = (group for group in groups if _looks_like_a_seed(run, group))
+        if group := next((group for group in alike if not any(hidden_difference(run, each) for each in group)), None):
             group.append(run)
         else:
             groups.append([run])
-    names = list(map(_name, groups))
-    names = [name if names.count(name) == 1 else _full_name(group) for name, group in zip(names, groups, strict=True)]
-    colours = [_GREY] * (len(groups) > 1) + [*_COLOURS] * len(groups)
-    return list(map(_average, groups, names, colours))
+    return groups
 
 
-def _is_another_seed(run: Run, group: list[Run]) -> bool:
-    first = group[0]
-    if run.in_sweep or first.in_sweep:
-        return run.in_sweep == first.in_sweep
-    # A seed that is run twice says nothing about the spread between seeds.
-    if not (run.settings and first.settings) or any(run.settings["SEED"] == each.settings["SEED"] for each in group):
+def _looks_like_a_seed(run: Run, group: list[Run]) -> bool:
+    if run.in_sweep != group[0].in_sweep or not all(has_same_config(run, each) for each in group):
         return False
-    keys = [key for key in run.settings | first.settings if not _INCIDENTAL.fullmatch(key)]
-    return (
-        all(run.settings.get(key) == first.settings.get(key) for key in keys)
-        and len({each.plugin_code for each in (run, *group)} - {""}) <= 1
-        and all(has_same_test_set(run, each, prefix) for each in group for prefix in ("", *run.worst))
-    )
+    # A seed that is run twice says nothing about the spread between seeds.
+    return bool(run.in_sweep) or all(run.settings["SEED"] != each.settings["SEED"] for each in group)
 
 
 def _name(group: list[Run]) -> str:
@@ -96,10 +102,18 @@ def _path_without_seed(run: Run) -> str:
     return re.sub(r"(?i)([/_.-](seed|run|s)|seed)?[/_=-]?\Z", "", parts[1]) + parts[2] if parts else path
 
 
-def _full_name(group: list[Run]) -> str:
+def _name_with_seeds(group: list[Run], groups: list[list[Run]]) -> str:
+    """Returns a name that has its runs' folders, if a sweep's setting has fallen into several groups."""
+    setting = group[0].in_sweep
+    if setting and sum(each[0].in_sweep == setting for each in groups) > 1:
+        return f"{setting.label} ({some_of(run.folder.name for run in group)})"
+    return _name(group)
+
+
+def _full_name(group: list[Run], groups: list[list[Run]]) -> str:
     """Returns a name for a setting whose short one is also another's."""
     first = group[0]
-    return f"{first.in_sweep.folder.parent.name}/{first.in_sweep.label}" if first.in_sweep else first.name
+    return f"{first.in_sweep.folder.parent.name}/{_name_with_seeds(group, groups)}" if first.in_sweep else first.name
 
 
 def _average(group: list[Run], name: str, colour: str) -> Setting:
@@ -111,8 +125,6 @@ def _average(group: list[Run], name: str, colour: str) -> Setting:
     setting.notes = [f"{run.name}: {note}" for run in group for note in run.notes]
     if left_out := [run.name for run in group if run not in runs]:
         setting.notes.append(f"Left out, since not finished or not scored: {some_of(left_out)}.")
-    if len({run.plugin_code for run in runs} - {""}) > 1:
-        setting.notes.append("Its seeds were trained with different versions of its plugins.")
     values = {result: setting.values(result) for run in runs for result in run.results}
     setting.results = {result: statistics.fmean(each) if each else None for result, each in values.items()}
     setting.is_finished = all(run.is_finished for run in runs)

@@ -16,12 +16,13 @@ def default_settings() -> dict[str, Any]:
     return {name: key.default if isinstance(key, Key) else [] for name, key in keys.items()}
 
 
-def read_settings(file: Path) -> dict[str, Any]:
-    """Returns each key's value. A key that the run's version did not know has its default."""
+def read_settings(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns each key's value, masked and as written. A key that the run's version did not know has its default."""
     config = plain(read_yaml(file))
     if not isinstance(config, dict):
         raise UserError(f"{file} is not a config: it holds no keys. Restore it, or remove it.")
-    return default_settings() | dict(_leaves(mask_secrets(config), ""))
+    masked, written = (default_settings() | dict(_leaves(each, "")) for each in (mask_secrets(config), config))
+    return masked, written
 
 
 def differing(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[str | None]]:

@@ -20,7 +20,7 @@ class Entry(msgspec.Struct):
         settings: the value of each key that is varied.
         runs: the finished runs, over which `mean` and `std` are taken.
         mean, std: by result. Both are None if any run lacks the result, and `std` also for a single run.
-        left_out: each other run's state: `failed`, `stopped` by a search, or `unfinished`.
+        left_out: each other run's state: `failed`, `stopped` by a search, `unfinished`, or `different`.
     """
 
     label: str

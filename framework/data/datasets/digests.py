@@ -1,0 +1,104 @@
+"""Digests of a run's datasets, by which a report knows whether two runs had the same pixels and labels.
+
+`fingerprint` is the dataset's own, which checkpoints have too. It also depends on the model's classes and on which
+fields were read, and leaves out the labels of a dataset that has neither an index nor a `fingerprint`. `content` has
+neither fault. A test set's `masks` and `keypoints` are apart from it, since only some models read those.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from framework.data.datasets.indexed import IndexedDataset
+from framework.data.datasets.joined import Dataset, Part, hashes_of_files
+
+_MOST_BYTES = 2**28  # of one array. A larger one is sampled by rows
+_MOST_DEPTH = 8
+
+
+def digest_training_set(dataset: Dataset) -> dict[str, str]:
+    """Returns digests that are the same for every SEED: of a part that depends on it, only what it draws from."""
+    parts = [part for each in dataset.with_streams for part in each.parts]
+    content = _digest(
+        fact
+        for part in parts
+        for fact in (*(each.fingerprint for each in part.indexed), *(() if part.is_seeded else _unindexed(part)))
+    )
+    is_seeded = any(part.is_seeded for part in parts)
+    return {"content": content} | ({} if is_seeded else {"fingerprint": dataset.fingerprint})
+
+
+def digest_test_set(dataset: Dataset) -> dict[str, str]:
+    facts: dict[str, list[Any]] = {"content": [fact for part in dataset.parts for fact in _unindexed(part)]}
+    for index, hashes in zip(dataset.indexes, dataset.hashes, strict=True):
+        facts["content"] += [hashes, index.starts, index.category_ids, sorted(index.categories.items())]
+        if shapes := index.shapes:
+            facts["content"] += [shapes.boxes, shapes.crowd, shapes.difficult, index.checked and index.checked.buffer]
+            if shapes.masks is not None:
+                facts.setdefault("masks", []).append(shapes.masks.buffer)
+            if shapes.keypoints is not None:
+                facts.setdefault("keypoints", []).append(shapes.keypoints)
+    return {"fingerprint": dataset.fingerprint} | {name: _digest(each) for name, each in facts.items()}
+
+
+def _unindexed(part: Part) -> Iterator[Any]:
+    """Yields what identifies the datasets in a part that have no index. No sample is loaded."""
+    datasets = (part.samples, *part.nested)
+    for samples in datasets:
+        if isinstance(samples, IndexedDataset):
+            continue
+        if fingerprint := getattr(samples, "fingerprint", ""):
+            yield fingerprint
+        else:
+            yield from (len(samples), hashes_of_files(samples))
+            yield from _attributes(samples, set(map(id, datasets)), 0)
+
+
+def _attributes(samples: Any, seen: set[int], depth: int) -> Iterator[Any]:
+    """Yields the data in a dataset's arrays, lists and dicts. Its single values are options, which the config has."""
+    for value in getattr(samples, "__dict__", {}).values():
+        if not isinstance(value, str | int | float):
+            yield from _held(value, seen, depth)
+
+
+def _held(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
+    if isinstance(value, int | float | bytes | np.generic):
+        yield value
+    elif isinstance(value, str):
+        yield os.path.basename(value)  # data may move
+    elif depth > _MOST_DEPTH or id(value) in seen:
+        return
+    elif isinstance(value, torch.Tensor):
+        if value.layout == torch.strided and value.is_cpu and value.numel():
+            yield _sampled(torch.atleast_1d(value.detach())).contiguous().flatten().view(torch.uint8).numpy()
+    elif isinstance(value, Image.Image):
+        yield (getattr(value, "filename", "") and os.path.basename(value.filename)) or value.tobytes()  # type: ignore[attr-defined]
+    elif isinstance(value, np.ndarray) and value.dtype.kind not in "OU":
+        yield _sampled(np.atleast_1d(value))
+    elif isinstance(value, np.ndarray) or hasattr(type(value), "iloc"):  # of text or objects, or pandas'
+        yield from _held(np.asarray(value).tolist(), seen, depth + 1)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _held(item, seen, depth + 1)
+    elif hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__"):  # a dataset that it wraps
+        seen.add(id(value))
+        yield from _attributes(value, seen, depth + 1)
+
+
+def _sampled(array: Any) -> Any:
+    return array[:: 1 + array.nbytes // _MOST_BYTES]
+
+
+def _digest(facts: Any) -> str:
+    digest = hashlib.sha256()
+    for fact in facts:
+        if isinstance(fact, np.ndarray):
+            digest.update(np.ascontiguousarray(fact).reshape(-1).view(np.uint8).data)
+        else:
+            digest.update(fact if isinstance(fact, bytes) else f"{fact!a},".encode())
+    return digest.hexdigest()
