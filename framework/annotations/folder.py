@@ -1,9 +1,10 @@
 """Lists and reads a dataset's files, and records what was read so that a stale cached index can be detected."""
 
+import copy
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISREG
@@ -36,6 +37,8 @@ class DataFolder:
         root: that folder, or the folder of that file.
         file: that file, or None.
         stamps: the state of each file and folder that has been read through this object.
+        hidden: the absolute paths of files that are left out of every listing.
+        uncorrected: folders of images whose predicted labels are hidden. No label there does not mean no objects.
     """
 
     def __init__(self, path: Path) -> None:
@@ -46,7 +49,17 @@ class DataFolder:
         self.file = None if path.is_dir() else path
         self.root = path.parent if self.file else path
         self.stamps: Stamps = {}
+        self.hidden: frozenset[Path] = frozenset()
+        self.uncorrected: tuple[Path, ...] = ()
         self._listings: dict[str, tuple[Listing, str]] = {}
+        self._visible: dict[str, Listing] = {}
+
+    def without(self, files: Iterable[Path], uncorrected: Iterable[Path] = ()) -> "DataFolder":
+        """Returns a view of the same folder in which these files are hidden too."""
+        view = copy.copy(self)
+        view.hidden, view.uncorrected = self.hidden.union(files), (*self.uncorrected, *uncorrected)
+        view.stamps, view._visible = dict(self.stamps), {}
+        return view
 
     def files(self, *suffixes: str) -> list[Path]:
         """Returns the files, other than images, at any depth that end in one of the lower-case `suffixes`.
@@ -66,7 +79,13 @@ class DataFolder:
             names = "\0".join([*listing.folders, "/", *listing.images, *listing.others])
             self._listings[key] = listing, hashlib.sha256(names.encode(errors="surrogatepass")).hexdigest()
         listing, self.stamps[key] = self._listings[key]
-        return listing
+        if self.hidden and key not in self._visible:
+            images, others = (
+                [name for name in names if Path(key, name) not in self.hidden]
+                for names in (listing.images, listing.others)
+            )
+            self._visible[key] = Listing(listing.folders, images, others)
+        return self._visible.get(key, listing)
 
     def subfolders(self, folder: Path) -> list[str]:
         """Returns the names of the subfolders, except those that hold only Visionrig's own output."""

@@ -6,6 +6,10 @@ from xml.etree import ElementTree
 from framework.annotations.folder import DataFolder
 from framework.errors import UserError
 
+# XML cannot hold most control characters, even escaped. These tables swap them with Unicode's pictures of them.
+XML_SAFE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
+FROM_XML_SAFE = {picture: code for code, picture in XML_SAFE.items()}
+
 
 def read_xml(data: DataFolder, file: Path, limit: int) -> ElementTree.Element:
     """Returns the root element of a file of at most `limit` bytes."""

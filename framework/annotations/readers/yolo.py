@@ -15,11 +15,13 @@ from framework.annotations.splits import is_role_name, role_of, split_of_folder
 from framework.errors import UserError, some_of
 from framework.registry import READERS
 
+IMAGE_FOLDERS = ("images", "jpegimages")
+
 _NOT_LABELS = ("classes", "labels", "readme", "license")
 _POLYGONS_LOOKED_AT = 200
 
 
-@READERS.register("yolo", task="detection", tracks_files=True)
+@READERS.register("yolo", task="detection", tracks_files=True, version=2)
 class Yolo:
     """a YAML file with `names`, or obj.names, classes.txt or labels.txt, with a .txt file of labels for each image"""
 
@@ -76,11 +78,19 @@ class Yolo:
         images = list(dict.fromkeys(image for source in self._sources[split] for image in self._images(source)))
         paths = [os.path.join(labels.from_root(folder), name) for folder, name in images]
         moved = moved_images(paths, data, split)
+        # An image that a list names has been looked at, and one that only lies in the folder may not have been.
+        is_listed = any(not source.is_dir() for source in self._sources[split])
+        folders = () if is_listed else {folder for folder, _ in images}
+        uncorrected = {
+            each for each in folders if any(map(Path(os.path.abspath(each)).is_relative_to, data.uncorrected))
+        }
         for (folder, name), path in zip(images, paths, strict=True):
-            index.add_image(path)
             file = labels.of(folder, name)
             if file is None and path in moved:
                 file = labels.of((data.root / moved[path]).parent, os.path.basename(moved[path]))
+            if file is None and folder in uncorrected:
+                continue
+            index.add_image(path)
             if file:
                 with index.findings.collecting():
                     found_here = self._read_labels(file, index)
@@ -89,6 +99,11 @@ class Yolo:
             else:
                 unlabelled.append(name)
         self._report_polygons(polygons, oriented, split, index)
+        if labels.from_outer_folder:
+            index.findings.reread(
+                f"{project.file}: {labels.from_outer_folder} images are in a folder `images` within another, and have "
+                "their labels beside the outer one."
+            )
         for file, names in labels.shared():
             index.error(f"{file} would be the labels of each of {some_of(names)}. Give each image a name of its own.")
         if images and len(unlabelled) == len(images) and role_of(split) != "test":
@@ -177,6 +192,7 @@ class _LabelFiles:
         self._data = data
         self._by_folder: dict[Path, dict[str, Path]] = {}
         self._from_root: dict[Path, str] = {}
+        self._in_outer_folder: set[Path] = set()
         self._used: dict[Path, dict[str, None]] = defaultdict(dict)  # the images that use each label file
 
     def from_root(self, folder: Path) -> str:
@@ -186,13 +202,19 @@ class _LabelFiles:
 
     def of(self, folder: Path, image: str) -> Path | None:
         if folder not in self._by_folder:
-            files = [(place, name) for place in self._places(folder) for name in self._data.listing(place).others]
+            outer, usual = self._places(folder)
+            files = [(place, name) for place in (*outer, *usual) for name in self._data.listing(place).others]
             texts = [(name[:-4], place / name) for place, name in files if name.lower().endswith(".txt")]
+            self._in_outer_folder.update(file for _, file in texts if outer and file.parent in outer)
             self._by_folder[folder] = {stem.lower(): file for stem, file in texts} | dict(texts)
         files_here, stem = self._by_folder[folder], os.path.splitext(image)[0]
         if file := files_here.get(stem) or files_here.get(image) or files_here.get(stem.lower()):
             self._used[file][image] = None
         return file
+
+    @property
+    def from_outer_folder(self) -> int:
+        return len(self._in_outer_folder & self._used.keys())
 
     def shared(self) -> list[tuple[Path, list[str]]]:
         """Returns the label files that match several images, each with those images."""
@@ -207,19 +229,23 @@ class _LabelFiles:
             orphans |= {file.name for file in unused if file.stem not in stems and _is_label_file(file.name)}
         return sorted(orphans)
 
-    def _places(self, folder: Path) -> list[Path]:
-        """Returns the folders that may hold the labels of the images in `folder`, lowest priority first.
+    def _places(self, folder: Path) -> tuple[list[Path], list[Path]]:
+        """Returns the outer and the usual folders for the labels of the images in `folder`, lowest priority first.
 
-        They are the folder itself, its subfolder `labels`, and its path with the last `images` replaced by `labels`.
+        The usual ones are the folder itself, its subfolder `labels`, and its path with the last `images` replaced by
+        `labels`. The outer ones have an earlier `images` within the data replaced.
         """
-        folder = Path(os.path.abspath(folder))
-        images = next(
-            (each for each in (folder, *folder.parents) if each.name.lower() in ("images", "jpegimages")), None
+
+        def labels_in(parent: Path, rest: Path) -> list[Path]:
+            return [parent / name / rest for name in self._data.listing(parent).folders if name.lower() == "labels"]
+
+        folder, root = Path(os.path.abspath(folder)), Path(os.path.abspath(self._data.root))
+        tops = [each for each in (folder, *folder.parents) if each.name.lower() in IMAGE_FOLDERS]
+        outer, last = (
+            [place for top in some for place in labels_in(top.parent, folder.relative_to(top))]
+            for some in ([top for top in tops[:0:-1] if root in top.parents], tops[:1])
         )
-        places = [folder]
-        for parent, rest in [(folder, Path()), *([(images.parent, folder.relative_to(images))] if images else [])]:
-            places += [parent / name / rest for name in self._data.listing(parent).folders if name.lower() == "labels"]
-        return places
+        return outer, [folder, *labels_in(folder, Path()), *last]
 
 
 def _is_label_file(name: str) -> bool:

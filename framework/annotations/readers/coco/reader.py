@@ -25,6 +25,8 @@ class Coco:
     def __init__(self, data: DataFolder) -> None:
         self._data = data
         self._siblings: dict[tuple[Path, str], dict[str, Path]] = {}
+        # Any JSON file that is named as the data is read as COCO if nothing else fits, to say what it lacks.
+        self.is_guess = bool(data.files(".json") and data.file and not _is_coco(data.sample(data.file)))
         files = [file for file in data.files(".json") if data.file or not file.name.lower().startswith(_OTHER_TASKS)]
         for file in files:
             if data.file or _STANDARD.fullmatch(file.stem) or _is_coco(data.sample(file)):
@@ -53,5 +55,8 @@ def _is_coco(sample: bytes) -> bool:
     """Tells a COCO file by its keys. A results file has only category_id, and Label Studio's notes only categories."""
     keys = set(_KEYS.findall(sample))
     # The sample misses the middle of a large file, so it may have only some of the top-level keys.
-    has_objects = keys >= {b"annotations", b"category_id"} and not sample.lstrip().startswith(b"[")
+    has_objects = keys >= {b"annotations", b"category_id"}
+    is_datumaro = b'"label_id"' in sample and b"category_id" not in keys
+    if is_datumaro or sample.lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n").startswith(b"["):
+        return False
     return has_objects or (len(keys) > 1 and bool(keys & {b"images", b"categories"}))
