@@ -40,7 +40,8 @@ def test_it_is_held_out_as_usual(make, path, capsys):
     make()
     datasets = (open_detection(Path(path), split, holdout=0.2) for split in ("train", "val"))
     kept, held = ({each.file_name(position) for position in range(len(each))} for each in datasets)
-    assert kept and held and not kept & held and len(kept | held) == 30
+    assert (kept & held, len(kept | held)) == (set(), 30)
+    assert 0 < len(held) < 15
     capsys.readouterr()
     assert command("check-data", "--data", path) == 0
     assert f"{len(held)} of its 30 training images are held out" in " ".join(capsys.readouterr().out.split())
