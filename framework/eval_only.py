@@ -7,6 +7,8 @@ from typing import Any
 
 from framework.checkpoint.folder import CONFIG, claim_for_evaluation, holds_run
 from framework.checkpoint.newest import newest_weights
+from framework.checkpoint.provenance import describe_data
+from framework.checkpoint.provenance_file import write_provenance
 from framework.checkpoint.resume import saved_config
 from framework.checkpoint.splits import split_of_weights
 from framework.config.derived import checkpoint_dir, output_dir
@@ -103,9 +105,11 @@ def _score(cfg: Config, weights: Weights | None, folder: Path) -> Results:
                 "Any part that it does not load by itself is untrained."
             )
     with closing(evaluation):
+        provenance = describe_data(None, {each.prefix: each.dataset for each in evaluation.sets})
         results = evaluation(model)
     if results and comm.rank() == 0:
         write_directions(folder, evaluation.directions())
+        write_provenance(folder, provenance)
         logger.info(f"Evaluation: {describe_results(results, with_classes=True)}")
         logger.info(f"The results are in {write_results(folder, results)}")
     elif comm.rank() == 0:

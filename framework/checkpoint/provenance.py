@@ -36,7 +36,8 @@ def describe_data(training: Dataset | None, tests: Mapping[str, Dataset]) -> Pro
     if comm.rank():
         return Provenance()
     test_sets = {prefix: digest_test_set(each) for prefix, each in tests.items()}
-    return Provenance(training=digest_training_set(training) if training else {}, test_sets=test_sets)
+    seeded = [prefix for prefix, each in tests.items() if any(part.is_seeded for part in each.parts)]
+    return Provenance(training=digest_training_set(training) if training else {}, test_sets=test_sets, seeded=seeded)
 
 
 def record_start(folder: Path, cfg: Config, record: RunRecord, length: int, is_resumed: bool) -> None:

@@ -12,17 +12,13 @@ import msgspec
 from framework.config.keys import Key, flat_keys
 from framework.io.credentials import is_masked
 from framework.io.files import write_text
+from framework.io.secret_names import is_password_name, names_headers
 
 PROVENANCE, PROVENANCE_FORMAT = "provenance.json", 1
 
 Digests = dict[str, str]
 
-# Of the names whose values are masked, those that give access, and so do not change what is learnt.
-_CREDENTIAL = re.compile(
-    r"(password|passwd|secret|credentials?|authorization|(api|access|secret|private)[_-]?key"
-    r"|(\.|(api|access|auth|bearer|bot|hf|hub|session)[_-]?)token)\Z",
-    re.IGNORECASE,
-)
+_ACCESS_TOKEN = re.compile(r"((api|access|auth|bearer|bot|hf|hub|session)[_-]?|^)token$", re.IGNORECASE)
 
 
 class Provenance(msgspec.Struct, kw_only=True):
@@ -30,6 +26,7 @@ class Provenance(msgspec.Struct, kw_only=True):
 
     Attributes:
         training, test_sets: as in data/datasets/digests.py. The test sets go by the prefix of their results.
+        seeded: the prefixes of the test sets that depend on SEED.
         inputs: by dotted key, of the files that the config names and of the values that config.yaml masks.
         plugins: of the plugins' source at the latest start.
         lengths: each length in steps that the run has been given, the present one last.
@@ -39,6 +36,7 @@ class Provenance(msgspec.Struct, kw_only=True):
     format: int = PROVENANCE_FORMAT
     training: Digests = {}
     test_sets: dict[str, Digests] = {}
+    seeded: list[str] = []
     inputs: Digests = {}
     plugins: str = ""
     lengths: list[int] = []
@@ -82,9 +80,14 @@ def training_values(config: Mapping[str, Any], optional_hooks: Collection[str]) 
 
 
 def hidden_keys(config: Mapping[str, Any], optional_hooks: Collection[str]) -> list[str]:
-    """Returns the keys of a recorded config that are masked, and that may affect training, such as `mask_token`."""
+    """Returns the keys of a recorded config that are masked, and that may affect training, such as `start_token`."""
     values = training_values(config, optional_hooks)
-    return [key for key, value in values.items() if is_masked(value) and not _CREDENTIAL.search(key)]
+    return [key for key, value in values.items() if is_masked(value) and not _gives_access(key)]
+
+
+def _gives_access(key: str) -> bool:
+    """Tells whether the key is, or is inside, a credential. Those do not change what is learnt."""
+    return any(is_password_name(name) or names_headers(name) or _ACCESS_TOKEN.search(name) for name in key.split("."))
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

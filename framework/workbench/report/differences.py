@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from framework.checkpoint.provenance_file import differing_digests, hidden_keys, training_values
+from framework.config.node import Config
 from framework.errors import some_of
 from framework.io.credentials import is_masked, mask_paths
 from framework.workbench.report.comparability import has_same_test_set
@@ -32,9 +33,10 @@ def has_same_config(run: Run, other: Run) -> bool:
 def hidden_difference(run: Run, other: Run) -> str:
     """Returns what sets two runs of one config apart, as a clause, or nothing."""
     own, others = run.provenance, other.provenance
-    if not all(has_same_test_set(run, other, prefix) for prefix in run.prefixes):
+    # A sweep has checked that its data is the same but for the seed.
+    drawn = {*own.seeded, *others.seeded} if run.in_sweep else set()
+    if not all(has_same_test_set(run, other, prefix) for prefix in run.prefixes if prefix not in drawn):
         return "their test sets differ"
-    # In a sweep, which has checked its data, a fingerprint differs only where the dataset depends on the seed.
     if set(differing_digests(own.training, others.training)) - ({"fingerprint", "labels"} if run.in_sweep else set()):
         return "the pixels or labels of their training data differ"
     if run.plugin_code and other.plugin_code and run.plugin_code != other.plugin_code:
@@ -48,6 +50,14 @@ def hidden_difference(run: Run, other: Run) -> str:
     if _earlier_lengths(run) != _earlier_lengths(other) and _learning_rates_differ(run, other):
         return "one was extended, and so had other learning rates"
     return ""
+
+
+def other_length(run: Run, cfg: Config) -> str:
+    """Returns how the run's length is not the config's, as a clause, or nothing."""
+    for key in LENGTH:
+        if (own := run.settings.get(key, cfg.at(key))) != cfg.at(key):
+            return f"its {key} is {own}, and not {cfg.at(key)}"
+    return "it was trained for longer than its config says" if _overshoot(run) else ""
 
 
 def _fixed_in_a_sweep(run: Run) -> dict[str, object]:

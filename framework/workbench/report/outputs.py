@@ -46,10 +46,11 @@ def avoid_edited(file: Path) -> Path:
     return other
 
 
-def adopt_table(file: Path, comparison: "Comparison") -> None:
-    """Records that a table is unedited, if it is just what `comparison` gives. Earlier releases kept no digest."""
-    if file.suffix in _TABLES and has_content(file, content := _render(file, comparison)):
-        write_editable(file, content)
+def adopt_tables(files: list[Path], comparison: "Comparison") -> None:
+    """Records as unedited each table that is just what `comparison` gives. Earlier releases kept no digest."""
+    for file in files:
+        if has_content(file, content := _render(file, comparison)):
+            write_editable(file, content)
 
 
 def log_verdicts(comparison: "Comparison") -> None:
@@ -70,8 +71,3 @@ def _render(file: Path, comparison: "Comparison", with_images: bool = True) -> b
 
 def _is_page(file: Path) -> bool:
     return file.suffix.lower() in _PAGES and has_mark(file, rb"Visionrig report</title>")
-
-
-def write_output(file: Path, comparison: "Comparison") -> None:
-    """Writes one of a sweep's files. An edited one is kept under another name."""
-    write_editable(file, _render(file, comparison))

@@ -121,7 +121,7 @@ def _runs_in(folder: Path) -> list[tuple[Path, SweepSetting | None]]:
         _check(folder)
         return [(folder, None)]
     labels = {sweep / run: each.label for each in read_summary(sweep) for run in (*each.runs, *each.left_out)}
-    # The summary of an earlier release has only the latest grid's runs.
+    # The summary has only the latest grid's runs.
     unlisted = (run for run in sorted(sweep.glob("*/seed_*")) if re.fullmatch(r"seed_\d+", run.name))
     by_setting = {run.parent: label for run, label in labels.items()}
     runs: list[tuple[Path, SweepSetting | None]] = [

@@ -12,17 +12,18 @@ from filelock import FileLock, Timeout
 
 from framework.checkpoint.config_diff import list_changes
 from framework.checkpoint.folder import has_saved, holds_run
+from framework.checkpoint.provenance_file import Digests, differing_digests
 from framework.errors import UserError
 from framework.io.credentials import is_masked
 from framework.io.files import require_ours, write_text
 from framework.runtime.log import logger
-from framework.workbench.sweep.checks import Checked
+from framework.workbench.report.differences import LENGTH
+from framework.workbench.sweep.checks import Checked, has_data_of
 from framework.workbench.sweep.grid import digest_of, folder_name
 from framework.workbench.sweep.summary import RECORD, SUMMARY
 
 _FORMAT = 1
 _WAIT_SECONDS = 3.0  # for a sweep that is just exiting
-_LENGTH = ("SOLVER.MAX_EPOCHS", "SOLVER.MAX_ITER")  # `train` would extend a run, which is not a run of that length
 
 
 class Stored(msgspec.Struct, eq=False):
@@ -33,14 +34,23 @@ class Stored(msgspec.Struct, eq=False):
     config: dict[str, Any]
     data: str
     finished: list[int] = []
+    digests: Digests = {}
 
 
 class Trial(msgspec.Struct):
-    """One setting of a search. `scores` has one for each evaluation, negated if lower is better."""
+    """One setting of a search.
+
+    Attributes:
+        scores: one for each evaluation, negated if lower is better.
+        images: the training images that it had seen at each. An earlier release did not record them.
+        total_images: those of its whole length.
+    """
 
     values: dict[str, int | float | str]
     state: Literal["running", "finished", "stopped", "failed"] = "running"
     scores: list[float] = []
+    images: list[int] = []
+    total_images: int = 1
 
 
 class Record(msgspec.Struct):
@@ -59,8 +69,9 @@ class Record(msgspec.Struct):
 
         It refuses one whose values were run with another config or other data.
         """
-        new = Stored("", settings, checked.recorded, checked.data)
-        differences = [(each, _differences(each, checked)) for each in self.settings if _is_same_point(each, new)]
+        new = Stored("", settings, checked.recorded, checked.data, digests=checked.digests)
+        points = [each for each in self.settings if _is_same_point(each, new)]
+        differences = [(each, _differences(each, checked, folder)) for each in points]
         if same := [each for each, lines in differences if not lines]:
             # An earlier version may have masked other values.
             same[0].config = new.config
@@ -74,7 +85,7 @@ class Record(msgspec.Struct):
                 )
         if differences:  # it has nothing to lose, as after a mistake in the config that is now mended
             stored = differences[0][0]
-            stored.config, stored.data, stored.finished = new.config, new.data, []
+            stored.config, stored.data, stored.digests, stored.finished = new.config, new.data, new.digests, []
             return stored
         taken = {each.folder.casefold() for each in self.settings}
         names = (folder_name(label) + (f"_{number}" if number > 1 else "") for number in itertools.count(1))
@@ -139,9 +150,12 @@ def _is_same_point(one: Stored, other: Stored) -> bool:
     )
 
 
-def _differences(stored: Stored, checked: Checked) -> list[str]:
+def _differences(stored: Stored, checked: Checked, folder: Path) -> list[str]:
     lines = [] if stored.config == checked.recorded else list_changes(checked.resolved, stored.config)
-    for key in _LENGTH:
+    for key in LENGTH:  # `train` would extend a run, which is not a run of that length
         if (before := value_at(stored.config, key)) != (now := value_at(checked.recorded, key)):
             lines.append(f"  {key} was {before}, and is now {now}")
-    return lines if stored.data == checked.data else [*lines, "  the images, labels or classes of its data differ"]
+    runs = sorted((folder / stored.folder).glob("seed_*"))
+    if stored.data != checked.data and (stored.digests or not any(has_data_of(run, checked) for run in runs)):
+        return [*lines, "  the images, labels or classes of its data differ"]
+    return lines or [f"  what {key} stands for differs" for key in differing_digests(stored.digests, checked.digests)]

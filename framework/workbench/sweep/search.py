@@ -13,6 +13,8 @@ from framework.errors import UserError
 from framework.io.credentials import is_masked
 from framework.metric_directions import read_directions
 from framework.runtime.log import logger
+from framework.workbench.report.runs import read_length
+from framework.workbench.report.scalars import read_scalars
 from framework.workbench.sweep.grid import Choice, digest_of, label_of, public_text
 from framework.workbench.sweep.record import Trial, value_at
 from framework.workbench.sweep.search_file import Range, SearchFile
@@ -44,6 +46,7 @@ class _Search:
                     "ranges, more choices or more TRIALS. For another search, give another --output."
                 )
             self._add(trial)
+        self._judge_again([job for job in self._jobs if len(job.trial.images) < len(job.trial.scores)])
         left = [job for job in self._jobs if job.trial.state in ("running", "failed")]
         count = len(left) + max(0, self.file.trials - len(self.trials))
         pool = sweep.start(count > 0)
@@ -60,12 +63,12 @@ class _Search:
             return 1
         best = ranked[0].setting
         best.runs += [SeedRun(sweep, best, seed) for seed in sweep.plan.seeds[1:]]
-        further = [run for run in best.runs if run.state != "finished"]
+        further = [run for run in best.runs if run.is_left]
         pool.run(iter(further), len(further))
         status = sweep.finish(with_verdicts=False)  # of single seeds, which say nothing
         for job in [job for job in ranked if job.trial.state == "finished"][:_MOST_SHOWN]:
-            run = job.setting.runs[0]
-            logger.info(f"  {run.main_result} {run.results[run.main_result]:.4g} with {job.setting.label}")
+            value = job.as_score(job.trial.scores[-1])  # which also turns a score back
+            logger.info(f"  {job.setting.runs[0].main_result} {value:.4g} with {job.setting.label}")
         if self.file.stops_early and len(ranked[0].trial.scores) == 1:
             logger.info("A trial is evaluated only at its end, so none could be stopped early. Set TEST.EVAL_PERIOD.")
         logger.info(f"The best trial has {best.label}. Its config is {best.runs[0].folder / 'config.yaml'}")
@@ -99,6 +102,16 @@ class _Search:
                 public, before = public_text(key, text), stored if is_masked(stored) else plain(Text(stored))
                 if is_masked([stored, public]) and digest_of(before) == digest_of(plain(Text(text))):
                     values[key] = public
+
+    def _judge_again(self, jobs: list["_TrialJob"]) -> None:
+        """Continues each trial that an earlier release, which compared equal steps, should not have stopped."""
+        for job in jobs:
+            job.count_images()
+        for job in jobs:
+            trial, run = job.trial, job.setting.runs[0]
+            if run.state == "stopped" and trial.images and not self.study.is_poor(trial, self.trials):
+                trial.state, run.state = "running", "unfinished"
+                logger.info(f"{job.name} was stopped by a comparison at equal steps. At equal images, it goes on.")
 
     def _next_jobs(self, left: list["_TrialJob"]) -> Iterator["_TrialJob"]:
         yield from left
@@ -143,14 +156,17 @@ class _TrialJob:
     def __init__(self, search: _Search, trial: Trial, setting: Setting) -> None:
         self._search, self.trial, self.setting, self._run = search, trial, setting, setting.runs[0]
         self.name, self._size = self._run.name, 0
-        if trial.state == "stopped":
+        if trial.state == "stopped" and self._run.state != "different":
             self._run.state = "stopped"
-        elif trial.state == "finished" and self._run.state != "finished":
+        elif trial.state == "finished" and self._run.is_left:
             trial.state = "running"  # its folder was deleted
 
     def begin(self) -> bool:
         """Tells whether it has to run. It need not if a grid, or this search before a kill, has finished it."""
-        self.trial.state, self.trial.scores = "running", []
+        if self._run.state == "different":
+            self.trial.state = "failed"
+            return False
+        self.trial.state, self.trial.scores, self.trial.images = "running", [], []
         if self._run.state == "finished":
             self.end("")
             return False
@@ -165,8 +181,8 @@ class _TrialJob:
         size = file.stat().st_size if file.exists() else 0
         if trial.state == "running" and size != self._size:
             self._size = size
-            for score in self._read_scores()[len(trial.scores) :]:
-                trial.scores.append(score)
+            for step, score in self._read_scores()[len(trial.scores) :]:
+                self._add_score(step, score)
                 if search.file.stops_early and search.study.is_poor(trial, search.trials):
                     trial.state = "stopped"
                     break
@@ -180,21 +196,40 @@ class _TrialJob:
         else:
             run.end(failure)
             if run.state == "finished":
-                trial.scores.append(self._score(run.results.get(run.main_result)))
+                self._add_score(self._length(), self.as_score(run.results.get(run.main_result)))
                 if math.isnan(trial.scores[-1]):
                     run.end(f"It has no value of {run.main_result or 'any result'} to go by.")
             trial.state = "finished" if run.state == "finished" else "failed"
         self._search.sweep.save()
 
-    def _read_scores(self) -> list[float]:
-        """Returns the scores of the evaluations that another line follows, and so not that of the run's last."""
+    def count_images(self) -> None:
+        """Fills in the images that the trial had seen at each of its scores."""
+        scores, self.trial.scores = self.trial.scores, []
+        with suppress(OSError):  # its folder was deleted
+            steps = [*(step for step, _ in self._read_scores()), self._length()]
+            for step, score in zip(steps, scores, strict=False):
+                self._add_score(step, score)
+        self.trial.scores = scores
+
+    def as_score(self, value: float | None) -> float:
+        """Returns the value, negated if lower is better."""
+        direction = (read_directions(self._run.folder) or {}).get(self._run.main_result)
+        return math.nan if value is None else -value if direction == "min" else value
+
+    def _add_score(self, step: int, score: float) -> None:
+        batch = self.setting.checked.resolved.SOLVER.IMS_PER_BATCH
+        self.trial.scores.append(score)
+        self.trial.images.append(step * batch)
+        self.trial.total_images = max(self._length(), step) * batch
+
+    def _length(self) -> int:
+        return read_length(self._run.folder) or read_scalars(self._run.folder / "metrics.jsonl").step
+
+    def _read_scores(self) -> list[tuple[int, float]]:
+        """Returns the step and score of each evaluation that another line follows, and so not of the run's last."""
         name, scores = f"val/{self._run.main_result}", []
         for line in (self._run.folder / "metrics.jsonl").read_bytes().split(b"\n")[:-2]:
             with suppress(ValueError):  # a machine that loses power can leave anything there
                 if b'"val/' in line and name in (scalars := json.loads(line)):
-                    scores.append(scalars[name])
-        return list(map(self._score, scores))
-
-    def _score(self, value: float | None) -> float:
-        direction = (read_directions(self._run.folder) or {}).get(self._run.main_result)
-        return math.nan if value is None else -value if direction == "min" else value
+                    scores.append((scalars["iter"], scalars[name]))
+        return [(step, self.as_score(value)) for step, value in scores]

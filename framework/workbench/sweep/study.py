@@ -1,10 +1,12 @@
-"""Asks Optuna for a search's next values, and whether to stop a trial.
+"""Asks Optuna for a search's next values, and decides whether to stop a trial.
 
 Each answer depends on the recorded trials alone, so a search that resumes goes on as it would have.
 """
 
+import bisect
 import math
 import random
+import statistics
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,7 +31,7 @@ _STATES = {
 
 
 class Study:
-    """Wraps Optuna's TPE sampler and median pruner. A range whose ends are both `int` gives whole numbers."""
+    """Wraps Optuna's TPE sampler. A range whose ends are both `int` gives whole numbers."""
 
     def __init__(self, space: Mapping[str, Range | list[str]], random_trials: int, seed: int) -> None:
         self._space, self._random_trials, self._seed = space, random_trials, seed
@@ -59,22 +61,33 @@ class Study:
         return None
 
     def is_poor(self, trial: Trial, trials: Sequence[Trial]) -> bool:
-        """Tells whether its best score so far is under the median that the finished trials had by now."""
-        pruner = optuna.pruners.MedianPruner(n_startup_trials=self._random_trials)
-        return pruner.prune(self._study(trials), self._frozen(trial))
+        """Tells whether its best score so far is under the median that the finished trials had by then.
 
-    def _study(self, trials: Sequence[Trial], sampler: Any = None) -> Any:
+        "Then" is after as many images, since at equal steps a small batch has seen fewer. For a shorter trial, it is
+        after the same share of its length, so that its low final learning rate does not count for it.
+        """
+        seen = trial.images[-1]
+        finished = [
+            _score_by(each, min(seen, seen * each.total_images // trial.total_images))
+            for each in trials
+            if each.state == "finished"
+        ]
+        best = max(_comparable(score) for score in trial.scores)
+        return len(finished) >= self._random_trials and best < statistics.median(finished)
+
+    def _study(self, trials: Sequence[Trial], sampler: Any) -> Any:
         study = optuna.create_study(direction="maximize", sampler=sampler)
         study.add_trials(map(self._frozen, trials))
         return study
 
     def _frozen(self, trial: Trial) -> Any:
+        by_images = dict(zip(trial.images, trial.scores, strict=False))  # TPE ranks stopped trials by how far they got
         return create_trial(
             state=_STATES[trial.state],
             params=trial.values,
             distributions=self._distributions,
             value=trial.scores[-1] if trial.state == "finished" else None,
-            intermediate_values={} if trial.state == "failed" else dict(enumerate(trial.scores)),
+            intermediate_values={} if trial.state == "failed" else by_images,
         )
 
     def _rounded(self, key: str, value: Any) -> Any:
@@ -84,6 +97,16 @@ class Study:
             return value
         scale = min(each.high - each.low, value if each.is_log else math.inf)
         return min(max(round(value, 2 - math.floor(math.log10(scale))), each.low), each.high)
+
+
+def _score_by(trial: Trial, images: int) -> float:
+    """Returns the trial's latest score after that many images. Before its first evaluation, it beats nothing."""
+    count = bisect.bisect_right(trial.images, images)
+    return _comparable(trial.scores[count - 1]) if count else -math.inf
+
+
+def _comparable(score: float) -> float:
+    return -math.inf if math.isnan(score) else score
 
 
 def _distribution(each: Range | list[str]) -> Any:

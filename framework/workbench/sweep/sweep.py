@@ -1,17 +1,21 @@
 """A sweep's settings and runs: checking them, running those that are left, and writing the summary and the report."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
+from framework.checkpoint.folder import has_saved
 from framework.checkpoint.plugin_source import changed_files
 from framework.config.node import Config
 from framework.errors import UserError, some_of
 from framework.evaluation.summary import Results
+from framework.io.edits import is_replaceable
 from framework.runtime.log import logger
 from framework.workbench.report.comparison import Comparison
-from framework.workbench.report.outputs import check_output, log_verdicts, write_output
-from framework.workbench.report.runs import is_run, read_results, read_runs
+from framework.workbench.report.differences import has_same_config, hidden_difference, other_length
+from framework.workbench.report.outputs import adopt_tables, avoid_edited, check_output, log_verdicts, write_outputs
+from framework.workbench.report.runs import Run, SweepSetting, is_run, read_results, read_run, read_runs
 from framework.workbench.report.seeds import group_seeds
 from framework.workbench.sweep.checks import Checked, Checker
 from framework.workbench.sweep.gpus import visible_gpus
@@ -20,7 +24,8 @@ from framework.workbench.sweep.pool import CONSOLE, Pool
 from framework.workbench.sweep.record import Stored, read_record
 from framework.workbench.sweep.summary import SUMMARY, Entry, summarise, write_summary
 
-_REPORTS = ("report.html", "table.csv", "table.md", "table.tex")
+_TABLES = ("table.csv", "table.md", "table.tex")
+_REPORTS = ("report.html", *_TABLES)
 
 
 @dataclass(frozen=True)
@@ -49,13 +54,14 @@ class Plan:
 
 @dataclass(eq=False)
 class Setting:
-    """Holds one choice of values, and its runs."""
+    """Holds one choice of values, and its runs. The others have to be seeds of `first`, the first that finished."""
 
     label: str
     choice: Choice
     checked: Checked
     stored: Stored
     runs: list["SeedRun"] = field(default_factory=list)
+    first: Run | None = None
 
 
 class SeedRun:
@@ -63,7 +69,8 @@ class SeedRun:
 
     Attributes:
         name: its folder, from the sweep's.
-        state: `finished`, `failed`, `stopped` by a search, or `unfinished`.
+        state: `finished`, `failed`, `stopped` by a search, `unfinished`, or `different`: its folder holds a run that
+            is not of the setting, which the sweep neither counts nor trains.
     """
 
     def __init__(self, sweep: "Sweep", setting: Setting, seed: int) -> None:
@@ -74,6 +81,13 @@ class SeedRun:
         self.results: Results = {}
         if seed in setting.stored.finished and is_run(self.folder):  # to redo a run, one deletes its folder
             self._read_results()
+        elif has_saved(self.folder):
+            self._leave_out(other_length(self._read(), setting.checked.resolved))
+
+    @property
+    def is_left(self) -> bool:
+        """Tells whether the sweep has yet to train it."""
+        return self.state not in ("finished", "different")
 
     def config(self) -> Config:
         """Returns its config, in which every place that a run writes to is its own."""
@@ -108,7 +122,22 @@ class SeedRun:
         return self._setting.checked.resolved.TEST.BEST_METRIC or next(iter(self._results_so_far()), "")
 
     def _read_results(self) -> None:
-        self.state, self.results = "finished", self._results_so_far()
+        run, setting = self._read(), self._setting
+        self.state, self.results = "finished", run.results
+        reason = other_length(run, setting.checked.resolved)
+        if (first := setting.first) and not reason:
+            difference = hidden_difference(run, first) if has_same_config(run, first) else "their configs differ"
+            reason = difference and f"it is not a seed of the same setting as {first.name}: {difference}"
+        setting.first = first or (None if reason else run)
+        self._leave_out(reason)
+
+    def _read(self) -> Run:
+        return read_run(self.name, self.folder, SweepSetting(self.folder.parent, self._setting.label))
+
+    def _leave_out(self, reason: str) -> None:
+        if reason:
+            self.state = "different"
+            logger.warning(f"{self.name} is left out of the mean, since {reason}. To train it again, move it away.")
 
     def _results_so_far(self) -> Results:
         return read_results(self.folder) if (self.folder / "results.json").exists() else {}
@@ -160,8 +189,11 @@ class Sweep:
             problem = f"These plugins have changed since the finished runs in {self.plan.folder}: {some_of(changed)}."
             if not has_work:
                 raise UserError(f"{problem} To train with them as they are now, give another --output.")
-            logger.warning(f"{problem} Those runs are kept, and the others use the plugins as they are now.")
+            logger.warning(f"{problem} Those runs are kept, but are not averaged with those that use the new code.")
         self.record.plugins |= self._plugins
+        if tables := [file for name in _TABLES if not is_replaceable(file := self.plan.folder / name)]:
+            with suppress(UserError):  # as when its runs are gone
+                adopt_tables(tables, self._compare())
         self.save()
         return pool
 
@@ -174,18 +206,19 @@ class Sweep:
         self.save()
         folder, runs = self.plan.folder, self.runs
         if any(is_run(run.folder) for run in runs):
-            comparison = Comparison(group_seeds(read_runs([str(folder)])))
-            for name in _REPORTS:
-                check_output(folder / name)
-                write_output(folder / name, comparison)
+            comparison, files = self._compare(), [avoid_edited(folder / name) for name in _REPORTS]
+            write_outputs(files, comparison)
             if with_verdicts:
                 log_verdicts(comparison)
-            logger.info(f"{folder} has {', '.join(_REPORTS)} and {SUMMARY}.")
+            logger.info(f"{folder} has {', '.join(file.name for file in files)} and {SUMMARY}.")
         if failed := [run.name for run in runs if run.state == "failed"]:
             logger.warning(
                 f"{len(failed)} of {len(runs)} runs failed: {some_of(failed)}. The same command retries them."
             )
         return 1 if failed else 0
+
+    def _compare(self) -> Comparison:
+        return Comparison(group_seeds(read_runs([str(self.plan.folder)])))
 
 
 def run_grid(plan: Plan, choices: Iterable[Choice]) -> int:
@@ -194,7 +227,7 @@ def run_grid(plan: Plan, choices: Iterable[Choice]) -> int:
     for choice in choices:
         if (setting := sweep.add(choice, plan.seeds)).choice is not choice:
             logger.warning(f"{label_of(choice)} is the same as {setting.label}, and is left out.")
-    left = [run for run in _by_seed(sweep.settings) if run.state != "finished"]
+    left = [run for run in _by_seed(sweep.settings) if run.is_left]
     pool = sweep.start(bool(left))
     logger.info(
         f"Settings: {len(sweep.settings)}. Seeds: {len(plan.seeds)}. Runs left: {len(left)} of {len(sweep.runs)}."
