@@ -37,7 +37,7 @@ def main() -> None:
         plugins, job = pickle.load(source)
         try:
             tracker, run, logged_until = pickle.loads(job)
-        except ImportError:  # not sooner, since most plugins import torch
+        except Exception:  # its module may need the other plugins. Not sooner, since most of those import torch
             import_plugins(plugins)
             tracker, run, logged_until = pickle.loads(job)
     except Exception as error:
