@@ -1,9 +1,10 @@
 """The batch that travels from the loader to the model, and functions over nested tensors."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, UnionType
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -25,11 +26,20 @@ class ImageBatch(NamedTuple):
     sizes: list[tuple[int, int]]
 
 
-class Streams(dict[str, "Batch"]):
-    """A step's batches of DATASETS.STREAMS, by name."""
+class Streams(UserDict[str, "Batch"]):
+    """A step's batches of DATASETS.STREAMS, by name. `read` collects the names of those that are asked for."""
 
-    def __missing__(self, name: str) -> NoReturn:
-        raise UserError(f"The step reads the stream {name!r}, but DATASETS.STREAMS has {list(self) or 'none'}.")
+    def __init__(self, batches: Mapping[str, "Batch"] | None = None, read: set[str] | None = None) -> None:
+        self.data, self.read = dict(batches or {}), set() if read is None else read
+
+    def __getitem__(self, name: str) -> "Batch":
+        if name not in self.data:
+            raise UserError(f"The step reads the stream {name!r}, but DATASETS.STREAMS has {list(self) or 'none'}.")
+        self.read.add(name)
+        return self.data[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.data else default
 
 
 class Batch(tuple[Any, Any]):
@@ -69,7 +79,8 @@ class Batch(tuple[Any, Any]):
         """Returns `function` of this batch, whose streams are `function` of each of this one's."""
         batch = function(self)
         if self.streams:
-            batch.streams = Streams({name: function(stream) for name, stream in self.streams.items()})
+            own = self.streams if isinstance(self.streams, Streams) else Streams(self.streams)
+            batch.streams = Streams({name: function(stream) for name, stream in own.data.items()}, own.read)
         return batch
 
     @property

@@ -20,6 +20,7 @@ from framework.distributed.device import synchronize
 from framework.distributed.dtensor import local_shard, unshard
 from framework.engine.hook import Hook, find_listeners, priority_value, warn_of_unknown_events
 from framework.engine.metrics import MetricQueue, StepLosses
+from framework.engine.stream_use import StreamUse
 from framework.engine.train_step import NestedSteps
 from framework.engine.updater import StepFunction, Updater
 from framework.engine.vote import Requests, Vote
@@ -41,6 +42,7 @@ class Runner:
         steps_done: the same as `iter` until the weights are updated, and then one more.
         model: the model itself, never a wrapper around it.
         steps: the step function, and those nested in it. Any state that they have is saved with the hooks'.
+        step_parameters: trains and saves the parameters that those step functions hold.
         batch, losses: this process's (images, targets) and named losses in this step, on the device.
         step_started, data_seconds: when this step asked for its batch, by `time.perf_counter`, and how long it waited.
         results: the latest evaluation's results.
@@ -83,8 +85,10 @@ class Runner:
         self.hooks: list[Hook] = []
         self.is_mid_step = self.was_finished = self.should_save = False
 
-        self._updater = Updater(strategy, train_step, optimizer, self.precision, cfg)
-        self.scaler = self._updater.scaler
+        self.steps = train_step.parts if isinstance(train_step, NestedSteps) else [train_step]
+        self._updater = Updater(strategy, self.steps, optimizer, self.precision, cfg)
+        self.scaler, self.step_parameters = self._updater.scaler, self._updater.step_parameters
+        self._stream_use = StreamUse()
         self._seed, self._log_interval = cfg.SEED, cfg.LOG_INTERVAL
         self._priorities: list[int] = []
         self._listeners: dict[str, list[Callable[[Runner], None]]] = {}
@@ -94,7 +98,6 @@ class Runner:
         self._received: list[int] = []
         self._signal = 0
         self._vote = Vote()
-        self.steps = train_step.parts if isinstance(train_step, NestedSteps) else [train_step]
         for step in self.steps:
             if isinstance(step, Hook):
                 self.register_hook(step, step.priority)
@@ -127,6 +130,7 @@ class Runner:
             while not self.finished:
                 self._train_step(batches)
                 self._end_step()
+            self._stream_use.check_at_end()
             self._swap_eval_weights()
             self.call("after_run")
             self.call("before_exit")
@@ -144,6 +148,7 @@ class Runner:
         while self._deferred:
             self._call_deferred()
         self._deferred = None
+        self.step_parameters.find()
         batches.seek(self.steps_done)
         if hasattr(self.scheduler, "seek"):
             self.scheduler.seek(self.steps_done, self.max_iters)
@@ -155,6 +160,7 @@ class Runner:
             self.call("before_train_epoch")
         self.batch = None  # frees the last batch before the next is converted
         self.batch = batch = self._next_batch(batches)
+        self._stream_use.watch(batch)
         self.call("before_train_iter")
         if self.batch is not batch:
             self.batch = batch.holding(*self.batch)
@@ -165,6 +171,7 @@ class Runner:
         share = self.batch.weight / self.world_size
         self.metric_queue.add_losses(self.steps_done, share, self.losses, self.scaler.skipped)
         self.call("after_train_iter")
+        self._stream_use.check((*self.steps, *self.hooks), is_new_run=self.iter == 0)
         for name, rate in learning_rates(self.optimizer).items():
             self.add_scalar(name, rate)
         if self.scaler.is_enabled():

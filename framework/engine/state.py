@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from framework.distributed import comm
 from framework.distributed.dtensor import is_dtensor, is_sharded, scatter_state
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.errors import UserError
+from framework.solver.state import restore_optimizer
 from framework.structures import Place, host_copy, map_placed_tensors, map_tensors
 
 
@@ -38,6 +38,7 @@ def training_state(runner: Runner) -> dict[str, Any]:
         "stopped_of": runner.max_iters if runner.finished else 0,
         "stop_pending": bool(is_stop_pending),
         "optimizer": host_copy(runner.optimizer.state_dict()),
+        "step_parameters": host_copy(runner.step_parameters.state_dict()),
         "scheduler": host_copy(runner.scheduler.state_dict()) if runner.scheduler is not None else {},
         "scaler": runner.scaler.state_dict(),
         "frozen": [name for name, weight in runner.model.named_parameters() if not weight.requires_grad],
@@ -94,7 +95,8 @@ def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
             "The run cannot resume: its optimizer had other parameter groups, as after add_param_group. "
             "Frozen parameters are in the optimizer from the start, so a hook need only set requires_grad."
         )
-    _restore_optimizer(runner.optimizer, state["optimizer"])
+    restore_optimizer(runner.optimizer, state["optimizer"])
+    runner.step_parameters.load_state_dict(state.get("step_parameters"))
     if runner.scheduler is not None:
         runner.scheduler.load_state_dict(state["scheduler"])
     if state["scaler"]:
@@ -113,20 +115,6 @@ def restore_training_state(runner: Runner, state: dict[str, Any]) -> None:
             hook.load_state_dict(_copy_to_device(saved[name], runner.device))
         elif getattr(hook, "affects_training", True):
             runner.logger.warning(f"The checkpoint has no state for the hook {name}, which starts afresh.")
-
-
-def _restore_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Loads the state, but keeps this start's names of groups, its kernels and its memory format."""
-    groups = [
-        saved | {key: own[key] for key in ("fused", "foreach", "param_names", "lr_name") if key in own}
-        for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True)
-    ]
-    optimizer.load_state_dict(state | {"param_groups": groups})
-    for weight, moments in optimizer.state.items():
-        for name, value in moments.items() if isinstance(weight, Tensor) else ():
-            # Fused kernels pair the values by their places in memory.
-            if isinstance(value, Tensor) and value.shape == weight.shape and value.stride() != weight.stride():
-                moments[name] = torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def _restore_freezing(model: nn.Module, frozen: set[str], in_eval_mode: set[str]) -> None:

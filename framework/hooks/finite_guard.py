@@ -80,6 +80,7 @@ class FiniteGuard(Hook):
 def _find_non_finite(runner: Runner) -> list[str]:
     """Returns the names of the model's tensors that have a NaN or an infinity, on any process if it is sharded."""
     named: list[tuple[str, Any]] = [*runner.model.named_parameters(), *runner.model.named_buffers()]
+    named += runner.step_parameters.trained.items()
     tensors = {name: each.detach() for name, each in named if not is_lazy(each) and each.is_floating_point()}
     shards = {name: each.to_local() for name, each in tensors.items() if hasattr(each, "to_local")}
     tensors |= shards

@@ -1,6 +1,6 @@
 """Builds the optimizer, the learning-rate scheduler, gradient clipping and the precision from a config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from framework.registry.plugins import import_plugins
 from framework.solver.clipping import Clipping
 from framework.solver.combined import CombinedOptimizer
 from framework.solver.lr_scheduler import Scheduler
-from framework.solver.param_groups import Decay, Groups, Rule, parameter_groups
+from framework.solver.param_groups import Decay, Groups, Rule, parameter_groups, step_groups
 from framework.solver.precision import Precision, choose_precision
 
 
@@ -28,20 +28,43 @@ def make_optimizer(cfg: Config, model: nn.Module) -> Optimizer:
     """Returns SOLVER.OPTIMIZER over the model's parameters, grouped as the keys of SOLVER say."""
     import_plugins(cfg.PLUGINS)
     solver, lr = cfg.SOLVER, base_lr(cfg, comm.world_size())
-    decay = Decay(solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM, solver.WEIGHT_DECAY_BIAS)
-    choices = [solver.OPTIMIZER, *(entry.OPTIMIZER for entry in solver.PARAM_GROUPS)]
+    rules = group_rules(solver.PARAM_GROUPS)
+    groups = parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, _decay(solver), rules, solver.LAYER_DECAY)
+    optimizer = _build_optimizers(cfg, groups, lr)
+    if len(groups) == 1:
+        optimizer.add_param_group = partial(_add_named_group, optimizer.add_param_group, model)  # type: ignore[method-assign]
+    return optimizer
+
+
+def make_step_optimizer(
+    cfg: Config, weights: dict[str, nn.Parameter], modules: Sequence[nn.Module]
+) -> tuple[Optimizer, list[float]]:
+    """Returns an optimizer for a step function's own parameters, and each group's factor on the main learning rate."""
+    solver, lr = cfg.SOLVER, base_lr(cfg, comm.world_size()) or 1.0
+    groups = step_groups(weights, modules, lr, _decay(solver), group_rules(solver.PARAM_GROUPS))
+    optimizer = _build_optimizers(cfg, groups, lr)
+    return optimizer, [group["lr"] / lr for group in optimizer.param_groups]
+
+
+def group_rules(entries: Sequence[Config]) -> list[Rule]:
+    """Returns the entries of SOLVER.PARAM_GROUPS as rules."""
     rules = []
-    for number, entry in enumerate(solver.PARAM_GROUPS, 1):
+    for number, entry in enumerate(entries, 1):
         if entry.OPTIMIZER.ARGS and not entry.OPTIMIZER.NAME:
             raise UserError(f"{entry.OPTIMIZER.where('ARGS')} needs a NAME beside it.")
         own = number if entry.OPTIMIZER.NAME else 0
         rules.append(Rule(entry.MATCH, entry.where("MATCH"), entry.LR_FACTOR, entry.WEIGHT_DECAY, own))
-    groups = parameter_groups(model, lr, solver.BACKBONE_MULTIPLIER, decay, rules, solver.LAYER_DECAY)
+    return rules
+
+
+def _decay(solver: Config) -> Decay:
+    return Decay(solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM, solver.WEIGHT_DECAY_BIAS)
+
+
+def _build_optimizers(cfg: Config, groups: dict[int, Groups], lr: float) -> Optimizer:
+    choices = [cfg.SOLVER.OPTIMIZER, *(entry.OPTIMIZER for entry in cfg.SOLVER.PARAM_GROUPS)]
     parts = [_build_optimizer(cfg, choices[number], own, lr, len(groups) > 1) for number, own in groups.items()]
-    if len(parts) > 1:
-        return CombinedOptimizer(parts)
-    parts[0].add_param_group = partial(_add_named_group, parts[0].add_param_group, model)  # type: ignore[method-assign]
-    return parts[0]
+    return CombinedOptimizer(parts) if len(parts) > 1 else parts[0]
 
 
 def _build_optimizer(cfg: Config, choice: Config, groups: Groups, lr: float, is_one_of_several: bool) -> Optimizer:

@@ -21,10 +21,16 @@ class LossScaler(torch.amp.GradScaler):
         self._fixed = fixed
         self.skipped: Tensor | None = None
 
-    def unscale_(self, optimizer: Optimizer) -> None:
-        super().unscale_(optimizer)
-        if self.is_enabled():
-            self.skipped = torch.stack(list(self._found_inf_per_device(optimizer).values())).max()
+    def unscale_(self, *optimizers: Optimizer) -> None:  # type: ignore[override]
+        """Unscales the optimizers' gradients. If those of one have overflowed, all skip the step."""
+        if not self.is_enabled():
+            return
+        for optimizer in optimizers:
+            super().unscale_(optimizer)
+        flags = [flag for optimizer in optimizers for flag in self._found_inf_per_device(optimizer).values()]
+        self.skipped = torch.stack(flags).max()
+        for flag in flags if len(optimizers) > 1 else ():
+            flag.copy_(self.skipped)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         super().update(self._fixed if new_scale is None else new_scale)

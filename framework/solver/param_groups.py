@@ -1,7 +1,7 @@
 """Sorts a model's parameters into groups by learning rate, weight decay and optimizer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -61,9 +61,8 @@ def parameter_groups(
         raise UserError("SOLVER.BACKBONE_MULTIPLIER is set, but the model has no submodule called `backbone`.")
     rule_of, depth_of = _match_rules(model, rules), _depths(model, backbones) if layer_decay != 1 else {}
 
-    groups: dict[tuple[int, float, float | None], dict[str, Any]] = {}
-    lr_names = {1.0: "lr"}
-    for name, weight in model.named_parameters():
+    lr_factors = {}
+    for weight in model.parameters():
         rule, depth = rule_of.get(weight, Rule()), depth_of.get(weight, 0)
         factor, labels = 1.0, ["lr"]
         if rule.lr_factor is not None:
@@ -72,6 +71,35 @@ def parameter_groups(
             factor, labels = backbone_multiplier, ["lr", "backbone"]
         if depth:
             factor, labels = factor * layer_decay**depth, [*labels, f"depth_{depth}"]
+        lr_factors[weight] = factor, "/".join(labels)
+    return _sort_into_groups(model.named_parameters(), lr, lr_factors, decay, rule_of, in_norm)
+
+
+def step_groups(
+    weights: Mapping[str, nn.Parameter], modules: Sequence[nn.Module], lr: float, decay: Decay, rules: Sequence[Rule]
+) -> dict[int, Groups]:
+    """Returns the groups of a step function's own parameters, as `parameter_groups` does a model's."""
+    rule_of, lr_factors = {}, {}
+    for name, weight in weights.items():
+        rule = rule_of[weight] = next((r for r in rules if any(_matches(name, each) for each in r.patterns)), Rule())
+        lr_factors[weight] = 1.0 if rule.lr_factor is None else rule.lr_factor, "lr/step"
+    in_norm = _weights_of(layer for module in modules for layer in module.modules() if _is_norm(layer))
+    return _sort_into_groups(weights.items(), lr, lr_factors, decay, rule_of, in_norm)
+
+
+def _sort_into_groups(
+    named: Iterable[tuple[str, nn.Parameter]],
+    lr: float,
+    lr_factors: Mapping[nn.Parameter, tuple[float, str]],
+    decay: Decay,
+    rule_of: Mapping[nn.Parameter, Rule],
+    in_norm: set[nn.Parameter],
+) -> dict[int, Groups]:
+    """Returns each optimizer's groups. `lr_factors` has each weight's factor, and a name for its learning rate."""
+    groups: dict[tuple[int, float, float | None], dict[str, Any]] = {}
+    lr_names = {1.0: "lr"}
+    for name, weight in named:
+        rule, (factor, lr_name) = rule_of.get(weight, Rule()), lr_factors[weight]
         decays = (
             rule.weight_decay,
             decay.norm if weight in in_norm else None,
@@ -79,7 +107,7 @@ def parameter_groups(
             decay.default,
         )
         weight_decay = next((each for each in decays if each is not None), None)
-        settings = {"lr": lr * factor, "lr_name": lr_names.setdefault(factor, "/".join(labels))}
+        settings = {"lr": lr * factor, "lr_name": lr_names.setdefault(factor, lr_name)}
         settings |= {} if weight_decay is None else {"weight_decay": weight_decay}
         group = groups.setdefault((rule.optimizer, factor, weight_decay), {"params": [], "param_names": [], **settings})
         group["params"].append(weight)
@@ -105,23 +133,45 @@ def learning_rates(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _match_rules(model: nn.Module, rules: Sequence[Rule]) -> dict[nn.Parameter, Rule]:
-    """Returns the first rule that matches any of each parameter's names. A pattern that decides nothing is refused."""
+    """Returns the first rule that matches any of each parameter's names. A pattern that decides nothing is refused.
+
+    One that starts with `step` may be for the step function's own parameters, which need not exist yet.
+    """
     named = list(model.named_parameters(remove_duplicate=False))
     rule_of: dict[nn.Parameter, Rule] = {}
     for rule in rules:
         taken = len(rule_of)
         for pattern in rule.patterns:
-            matched = [each for name, each in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
-            if not matched:
+            matched = [each for name, each in named if _matches(name, pattern)]
+            if not matched and not _is_for_step(pattern):
                 known = [name for name, _ in (*model.named_modules(), *named) if name]
                 raise UserError(
                     f"{rule.where}: no parameter is named {pattern!r}, or is in it. {suggest(pattern, known)}"
                 )
             rule_of = dict.fromkeys(matched, rule) | rule_of
-        if len(rule_of) == taken:
+        if len(rule_of) == taken and not any(map(_is_for_step, rule.patterns)):
             cause = "matches only what earlier entries take. Move it up" if rule.patterns else "is empty. Give patterns"
             raise UserError(f"{rule.where} {cause}.")
     return rule_of
+
+
+def require_step_patterns(rules: Sequence[Rule], names: Sequence[str]) -> None:
+    """Refuses a pattern for the step function's parameters that matches none of the `names`."""
+    for rule in rules:
+        for pattern in filter(_is_for_step, rule.patterns):
+            if not any(_matches(name, pattern) for name in names):
+                known = [name for name in names if _is_for_step(name)] or names
+                raise UserError(
+                    f"{rule.where}: no parameter is named {pattern!r}, or is in it. {suggest(pattern, known)}"
+                )
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _is_for_step(pattern: str) -> bool:
+    return pattern.partition(".")[0] == "step"
 
 
 def _depths(model: nn.Module, backbones: list[nn.Module]) -> dict[nn.Parameter, int]:

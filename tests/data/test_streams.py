@@ -40,6 +40,13 @@ def two_losses(tmp_path_factory):
     return "PLUGINS", str(plugin), "SOLVER.STEP", "with_extra"
 
 
+@pytest.fixture
+def looking():
+    """A step that reads the stream `folder`, and makes nothing of it."""
+    STEPS.register("looks")(lambda model, batch: batch.streams["folder"] and model(*batch))
+    return "SOLVER.STEP", "looks"
+
+
 def rows(images):
     return [image.numpy().tobytes() for image in images]
 
@@ -213,12 +220,12 @@ def test_the_test_images_of_a_plugin_that_has_no_file_name_are_left_out(holds_ou
 
 
 @pytest.mark.parametrize("key", ["MODEL.WEIGHTS", "MODEL.BACKBONE.WEIGHTS"])
-def test_weights_remember_their_unlabelled_images(key):
+def test_weights_remember_their_unlabelled_images(looking, key):
     write_digits()
     small = ("MODEL", {"NAME": "classifier", "BACKBONE.NAME": "two_layers"}, "SOLVER.MAX_ITER", 1)
     small += ("MODEL.PIXEL_MEAN", [0] * 3, "MODEL.PIXEL_STD", [255] * 3)
     plugins = ("PLUGINS", [str(TOY.with_name("toy_plugin.py")), str(REPOSITORY / "tests/projects/methods_plugin.py")])
-    first = ("DATASETS", {"TRAIN": ["shapes"], "TEST": []}, *unlabelled())
+    first = ("DATASETS", {"TRAIN": ["shapes"], "TEST": []}, *unlabelled(), *looking)
     train(on_digits(*plugins, *small, *first))
     with pytest.raises(UserError, match="the weights have been trained on its images"):
         train(on_digits(*plugins, *small, key, "run/model_final.pth", "OUTPUT_DIR", "second"))
@@ -232,13 +239,13 @@ def test_a_step_that_reads_a_missing_stream_is_told_which_there_are(toy, two_los
         train(toy(*two_losses, *unlabelled(["resize"], images="photos")))
 
 
-def test_a_new_unlabelled_image_stops_a_resume():
+def test_a_new_unlabelled_image_stops_a_resume(looking):
     write_digits()
     write_digits("pool", seed=1)
-    train(on_digits(*unlabelled(images="pool")))
+    train(on_digits(*unlabelled(images="pool"), *looking))
     write_image("pool/new.png", 28, 28)
     with pytest.raises(UserError, match=r"DATASETS.STREAMS differ"):
-        train(on_digits(*unlabelled(images="pool"), "SOLVER.MAX_ITER", 8))
+        train(on_digits(*unlabelled(images="pool"), *looking, "SOLVER.MAX_ITER", 8))
 
 
 def test_a_classifier_refuses_it_as_its_training_set():
@@ -288,3 +295,27 @@ def test_mixup_passes_the_mixed_batch_and_its_streams_to_any_step(toy):
 def test_check_model_and_profile_give_the_step_its_streams(two_losses):
     assert command("check-model", "--config", TOY, *stream(), *two_losses) == 0
     assert command("profile", "--config", TOY, "--seconds", 0.01, *stream(), *two_losses) == 0
+
+
+@pytest.mark.parametrize("step", ["train_step", "mixup"])
+@pytest.mark.parametrize("micro_batch", [0, 2])
+def test_a_stream_that_no_built_in_step_reads_is_refused(toy, step, micro_batch):
+    with pytest.raises(UserError, match=r"STREAMS has 'extra', which SOLVER\.STEP does not read"):
+        train(toy(*stream(), "SOLVER.STEP", step, "SOLVER.MICRO_BATCH", micro_batch))
+
+
+@pytest.mark.parametrize(("first_read", "warnings"), [(1, []), (2, ["first step"]), (9, ["first step", "No step"])])
+@pytest.mark.parametrize("read", [lambda each: each["extra"], lambda each: each.get("extra"), dict])
+def test_a_plugins_step_may_read_a_stream_late_and_is_warned_until_then(toy, first_read, warnings, read):
+    calls = []
+
+    @STEPS.register("reads_late")
+    def reads_late(model, batch):
+        calls.append("extra" in batch.streams)
+        if len(calls) > 3 * (first_read - 1):  # a step is three micro-batches
+            read(batch.streams)
+        return model(*batch)
+
+    train(toy(*stream(), "SOLVER", {"STEP": "reads_late", "MAX_ITER": 2, "MICRO_BATCH": 2}))
+    log = Path("output/toy/log.txt").read_text()
+    assert [text for text in ("first step", "No step") if text in log] == warnings

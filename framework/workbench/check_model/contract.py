@@ -63,9 +63,8 @@ def _find_unused_parameters(subject: Subject, losses: dict[str, Tensor]) -> list
     model, total = subject.model, torch.stack([loss.sum() for loss in losses.values()]).sum()
     if not total.requires_grad:
         return [name for name, weight in model.named_parameters() if weight.requires_grad]
-    if outside := [
-        tuple(each.shape) for each in find_used_parameters(total) - {*model.parameters()} if _is_weight(each)
-    ]:
+    known = {*model.parameters(), *subject.step_parameters()}
+    if outside := [tuple(each.shape) for each in find_used_parameters(total) - known if _is_weight(each)]:
         raise UserError(
             f"The loss depends on {len(outside)} weights that are not the model's parameters, so they would be neither "
             f"trained nor saved: of the shapes {some_of(sorted(outside))}. Make layers in __init__, and keep them in "

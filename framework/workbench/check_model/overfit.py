@@ -81,6 +81,9 @@ def _switch_off_dropout(model: nn.Module) -> None:
 def _overfit(subject: Subject, lr: float) -> _Attempt:
     weights = [weight for weight in subject.model.parameters() if weight.requires_grad]
     groups = parameter_groups(subject.model, lr, subject.cfg.SOLVER.BACKBONE_MULTIPLIER, Decay())[0]
+    if own := [weight for weight in subject.step_parameters() if weight.requires_grad]:
+        weights += own
+        groups.append({"params": own, "param_names": ["step"] * len(own)})
     optimizer, history = adam(groups, lr, betas=(0.9, 0.99)), []
     warmup = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / _WARMUP, total_iters=_WARMUP - 1)
     with progress_bar("Overfitting", _STEPS) as bar:

@@ -19,6 +19,7 @@ from framework.data.loader.batch_maker import BatchMaker
 from framework.data.mapper import Mapper
 from framework.data.sampler import BatchPlan
 from framework.distributed.device import choose_device
+from framework.engine.held_tensors import find_held
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.engine.train_step import build_step
@@ -77,12 +78,18 @@ class Subject:
         self.model = build_starting_model(cfg, self.vocabulary)
         self.task.speed_up_checks(self.model)
         self._step = build_step(cfg, self.vocabulary.classes, self.device)
-        if any(isinstance(step, Hook) for step in getattr(self._step, "parts", [self._step])):
+        self._steps = getattr(self._step, "parts", [self._step])
+        if any(isinstance(step, Hook) for step in self._steps):
             # It may set itself up in the events of a run's start.
             runner = Runner(self.model, self._step, cfg, self.device, make_optimizer(cfg, self.model), None)
             runner.max_iters = runner.iters_per_epoch = augmenting.max_iters
             runner.call("before_restore")
             runner.call("before_run")
+
+    def step_parameters(self) -> list[Any]:
+        """Returns the parameters that the step function holds, which a run trains beside the model's."""
+        held = find_held(self._steps, self.model)
+        return [*held.parameters.values(), *held.self_trained]
 
     def compute_losses(self, batch: Batch, autocast: bool = False) -> dict[str, Tensor]:
         """Calls the config's step function on a copy of the batch, which it may change."""
