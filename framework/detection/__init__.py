@@ -1,1 +1,67 @@
-"""Object detection: its models, operators and weight files."""
+"""Object detection's public names, which docs/extending/detectors.md describes.
+
+Each is imported on first use, so that importing this package does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+_MODULES = {
+    "framework.registry": (
+        *("NECKS", "HEADS", "ANCHOR_GENERATORS", "MATCHERS", "BOX_SAMPLERS", "BOX_CODERS", "BOX_LOSSES"),
+        *("CLASS_LOSSES", "SUPPRESSORS", "ROI_POOLERS", "ROI_STAGES", "ROI_BRANCHES"),
+    ),
+    ".models.detector": ("Detector", "Pyramid"),
+    ".models.one_stage.one_stage": ("OneStage",),
+    ".models.parts.detection_filter": ("DetectionFilter",),
+    ".models.parts.ground_truth": ("GroundTruth", "Assignment", "MatchContext", "BACKGROUND", "IGNORED"),
+    ".models.rcnn.branches": ("RoiBranch",),
+    ".models.rcnn.regions": ("Regions",),
+    ".models.rcnn.roi_stage": ("RoiStage", "RoiParts"),
+    ".ops.boxes": ("box_area", "pairwise_iou", "clip_boxes", "grouped_nms", "take"),
+}
+_EXPORTS = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = [*_EXPORTS]
+
+if TYPE_CHECKING:
+    from framework.registry import ANCHOR_GENERATORS as ANCHOR_GENERATORS
+    from framework.registry import BOX_CODERS as BOX_CODERS
+    from framework.registry import BOX_LOSSES as BOX_LOSSES
+    from framework.registry import BOX_SAMPLERS as BOX_SAMPLERS
+    from framework.registry import CLASS_LOSSES as CLASS_LOSSES
+    from framework.registry import HEADS as HEADS
+    from framework.registry import MATCHERS as MATCHERS
+    from framework.registry import NECKS as NECKS
+    from framework.registry import ROI_BRANCHES as ROI_BRANCHES
+    from framework.registry import ROI_POOLERS as ROI_POOLERS
+    from framework.registry import ROI_STAGES as ROI_STAGES
+    from framework.registry import SUPPRESSORS as SUPPRESSORS
+
+    from .models.detector import Detector as Detector
+    from .models.detector import Pyramid as Pyramid
+    from .models.one_stage.one_stage import OneStage as OneStage
+    from .models.parts.detection_filter import DetectionFilter as DetectionFilter
+    from .models.parts.ground_truth import BACKGROUND as BACKGROUND
+    from .models.parts.ground_truth import IGNORED as IGNORED
+    from .models.parts.ground_truth import Assignment as Assignment
+    from .models.parts.ground_truth import GroundTruth as GroundTruth
+    from .models.parts.ground_truth import MatchContext as MatchContext
+    from .models.rcnn.branches import RoiBranch as RoiBranch
+    from .models.rcnn.regions import Regions as Regions
+    from .models.rcnn.roi_stage import RoiParts as RoiParts
+    from .models.rcnn.roi_stage import RoiStage as RoiStage
+    from .ops.boxes import box_area as box_area
+    from .ops.boxes import clip_boxes as clip_boxes
+    from .ops.boxes import grouped_nms as grouped_nms
+    from .ops.boxes import pairwise_iou as pairwise_iou
+    from .ops.boxes import take as take
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_EXPORTS[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

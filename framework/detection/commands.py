@@ -1,5 +1,6 @@
 """What `predict`, `export`, `check-data`, `check-model` and `new` do for a detector."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _FIRST_OUTPUTS = ("boxes", "labels", "scores")
 _OVERFIT_SCENES = (((128, 160), 2), ((144, 120), 1))  # the size and the index of two generated images
 _REGIONS = 32  # that an R-CNN trains on in each image. With its usual 512, its heads take nearly all the time
 _IOU = 0.5
+_USUAL_LIMIT = 100  # of an image's detections
 
 
 class DetectionCommands(Task):
@@ -36,15 +38,35 @@ class DetectionCommands(Task):
         "boxes are x1, y1, x2, y2 in the input's pixels, labels start at 0, and the best have the highest scores"
     )
 
+    _across_classes = False  # the model's NMS leaves one box for an object, whatever its class
+    _may_be_limited = False  # the model has a limit of its own that cannot be lifted, and no warning has said so
+
+    def prepare_to_predict(self, model: nn.Module, threshold: float, overridden: Sequence[str]) -> None:
+        """Lifts the limit on an image's detections for those that reach `threshold`, unless the user has set it."""
+        from .models.parts.detection_filter import DetectionFilter
+
+        filters = [layer for layer in model.modules() if isinstance(layer, DetectionFilter)]
+        for layer in filters:
+            layer.unlimited_from = None if "TEST.DETECTIONS_PER_IMAGE" in overridden else threshold
+            self._across_classes = getattr(layer.nms, "across_classes", False)
+        self._may_be_limited = not filters
+
     def to_records(self, predictions: list[dict[str, Any]], threshold: float) -> list[list[Record]]:
         """Returns all of each image's detections, whatever the threshold."""
+        for scores in (found["scores"] for found in predictions):
+            if self._may_be_limited and len(scores) >= _USUAL_LIMIT and scores.min() >= threshold > 0:
+                self._may_be_limited = False
+                logging.getLogger("visionrig").warning(
+                    f"All {len(scores)} detections of an image reach the threshold, so the model may have left more "
+                    "out. Add a higher TEST.DETECTIONS_PER_IMAGE to the command, or predict with --tile."
+                )
         return [sorted(self.target_to_records(found), key=lambda each: -each["score"]) for found in predictions]
 
     def operating_point(self, results: Mapping[str, float | None]) -> dict[str, float]:
         return {key: value for key, name in RESULTS.items() if (value := results.get(name)) is not None}
 
     def merge_tiles(self, tiles: Sequence[Tile], size: tuple[int, int]) -> list[Record]:
-        return merge_detections(tiles, size)
+        return merge_detections(tiles, size, self._across_classes)
 
     def target_to_records(self, target: dict[str, Any]) -> list[Record]:
         columns = {"label": [self.classes[label] for label in target["labels"].tolist()]}
@@ -71,9 +93,8 @@ class DetectionCommands(Task):
         from torchvision.models.detection.roi_heads import RoIHeads
 
         from framework.detection.models.parts.detection_filter import DetectionFilter
-        from framework.detection.models.transformers.hf_detector import HfDetector
 
-        kinds = FCOS | RetinaNet | RoIHeads | DetectionFilter | HfDetector
+        kinds = FCOS | RetinaNet | RoIHeads | DetectionFilter
         filters: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, kinds)]
         return filters[0] if len(filters) == 1 else None
 

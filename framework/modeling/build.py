@@ -7,12 +7,14 @@ from typing import Any
 from torch import nn
 
 from framework.config.node import Config, get_cfg
+from framework.config.values import plain
 from framework.errors import UserError
 from framework.modeling.backbones.freezing import freeze
 from framework.modeling.head_transfer import match_by_name
 from framework.modeling.parallelize import prepare_model
-from framework.registry import BACKBONES, MODELS, PARTS, maker_name
+from framework.registry import ALL_PARTS, BACKBONES, MODELS, Registry, maker_name
 from framework.registry.component import Component
+from framework.registry.recorded_config import part_choices
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import build_task
@@ -112,27 +114,40 @@ def _probe(cfg: Config, vocabulary: Vocabulary, architecture: Any) -> nn.Module:
         return construct_model(cfg, vocabulary, pretrained=False, architecture=architecture)
 
 
-def _makers(cfg: Config, model: Component) -> dict[str, Callable[..., Any]]:
+def _makers(cfg: Config, model: Component) -> dict[str, Any]:
     """Returns the constructors of the neck and the heads, as only the model can give those their shapes."""
     task, defaults = build_task(cfg), get_cfg().MODEL
     switched_on = {"ROI_MASK_HEAD": "masks" in task.fields, "ROI_KEYPOINT_HEAD": "keypoints" in task.fields}
-    makers: dict[str, Callable[..., Any]] = {}
+    makers: dict[str, Any] = {}
     unused = []
     _check_args(model)
-    for key, registry in PARTS.items():
+    for key, registry in ALL_PARTS.items():
         if switched_on.get(key, True) and model.takes(maker_name(key)):
-            part = Component(registry, cfg.MODEL[key])
-            if (slot := part.entry.options.get("part") or key) != key:
-                raise UserError(f"{cfg.MODEL[key].where('NAME')}: {part} is for MODEL.{slot}.")
-            _check_args(part)
-            makers[maker_name(key)] = functools.partial(part.build, cfg)
+            own = [_maker(cfg, Component(registry, choice), key) for choice in part_choices(cfg, key)]
+            makers[maker_name(key)] = own[0] if isinstance(cfg.MODEL[key], Config) else own
         elif switched_on.get(key) and getattr(model.entry.target, "boxes_only", False):
             raise UserError(f"{model} predicts boxes alone. MODEL.MASK_ON and MODEL.KEYPOINT_ON are for the R-CNNs.")
-        elif cfg.MODEL[key] != defaults[key]:
+        elif not _is_default(registry, cfg.MODEL[key], defaults[key]):
             unused.append(f"MODEL.{key}")
     if unused:
         logger.warning(f"{model} has no use for {', '.join(unused)}.")
     return makers
+
+
+def _maker(cfg: Config, part: Component, key: str) -> Callable[..., Any]:
+    if (slot := part.entry.options.get("part") or key) != key:
+        raise UserError(f"{part.choice.where('NAME')}: {part} is for MODEL.{slot}.")
+    _check_args(part)
+    return functools.partial(part.build, cfg)
+
+
+def _is_default(registry: Registry, choice: Any, default: Any) -> bool:
+    """Tells whether a part is as it is by default. A run's stored config spells out the defaults of its ARGS."""
+    if choice == default or not isinstance(choice, Config):
+        return bool(choice == default)
+    if any(choice[name] != default[name] for name in choice if name != "ARGS"):
+        return False
+    return plain(choice.ARGS).items() <= Component(registry, default).signature.defaults().items()
 
 
 def _check_args(component: Component) -> None:

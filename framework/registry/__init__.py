@@ -23,9 +23,11 @@ HEADS = Registry(
 )
 
 
-def _parts(kind: str, modules: tuple[str, ...], supplied: tuple[str, ...] = (), *called_with: str) -> Registry:
+def _parts(
+    kind: str, modules: tuple[str, ...], supplied: tuple[str, ...] = (), *called_with: str, per_call: str = ""
+) -> Registry:
     built_in = tuple(f"detection.models.{module}" for module in modules)
-    return Registry(kind, built_in, supplied, options={"check_arg": None}, called_with=called_with)
+    return Registry(kind, built_in, supplied, options={"check_arg": None}, called_with=called_with, per_call=per_call)
 
 
 ANCHOR_GENERATORS = _parts("anchor generator", ("parts.anchors",), ("strides", "sizes", "aspect_ratios"))
@@ -34,12 +36,32 @@ MATCHERS = _parts(
     ("parts.matchers",),
     ("foreground_iou", "background_iou", "keeps_best", "center_radius"),
     *("boxes", "objects", "level_sizes"),
+    per_call="context",
 )
 BOX_SAMPLERS = _parts("box sampler", ("parts.samplers",), ("count", "foreground_fraction"), "matches")
 BOX_CODERS = _parts("box coder", ("parts.box_coders",), ("weights",))
 BOX_LOSSES = _parts("box loss", ("parts.box_losses",), (), "predicted", "target")
+CLASS_LOSSES = Registry(
+    "classification loss",
+    built_in=("detection.models.parts.class_losses",),
+    supplied=("num_classes",),
+    options={"part": "", "check_arg": None},
+    called_with=("logits", "targets"),
+    per_call="class_counts",
+)
+SUPPRESSORS = _parts(
+    "kind of NMS", ("parts.suppressors",), ("iou_threshold", "score_threshold"), "boxes", "scores", "labels"
+)
 ROI_POOLERS = _parts("RoI pooler", ("parts.poolers",), ("strides", "pooled_size"), "maps", "boxes", "images")
 ROI_STAGES = _parts("RoI stage", ("rcnn.roi_stage", "rcnn.cascade"), ("parts",))
+ROI_BRANCHES = _parts(
+    "RoI branch",
+    ("rcnn.mask_branch", "rcnn.keypoint_branch"),
+    (
+        *("in_channels", "num_classes"),
+        *("make_mask_head", "mask_pooled_size", "mask_targets", "make_keypoint_head", "keypoint_pooled_size"),
+    ),
+)
 # The keys under MODEL that choose a part of a detector.
 PARTS = {
     "NECK": NECKS,
@@ -50,11 +72,14 @@ PARTS = {
         for stage in ("RPN", "ROI", "RETINANET", "FCOS")
         for name, registry in (("MATCHER", MATCHERS), ("BOX_CODER", BOX_CODERS), ("BOX_LOSS", BOX_LOSSES))
     },
+    **{f"{stage}_CLASS_LOSS": CLASS_LOSSES for stage in ("ROI", "RETINANET", "FCOS")},
+    "NMS": SUPPRESSORS,
     "RPN_SAMPLER": BOX_SAMPLERS,
     "ROI_SAMPLER": BOX_SAMPLERS,
     "ROI_POOLER": ROI_POOLERS,
     "ROI_STAGE": ROI_STAGES,
 }
+ALL_PARTS = PARTS | {"ROI_BRANCHES": ROI_BRANCHES}  # with the key that lists several
 MODELS = Registry(
     "model",
     built_in=(
@@ -66,7 +91,14 @@ MODELS = Registry(
         "classification.small_cnns",
         "multi_label.model",
     ),
-    supplied=("num_classes", "classes", "num_keypoints", "detections_per_image", "backbone", *map(maker_name, PARTS)),
+    supplied=(
+        "num_classes",
+        "classes",
+        "num_keypoints",
+        "detections_per_image",
+        "backbone",
+        *map(maker_name, ALL_PARTS),
+    ),
     options={
         "task": "classification",
         "channels_last": False,
@@ -213,6 +245,9 @@ REGISTRIES = {
     "BOX_LOSSES": BOX_LOSSES,
     "ROI_POOLERS": ROI_POOLERS,
     "ROI_STAGES": ROI_STAGES,
+    "ROI_BRANCHES": ROI_BRANCHES,
+    "CLASS_LOSSES": CLASS_LOSSES,
+    "SUPPRESSORS": SUPPRESSORS,
     "DATASETS": DATASETS,
     "READERS": READERS,
     "TRANSFORMS": TRANSFORMS,

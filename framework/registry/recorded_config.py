@@ -11,6 +11,7 @@ from framework.config.values import plain
 from framework.errors import UserError
 from framework.io.credentials import has_secrets, mask_secrets
 from framework.registry import (
+    ALL_PARTS,
     BACKBONES,
     BATCH_TRANSFORMS,
     DATASETS,
@@ -19,7 +20,6 @@ from framework.registry import (
     LR_SCHEDULERS,
     MODELS,
     OPTIMIZERS,
-    PARTS,
     STEPS,
     TRANSFORMS,
     Registry,
@@ -28,12 +28,17 @@ from framework.registry import (
 from framework.registry.signature import Signature, map_nested
 
 
+def part_choices(cfg: Config, key: str) -> list[Config]:
+    """Returns what MODEL.<key> chooses, which is one component or a list of them."""
+    return list(chosen) if isinstance(chosen := cfg.MODEL[key], list | tuple) else [chosen]
+
+
 def choices_of(cfg: Config) -> Iterator[tuple[Registry, Config]]:
     """Yields each component that a config names, with its registry."""
     uses = [
         (MODELS, [cfg.MODEL]),
         (BACKBONES, [cfg.MODEL.BACKBONE]),
-        *((registry, [cfg.MODEL[key]]) for key, registry in PARTS.items()),
+        *((registry, part_choices(cfg, key)) for key, registry in ALL_PARTS.items()),
         (DATASETS, [*training_datasets(cfg), *cfg.DATASETS.TEST]),
         (TRANSFORMS, [*training_transforms(cfg), *cfg.INPUT.TEST_TRANSFORMS]),
         (BATCH_TRANSFORMS, cfg.INPUT.BATCH_TRANSFORMS),
@@ -53,8 +58,8 @@ def recorded_config(cfg: Config) -> dict[str, Any]:
     """Returns the config as plain values. Those of its components that are not registered are left as they are."""
     cfg = cfg.thawed()
     model = _signature(MODELS, cfg.MODEL)
-    parts = {"backbone": cfg.MODEL.BACKBONE} | {maker_name(key): cfg.MODEL[key] for key in PARTS}
-    unused = [id(part) for name, part in parts.items() if not (model and name in model.parameters)]
+    parts = {"backbone": [cfg.MODEL.BACKBONE]} | {maker_name(key): part_choices(cfg, key) for key in ALL_PARTS}
+    unused = [id(part) for name, own in parts.items() if not (model and name in model.parameters) for part in own]
     for registry, choice in choices_of(cfg):
         if id(choice) not in unused:
             _fill_defaults(registry, choice)

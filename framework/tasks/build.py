@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from framework.config.node import Config, make_choice
 from framework.errors import UserError, suggest
-from framework.registry import BACKBONES, MODELS, PARTS, TASKS, TRANSFORMS, Registry, maker_name
+from framework.registry import ALL_PARTS, BACKBONES, MODELS, TASKS, TRANSFORMS, Registry, maker_name
 from framework.registry.component import Component
+from framework.registry.recorded_config import part_choices
 from framework.tasks.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -40,7 +41,9 @@ def needed_to_predict(cfg: Config) -> Iterator[tuple[Registry, str]]:
     yield from ((each.registry, each.entry.name) for each in list(model.walk())[1:])
     if model.takes("backbone") and "backbone" not in model.args:
         yield BACKBONES, cfg.MODEL.BACKBONE.NAME
-    yield from ((registry, cfg.MODEL[key].NAME) for key, registry in PARTS.items() if model.takes(maker_name(key)))
+    for key, registry in ALL_PARTS.items():
+        if model.takes(maker_name(key)):
+            yield from ((registry, choice.NAME) for choice in part_choices(cfg, key))
     yield from ((TRANSFORMS, choice.NAME) for choice in cfg.INPUT.TEST_TRANSFORMS)
 
 

@@ -82,6 +82,12 @@ class TaskCommands:
         """
         raise NotImplementedError
 
+    def prepare_to_predict(self, model: nn.Module, threshold: float, overridden: Sequence[str]) -> None:
+        """Sets a trained model up for `predict`, which wants all the records that reach `threshold`.
+
+        `overridden` are the config's keys that the user has set for this prediction.
+        """
+
     def operating_point(self, results: Mapping[str, float | None]) -> dict[str, float]:
         """Returns the `threshold` that an evaluation's results recommend, with any figures that describe it.
 

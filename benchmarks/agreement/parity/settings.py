@@ -177,7 +177,7 @@ def _of_retinanet(model: Any, levels: list[str]) -> Iterator[tuple[str, Any]]:
             "PRIOR_PROB": tower.cls_logits.bias.sigmoid().mean().item(),
             "SCORE_THRESH_TEST": model.filter.score_thresh,
             "TOPK_CANDIDATES_TEST": model.candidates,
-            "NMS_THRESH_TEST": model.filter.nms_threshold,
+            "NMS_THRESH_TEST": model.filter.nms.iou_threshold,
         },
     )
 
@@ -212,7 +212,7 @@ def _of_rcnn(cfg: Config, model: Any, levels: list[str]) -> Iterator[tuple[str, 
             "IN_FEATURES": levels[: len(box.pool.strides)],
             "IOU_THRESHOLDS": _thresholds(stage.matcher),
             "SCORE_THRESH_TEST": stage.filter.score_thresh,
-            "NMS_THRESH_TEST": stage.filter.nms_threshold,
+            "NMS_THRESH_TEST": stage.filter.nms.iou_threshold,
         },
     )
     yield (

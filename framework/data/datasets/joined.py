@@ -102,13 +102,13 @@ class Dataset:
             for position in range(len(part.samples))
         ]
 
-    def image_labels(self) -> list[list[int]]:
-        """Returns the labels in each sample, without loading it."""
+    def image_labels(self, purpose: str = "DATALOADER.REPEAT_THRESHOLD") -> list[list[int]]:
+        """Returns the labels in each sample, without loading it. `purpose` says in a message what needs them."""
         labels = []
         for part in self.parts:
             if not hasattr(part.samples, "labels_of"):
                 raise UserError(
-                    f"DATALOADER.REPEAT_THRESHOLD needs the labels in each image, but the dataset {part.name!r} has "
+                    f"{purpose} needs the labels in each image, but the dataset {part.name!r} has "
                     "no method `labels_of(index)`."
                 )
             joined = int if part.label_map is None else part.label_map.tolist().__getitem__

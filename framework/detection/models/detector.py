@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.detection.models.feature_maps import FeatureSelection, select_feature_maps
-from framework.detection.weights.torchvision_names import from_torchvision
 from framework.errors import UserError
 from framework.structures import ImageBatch, map_tensors
+
+from ..weights.torchvision_names import from_torchvision
+from .feature_maps import FeatureSelection, select_feature_maps
+from .parts.ground_truth import GroundTruth, Objects
 
 Maker = Callable[..., Any]  # builds one of the config's parts, from what the model passes by keyword
 
@@ -18,7 +20,10 @@ BACKBONE_STRIDE = 32
 
 
 class Pyramid:
-    """Builds the neck on a backbone. Together they give one map for each of `strides`, all with `channels`."""
+    """Builds the neck on a backbone. Together they give one map for each of `strides`, all with `channels`.
+
+    `make_neck` is the constructor of MODEL.NECK, which a registered model gets by having a parameter of that name.
+    """
 
     def __init__(self, backbone: nn.Module, make_neck: Maker, strides: Sequence[int]) -> None:
         if (
@@ -36,18 +41,38 @@ class Pyramid:
 
 
 class Detector(nn.Module):
-    """Runs a backbone and a neck."""
+    """The base class of a detector on a feature pyramid. A subclass calls `attach`, and has `losses` and `detect`.
+
+    Attributes:
+        strides: the stride of each of the pyramid's maps, the finest first.
+        channels: the width of all those maps.
+    """
 
     backbone: nn.Module
     neck: nn.Module
+    strides: list[int]
+    channels: int
     _selection: FeatureSelection
-    _levels: int
 
     def attach(self, pyramid: Pyramid) -> None:
         """Adopts the pyramid's backbone and neck. A subclass's constructor calls this."""
         self.backbone, self.neck = pyramid.backbone, pyramid.neck
-        self._selection, self._levels = pyramid.selection, len(pyramid.strides)
+        self._selection, self.strides, self.channels = pyramid.selection, pyramid.strides, pyramid.channels
         self.register_load_state_dict_pre_hook(_rename_weights)
+
+    def forward(self, images: ImageBatch, targets: list[Objects] | None = None, *, return_maps: bool = False) -> Any:
+        """Returns a dict of losses in training, and otherwise a dict of detections for each image.
+
+        With `return_maps` it returns a pair: that, and the pyramid's maps as `features` gives them.
+        """
+        padded, maps = self.features(images)
+        images = ImageBatch(padded, images.sizes)
+        outputs: Objects | list[Objects]
+        if self.training and targets is not None:
+            outputs = self.losses(images, maps, self.ground_truth(targets))
+        else:
+            outputs = self.detect(images, maps)
+        return (outputs, maps) if return_maps else outputs
 
     def features(self, images: ImageBatch) -> tuple[Tensor, list[Tensor]]:
         """Returns the images padded to a multiple of 32 pixels, and an (N, C, H, W) map for each level."""
@@ -56,12 +81,43 @@ class Detector(nn.Module):
         if torch.jit.is_tracing() or bottom or right:  # a trace serves other sizes too
             tensors = functional.pad(tensors, (0, right, 0, bottom))
         maps = self.neck(self._selection.read(self.backbone, tensors))
-        if not isinstance(maps, list | tuple) or len(maps) != self._levels:
-            raise UserError(f"The neck {type(self.neck).__name__} has to return a list of {self._levels} maps.")
+        if not isinstance(maps, list | tuple) or len(maps) != len(self.strides):
+            raise UserError(f"The neck {type(self.neck).__name__} has to return a list of {len(self.strides)} maps.")
+        if self.training:
+            self._check_strides(tensors, maps)
         return tensors, list(maps)
+
+    def ground_truth(self, targets: list[Objects]) -> GroundTruth:
+        """Returns the targets as `losses` gets them. A subclass may put boxes of another width in their place."""
+        return GroundTruth(targets)
+
+    def losses(self, images: ImageBatch, maps: list[Tensor], truth: GroundTruth) -> Objects:
+        """Returns the named losses, each a single number. `images` and `maps` are as `features` gives them."""
+        raise NotImplementedError
+
+    def detect(self, images: ImageBatch, maps: list[Tensor]) -> list[Objects]:
+        """Returns each image's `boxes` (D, 4), `scores` (D,) and `labels` (D,), and any further fields."""
+        raise NotImplementedError
+
+    def _check_strides(self, images: Tensor, maps: Sequence[Tensor]) -> None:
+        """Refuses maps of other strides than those that the anchors and the poolers were made for."""
+        for level, (stride, each) in enumerate(zip(self.strides, maps, strict=True)):
+            pairs = zip(images.shape[-2:], each.shape[-2:], strict=True)
+            if not all(_has_stride(side, count, stride) for side, count in pairs):
+                shown = ", ".join(f"{own.shape[-1]}x{own.shape[-2]}" for own in maps)
+                raise UserError(
+                    f"The neck {type(self.neck).__name__} gives maps of {shown} positions for images of "
+                    f"{images.shape[-1]}x{images.shape[-2]} pixels, so its map {level} does not have the stride "
+                    f"{stride}. It has to return one map for each of MODEL.ARGS.strides, {self.strides}, in that order."
+                )
 
     def rename_weight(self, key: str) -> str:
         return from_torchvision(key)
+
+
+def _has_stride(side: int, count: int, stride: int) -> bool:
+    """Tells whether `count` positions span `side` pixels. Rounding, or a layer with no padding, may lose a few."""
+    return abs(count * stride - side) < max(stride, side / 4)
 
 
 def _rename_weights(model: Detector, state: dict[str, Any], prefix: str, *_: object) -> None:

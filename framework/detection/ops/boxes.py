@@ -15,7 +15,8 @@ def to_device(values: Any, like: Tensor) -> Tensor:
     return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
-def area(boxes: Tensor) -> Tensor:
+def box_area(boxes: Tensor) -> Tensor:
+    """Returns the (...) areas of (..., 4) boxes."""
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
@@ -32,19 +33,23 @@ def pairwise_iou(objects: Tensor, boxes: Tensor) -> Tensor:
         return first[axis + 2].minimum(second[axis + 2]).sub_(first[axis].maximum(second[axis])).clamp_(min=0)
 
     overlap = shared(0).mul_(shared(1))
-    union = (area(objects)[..., None] + area(boxes)[:, None]).sub_(overlap)
+    union = (box_area(objects)[..., None] + box_area(boxes)[:, None]).sub_(overlap)
     return overlap.div_(union.clamp_(min=torch.finfo(union.dtype).tiny))
 
 
-def clip(boxes: Tensor, sizes: Sequence[tuple[int, int]]) -> Tensor:
-    """Returns (N, A, 4) boxes, each cut to its own image."""
+def clip_boxes(boxes: Tensor, sizes: Sequence[tuple[int, int]]) -> Tensor:
+    """Returns (N, A, 4) boxes, each cut to its own image, whose (height, width) is in `sizes`."""
     if torch.jit.is_tracing():  # the sizes are then tensors
         return torch.stack([ops.clip_boxes_to_image(boxes[image], size) for image, size in enumerate(sizes)])
     return boxes.clamp(min=0).minimum(to_device([size[::-1] * 2 for size in sizes], boxes)[:, None])
 
 
 def grouped_nms(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float) -> Tensor:
-    """Returns the indices that non-maximum suppression keeps within each group, the best first."""
+    """Returns the indices of the (D, 4) boxes that NMS keeps within each of the (D,) groups, the best first."""
+    if torch.jit.is_tracing():
+        # torchvision's exports a branch for no boxes, from which some runtimes return uninitialised memory.
+        extent = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
+        return ops.nms(boxes + (groups.to(boxes.dtype) * extent)[:, None], scores, threshold)
     if boxes.is_cpu or not len(boxes):
         return ops.batched_nms(boxes, scores, groups, threshold)
     # One call, with the groups moved apart. torchvision's own waits for a GPU twice, or once for each group.

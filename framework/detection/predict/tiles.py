@@ -30,15 +30,16 @@ _OUTLIER = 0.08  # of a box's side. A tile that puts an edge that far from the m
 _UNFINISHED = 0.5  # the factor on the score of an object that no tile has seen one side of
 
 
-def merge_detections(tiles: Sequence[Tile], size: tuple[int, int]) -> list[Record]:
+def merge_detections(tiles: Sequence[Tile], size: tuple[int, int], across_classes: bool = False) -> list[Record]:
     """Returns one record for each object, best first.
 
     The pieces of an object that tiles have cut are joined. Each side of its box is a mean over the tiles that saw that
     side. Its score is a mean over all tiles that show it, so a false box that only one of them gives counts for little.
+    With `across_classes`, tiles may give one object different labels, and the surest of them decides.
     """
     if len(tiles) == 1:
         return list(tiles[0].records)
-    return sorted(_Merger(tiles, size).merge(), key=lambda record: -record["score"])
+    return sorted(_Merger(tiles, size, across_classes).merge(), key=lambda record: -record["score"])
 
 
 class _Grid:
@@ -59,7 +60,7 @@ class _Grid:
 
 
 class _Merger:
-    def __init__(self, tiles: Sequence[Tile], size: tuple[int, int]) -> None:
+    def __init__(self, tiles: Sequence[Tile], size: tuple[int, int], across_classes: bool) -> None:
         self._tiles, self._size = tiles, size
         corners = np.array([tile.window for tile in tiles], dtype=np.float64)
         self._windows, self._sides = corners * _OUTWARDS, (corners[:, 2:] - corners[:, :2]).max(1)
@@ -76,8 +77,9 @@ class _Merger:
         self._is_cut = is_inner[tile_of] & (self._windows[tile_of] - self._boxes < _MARGIN * self._sides[tile_of, None])
         self._is_free = np.ones(len(found), dtype=bool)
         self._rows_of = defaultdict(list)
-        for row, (number, record) in enumerate(found):
-            self._rows_of[number, record["label"]].append(row)
+        self._groups = [None if across_classes else record["label"] for record in self._records]
+        for row, (number, _) in enumerate(found):
+            self._rows_of[number, self._groups[row]].append(row)
 
     def merge(self) -> list[Record]:
         trust = self._scores * _LEVEL_WEIGHT ** self._levels[self._tile_of] / (1 + self._is_cut.any(1))
@@ -85,12 +87,12 @@ class _Merger:
 
     def _grow(self, first: int) -> tuple[Rows, Floats, NDArray[np.bool_]]:
         """Gathers an object's detections, one a tile at most. It returns them, its box, and its open sides."""
-        label, rows = self._records[first]["label"], np.array([first])
+        group, rows = self._groups[first], np.array([first])
         members, box, is_open = rows, self._boxes[first], self._is_cut[first]
         while len(rows):
             self._is_free[rows] = False
             others = set(self._tiles_over(box)).difference(self._tile_of[members].tolist())
-            near = np.array([row for tile in sorted(others) for row in self._rows_of.get((tile, label), ())], np.intp)
+            near = np.array([row for tile in sorted(others) for row in self._rows_of.get((tile, group), ())], np.intp)
             near = near[self._is_free[near]]
             ours = np.minimum(box, self._windows[self._tile_of[near]])
             theirs = np.where(is_open, np.minimum(self._boxes[near], box), self._boxes[near])

@@ -10,7 +10,7 @@ from torchvision.models.detection.retinanet import RetinaNetHead
 
 import framework as vr
 from framework.detection.models.parts import ground_truth
-from framework.detection.models.parts.box_losses import total_box_loss
+from framework.detection.models.parts.box_losses import box_loss_rows
 from framework.detection.models.parts.ground_truth import GroundTruth
 from tests.block_files import edit_blocks
 from tests.detection.models.test_detectors import options
@@ -90,7 +90,7 @@ def test_the_coders_and_losses_are_torchvisions():
         "smooth_l1": nn.functional.huber_loss(deltas, wanted, "sum", 1 / 9) * 9,
         "giou": ops.generalized_box_iou_loss(decoded, boxes, "sum"),
     }
-    found = {name: total_box_loss(vr.BOX_LOSSES.get(name), coder, deltas, anchors, boxes) for name in expected}
+    found = {name: box_loss_rows(vr.BOX_LOSSES.get(name), coder, deltas, anchors, boxes).sum() for name in expected}
     torch.testing.assert_close(found, expected)
 
 

@@ -1,27 +1,35 @@
 """The base class of the one-stage detectors, RetinaNet and FCOS."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import sigmoid_focal_loss
 
-from framework.detection.models.detector import Detector, Pyramid, in_fp32
-from framework.detection.models.parts.box_coders import BoxCoder
-from framework.detection.models.parts.box_losses import BoxLoss, total_box_loss
-from framework.detection.models.parts.detection_filter import DetectionFilter, without_empty
-from framework.detection.models.parts.ground_truth import IGNORED, GroundTruth, Matcher, Objects
-from framework.detection.ops.boxes import at_most, clip
-from framework.structures import ImageBatch
+from framework import ImageBatch
+
+from ...ops.boxes import at_most, clip_boxes
+from ..detector import Detector, Pyramid, in_fp32
+from ..parts.box_coders import BoxCoder
+from ..parts.box_losses import BoxLoss, box_loss_rows
+from ..parts.call_parameters import asks_for
+from ..parts.class_losses import ClassLoss, FocalLoss, one_hot
+from ..parts.detection_filter import DetectionFilter, without_empty
+from ..parts.ground_truth import IGNORED, GroundTruth, MatchContext, Matcher, Objects
+from ..parts.weighing import sum_rows
 
 STRIDES = (8, 16, 32, 64, 128)
 
 
 class OneStage(Detector):
-    """Runs a dense head on the pyramid, and trains it by focal loss and a box loss.
+    """Runs a dense head on the pyramid, and trains it by a classification loss and a box loss.
 
-    A head that has a `compute_loss`, as torchvision's do, gives the losses itself.
+    The head returns a dict of (N, A, ...) tensors, with `cls_logits` and `bbox_regression`. One that has a
+    `compute_loss`, as torchvision's do, gives the losses itself.
+
+    Args:
+        candidates: the most boxes of each level that reach NMS.
+        class_loss: the classification loss. None means the focal loss.
     """
 
     boxes_only = True
@@ -30,78 +38,99 @@ class OneStage(Detector):
     def __init__(
         self,
         pyramid: Pyramid,
+        *,
+        num_classes: int,
         head: nn.Module,
         anchors: Any,
         matcher: Matcher,
         coder: BoxCoder,
         box_loss: BoxLoss,
         detection_filter: DetectionFilter,
-        candidates: int,
+        class_loss: Callable[..., Tensor] | None = None,
+        candidates: int = 1000,
     ) -> None:
         super().__init__()
         self.backbone = pyramid.backbone
         self.head: Any = in_fp32(head)  # before the neck, since a checkpoint's optimizer state goes by this order
         self.attach(pyramid)
         self.anchors, self.matcher, self.coder, self.box_loss = anchors, matcher, coder, box_loss
+        self.class_loss = ClassLoss(FocalLoss() if class_loss is None else class_loss, num_classes)
         self.filter, self.candidates = detection_filter, candidates
+        self._matcher_sees_predictions = asks_for(matcher, "context")
 
-    def forward(self, images: ImageBatch, targets: list[Objects] | None = None) -> Objects | list[Objects]:
-        """Returns a dict of losses in training, and otherwise each image's `boxes`, `scores` and `labels`."""
-        padded, maps = self.features(images)
-        outputs, levels = self.head(maps), self.anchors(padded, maps)
-        if not self.training or targets is None:
-            return [
-                self._detect({name: values[image] for name, values in outputs.items()}, levels, size)
-                for image, size in enumerate(images.sizes)
-            ]
-        truth, anchors = GroundTruth(targets), torch.cat(levels)
-        matches = truth.match(self.matcher, anchors, [len(each) for each in levels])
+    def losses(self, images: ImageBatch, maps: list[Tensor], truth: GroundTruth) -> Objects:
+        outputs, levels = self.head(maps), self.anchors(images.tensors, maps)
+        anchors, level_sizes = torch.cat(levels), [len(each) for each in levels]
+        context = self._context(outputs, anchors, truth) if self._matcher_sees_predictions else None
         if hasattr(self.head, "compute_loss"):
-            return self.head.compute_loss(targets, outputs, [anchors] * len(targets), list(matches))
-        images_and_anchors = torch.where(matches >= 0)
-        foreground = {name: values[images_and_anchors] for name, values in outputs.items() if name != "cls_logits"}
-        objects = truth.boxes[images_and_anchors[0], matches[images_and_anchors]]
-        losses = {"classification": _focal_loss(outputs["cls_logits"], truth.labels_of(matches))}
-        losses |= self.foreground_losses(foreground, anchors[images_and_anchors[1]], objects)
-        normaliser = self.normaliser(max(len(objects), 1))
+            matches = truth.match(self.matcher, anchors, level_sizes, context)
+            return self.head.compute_loss(truth.targets, outputs, [anchors] * len(matches), list(matches))
+
+        matches, scores, weights = truth.assign(self.matcher, anchors, level_sizes, context)
+        rows = torch.where(matches >= 0)  # waits for the device
+        foreground = {name: values[rows] for name, values in outputs.items() if name != "cls_logits"}
+        objects = truth.boxes[rows[0], matches[rows]]
+        losses = {"classification": self._class_loss(outputs["cls_logits"], truth.labels_of(matches), scores)}
+        for name, values in self.foreground_losses(foreground, anchors[rows[1]], objects).items():
+            losses[name] = values.sum() if weights is None else sum_rows(values, weights[rows], f"The loss {name}")
+        normaliser = self.normaliser(max(len(objects), 1) if weights is None else weights[rows].sum().clamp(min=1))
         return {name: loss / normaliser for name, loss in losses.items()}
 
     def foreground_losses(self, outputs: Objects, anchors: Tensor, objects: Tensor) -> Objects:
-        """Returns the summed losses of the foreground anchors. All arguments have a row for each."""
-        return {
-            "bbox_regression": total_box_loss(self.box_loss, self.coder, outputs["bbox_regression"], anchors, objects)
-        }
+        """Returns named (F, ...) losses. The arguments have a row for each foreground anchor, with its object's box."""
+        deltas = outputs["bbox_regression"]
+        return {"bbox_regression": box_loss_rows(self.box_loss, self.coder, deltas, anchors, objects)}
 
-    def normaliser(self, foreground: int) -> Tensor | float:
-        """Returns what the losses are divided by, from the number of the batch's foreground anchors."""
+    def normaliser(self, foreground: Tensor | float) -> Tensor | float:
+        """Returns what the losses are divided by, from the summed weight of the batch's foreground anchors."""
         return foreground
 
     def scores(self, outputs: Objects) -> Tensor:
-        """Returns (A, K) scores from the head's outputs for one image."""
-        return outputs["cls_logits"].sigmoid()
+        """Returns (..., A, K) scores from the head's outputs, which are one image's or a batch's."""
+        return self.class_loss.scores(outputs["cls_logits"], torch.sigmoid)
+
+    def detect(self, images: ImageBatch, maps: list[Tensor]) -> list[Objects]:
+        outputs, levels = self.head(maps), self.anchors(images.tensors, maps)
+        return [
+            self.select(*self._candidates({name: values[image] for name, values in outputs.items()}, levels), size)
+            for image, size in enumerate(images.sizes)
+        ]
+
+    def select(self, boxes: Tensor, scores: Tensor, labels: Tensor, size: tuple[int, int]) -> Objects:
+        """Returns the detections of an image of (height, width) `size`, from its candidates as the coder gave them."""
+        if self.clips_before_nms:
+            return self.filter(clip_boxes(boxes[None], [size])[0], scores, labels)
+        kept = self.filter(boxes, scores, labels)
+        return without_empty(kept | {"boxes": clip_boxes(kept["boxes"][None], [size])[0]})
 
     def labels_of_rows(self, rows: int, num_classes: int) -> list[int]:
         """Returns the class of each output of the head, which has all the classes for each anchor in turn."""
         return [row % num_classes for row in range(rows)]
 
-    def _detect(self, outputs: Objects, levels: Sequence[Tensor], size: tuple[int, int]) -> Objects:
+    @torch.no_grad()
+    def _context(self, outputs: Objects, anchors: Tensor, truth: GroundTruth) -> MatchContext:
+        deltas = outputs["bbox_regression"]
+        boxes = self.coder.decode(deltas, anchors.expand(len(deltas), -1, -1))
+        return MatchContext(boxes, self.scores(outputs), truth.labels, truth.is_real)
+
+    def _class_loss(self, logits: Tensor, labels: Tensor, scores: Tensor | None) -> Tensor:
+        """Returns the summed loss of (N, A, K) logits. (N, A) `labels` are negative where there is no object."""
+        targets = one_hot(labels, logits)
+        if scores is not None:
+            targets = targets * scores.where(labels >= 0, 0)[..., None]
+        return self.class_loss(logits.flatten(0, 1), targets.flatten(0, 1), labels.flatten() != IGNORED)
+
+    def _candidates(self, outputs: Objects, levels: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the boxes, scores and labels of the best of each level, from the head's outputs for one image."""
         scores, counts = self.scores(outputs), [each.shape[0] for each in levels]
         classes, found = scores.shape[1], []
         for own, deltas, anchors in zip(
             scores.split(counts), outputs["bbox_regression"].split(counts), levels, strict=True
         ):
             high = self.filter.above_threshold(own.flatten())
-            best, places = own.flatten()[high].topk(at_most(self.candidates, high))
+            high_scores = own.flatten()[high]
+            best, places = high_scores.topk(at_most(self.filter.raise_limit(self.candidates, high_scores), high))
             rows = high[places].div(classes, rounding_mode="floor")
             found.append((self.coder.decode(deltas[rows], anchors[rows]), best, high[places] % classes))
         boxes, scores, labels = (torch.cat(each) for each in zip(*found, strict=True))
-        if self.clips_before_nms:
-            return self.filter(clip(boxes[None], [size])[0], scores, labels)
-        kept = self.filter(boxes, scores, labels)
-        return without_empty(kept | {"boxes": clip(kept["boxes"][None], [size])[0]})
-
-
-def _focal_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Returns the summed focal loss of (N, A, K) logits. (N, A) `labels` are negative where there is no object."""
-    wanted = labels[..., None] == torch.arange(logits.shape[-1], device=logits.device)
-    return (sigmoid_focal_loss(logits, wanted.to(logits.dtype)) * (labels != IGNORED)[..., None]).sum()
+        return boxes, scores, labels

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from framework.detection.models.detector import Maker, Pyramid
-from framework.detection.models.one_stage.one_stage import STRIDES, OneStage
-from framework.detection.models.parts.detection_filter import DetectionFilter
-from framework.detection.models.parts.sizes import check_size
-from framework.detection.weights.torchvision_names import from_torchvision_retinanet
 from framework.errors import UserError
 from framework.registry import MODELS
+
+from ...weights.torchvision_names import from_torchvision_retinanet
+from ..detector import Maker, Pyramid
+from ..parts.detection_filter import DetectionFilter
+from ..parts.sizes import check_size
+from .one_stage import STRIDES, OneStage
 
 _FIRST_NORMALISER = 100.0  # Detectron2's
 
@@ -48,6 +49,8 @@ class RetinaNet(OneStage):
         whole_sizes: bool = True,
         clips_before_nms: bool = True,
         loss_momentum: float = 0.0,
+        make_retinanet_class_loss: Maker | None = None,
+        make_nms: Maker | None = None,
     ) -> None:
         if loss_momentum >= 1:
             raise UserError(f"MODEL.ARGS.loss_momentum is from 0 to under 1, such as 0.9, not {loss_momentum}.")
@@ -56,19 +59,25 @@ class RetinaNet(OneStage):
         anchors = make_anchors(strides=strides, sizes=sizes, aspect_ratios=aspect_ratios)
         super().__init__(
             pyramid,
-            make_retinanet_head(in_channels=pyramid.channels, num_anchors=anchors.num_anchors, num_outputs=num_classes),
-            anchors,
-            make_retinanet_matcher(foreground_iou=foreground_iou, background_iou=background_iou, keeps_best=True),
-            make_retinanet_box_coder(),
-            make_retinanet_box_loss(),
-            DetectionFilter(score_threshold, nms_threshold, detections_per_image),
-            candidates,
+            num_classes=num_classes,
+            head=make_retinanet_head(
+                in_channels=pyramid.channels, num_anchors=anchors.num_anchors, num_outputs=num_classes
+            ),
+            anchors=anchors,
+            matcher=make_retinanet_matcher(
+                foreground_iou=foreground_iou, background_iou=background_iou, keeps_best=True
+            ),
+            coder=make_retinanet_box_coder(),
+            box_loss=make_retinanet_box_loss(),
+            class_loss=make_retinanet_class_loss(num_classes=num_classes) if make_retinanet_class_loss else None,
+            detection_filter=DetectionFilter(score_threshold, nms_threshold, detections_per_image, make_nms),
+            candidates=candidates,
         )
         self.clips_before_nms, self._momentum = clips_before_nms, loss_momentum
         if loss_momentum:
             self.register_buffer("loss_normaliser", torch.tensor(_FIRST_NORMALISER))
 
-    def normaliser(self, foreground: int) -> Tensor | float:
+    def normaliser(self, foreground: Tensor | float) -> Tensor | float:
         if not self._momentum:
             return foreground
         mean = self._momentum * self.loss_normaliser + (1 - self._momentum) * foreground

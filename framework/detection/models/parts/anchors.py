@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from framework.detection.ops.boxes import to_device
 from framework.registry import ANCHOR_GENERATORS
+
+from ...ops.boxes import to_device
 
 
 @ANCHOR_GENERATORS.register("grid")

@@ -1,7 +1,7 @@
 """The built-in box coders, which turn boxes into what a head predicts for them, and back.
 
 `encode(boxes, references)` and `decode(deltas, references)` take (..., 4) tensors, where a reference is an anchor or a
-proposal.
+proposal. A coder whose deltas are not four numbers says how many by `num_deltas`.
 """
 
 import math
@@ -10,8 +10,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from framework.detection.models.parts.sizes import check_size
 from framework.registry import BOX_CODERS
+
+from .sizes import check_size
 
 _MAX_LOG_SCALE = math.log(1000 / 16)  # keeps an untrained head's boxes finite
 
@@ -20,6 +21,11 @@ class BoxCoder(Protocol):
     def encode(self, boxes: Tensor, references: Tensor) -> Tensor: ...
 
     def decode(self, deltas: Tensor, references: Tensor) -> Tensor: ...
+
+
+def num_deltas(coder: BoxCoder) -> int:
+    """Returns how many numbers a head predicts for one box."""
+    return getattr(coder, "num_deltas", 4)
 
 
 @BOX_CODERS.register("deltas", check_arg=check_size)

@@ -1,7 +1,7 @@
 """The built-in box losses.
 
-A box loss gets `predicted` and `target`, with a row for each foreground box, and returns values that the model sums
-and normalises. Both have `boxes` (F, 4) in pixels, and `deltas` (F, 4) as the box coder encodes them.
+A box loss gets `predicted` and `target`, with a row for each foreground box, and returns a value for each row, which
+the model weighs and normalises. Both have `boxes` (F, 4) in pixels, and `deltas` as the box coder encodes them.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,11 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from framework.detection.models.parts.box_coders import BoxCoder
-from framework.detection.models.parts.sizes import check_size
-from framework.detection.ops.boxes import area
 from framework.registry import BOX_LOSSES
+
+from ...ops.boxes import box_area
+from .box_coders import BoxCoder
+from .sizes import check_size
 
 _EPSILON = 1e-7
 
@@ -26,10 +27,10 @@ class CodedBoxes(NamedTuple):
 BoxLoss = Callable[[CodedBoxes, CodedBoxes], Tensor]
 
 
-def total_box_loss(loss: BoxLoss, coder: BoxCoder, deltas: Tensor, references: Tensor, objects: Tensor) -> Tensor:
-    """Returns the summed loss of the `deltas` that were predicted from `references` for `objects`, all (F, 4)."""
+def box_loss_rows(loss: BoxLoss, coder: BoxCoder, deltas: Tensor, references: Tensor, objects: Tensor) -> Tensor:
+    """Returns the loss of the `deltas` that were predicted from `references` for `objects`, all with F rows."""
     predicted = CodedBoxes(coder.decode(deltas, references), deltas)
-    return loss(predicted, CodedBoxes(objects, coder.encode(objects, references))).sum()
+    return loss(predicted, CodedBoxes(objects, coder.encode(objects, references)))
 
 
 @BOX_LOSSES.register("l1", check_arg=check_size)
@@ -52,5 +53,5 @@ def giou(predicted: CodedBoxes, target: CodedBoxes, weight: float = 1.0) -> Tens
     inner = first[:, 2:].minimum(second[:, 2:]) - first[:, :2].maximum(second[:, :2])
     outer = first[:, 2:].maximum(second[:, 2:]) - first[:, :2].minimum(second[:, :2])
     overlap, hull = (inner[:, 0] * inner[:, 1]).where((inner > 0).all(1), 0), outer[:, 0] * outer[:, 1]
-    union = area(first) + area(second) - overlap
+    union = box_area(first) + box_area(second) - overlap
     return weight * (1 - (overlap / (union + _EPSILON) - (hull - union) / (hull + _EPSILON)))

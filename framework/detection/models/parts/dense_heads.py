@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.detection import fcos, retinanet, rpn
 
-from framework.detection.models.detector import is_hooked
-from framework.detection.models.parts.norms import NORM_LAYERS, Norm
-from framework.detection.models.parts.sizes import check_size
-from framework.detection.ops.boxes import to_device
 from framework.distributed.dtensor import is_sharded
 from framework.registry import HEADS
+
+from ...ops.boxes import to_device
+from ..detector import is_hooked
+from .norms import NORM_LAYERS, Norm
+from .sizes import check_size
 
 
 @HEADS.register("rpn", part="RPN_HEAD", check_arg=check_size)

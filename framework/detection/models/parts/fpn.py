@@ -6,9 +6,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops.feature_pyramid_network import ExtraFPNBlock, FeaturePyramidNetwork
 
-from framework.detection.models.parts.norms import NORM_LAYERS, Norm
-from framework.detection.models.parts.sizes import check_size
 from framework.registry import NECKS
+
+from .norms import NORM_LAYERS, Norm
+from .sizes import check_size
 
 Extra = Literal["pool", "pyramid", "backbone"]
 

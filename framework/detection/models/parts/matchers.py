@@ -2,6 +2,7 @@
 
 A matcher gets (N, A, 4) `boxes`, (N, G, 4) `objects` that are padded with zeros, and the number of the boxes on each
 level. It returns (N, A): the index of an object, -1 for the background, or -2 for a box that no loss counts.
+It may also ask for a `MatchContext`, and return an `Assignment`.
 """
 
 import math
@@ -9,10 +10,11 @@ import math
 import torch
 from torch import Tensor
 
-from framework.detection.models.parts.ground_truth import BACKGROUND, IGNORED
-from framework.detection.models.parts.sizes import check_size
-from framework.detection.ops.boxes import area, pairwise_iou
 from framework.registry import MATCHERS
+
+from ...ops.boxes import box_area, pairwise_iou
+from .ground_truth import BACKGROUND, IGNORED
+from .sizes import check_size
 
 
 @MATCHERS.register("iou", check_arg=check_size)
@@ -59,5 +61,5 @@ def match_by_center(boxes: Tensor, objects: Tensor, level_sizes: list[int], cent
         farthest.append((position - low).maximum(high - position))
     reach = farthest[0].maximum(farthest[1])
     fits = is_near[0] & is_near[1] & (reach > lowest) & (reach < highest)
-    smallest, chosen = area(objects)[..., None].where(fits, math.inf).min(1)
+    smallest, chosen = box_area(objects)[..., None].where(fits, math.inf).min(1)
     return chosen.masked_fill(smallest == math.inf, BACKGROUND)

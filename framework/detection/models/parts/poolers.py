@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torchvision import ops
 
-from framework.detection.models.parts.sizes import check_size
-from framework.detection.ops.boxes import area
-from framework.detection.ops.roi_align import roi_align_by_embedding_bag
 from framework.registry import ROI_POOLERS
+
+from ...ops.boxes import box_area
+from ...ops.roi_align import roi_align_by_embedding_bag
+from .sizes import check_size
 
 _CANONICAL_SIDE, _CANONICAL_LEVEL = 224, 4  # a region of this side is pooled at a stride of 2 ** 4
 
@@ -49,7 +50,7 @@ class RoiAlign(nn.Module):
 
     def levels_of(self, boxes: Tensor) -> Tensor:
         """Returns the index of the map that each box is pooled from."""
-        level = (_CANONICAL_LEVEL + (area(boxes).sqrt() / _CANONICAL_SIDE).log2() + 1e-6).floor()
+        level = (_CANONICAL_LEVEL + (box_area(boxes).sqrt() / _CANONICAL_SIDE).log2() + 1e-6).floor()
         return (level - math.log2(self.strides[0])).clamp(0, len(self.strides) - 1).long()
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from framework.detection.models.parts.ground_truth import BACKGROUND
-from framework.detection.models.parts.sizes import check_size
 from framework.registry import BOX_SAMPLERS
+
+from .ground_truth import BACKGROUND
+from .sizes import check_size
 
 Sampler = Callable[[Tensor], Tensor]
 

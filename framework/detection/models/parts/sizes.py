@@ -7,7 +7,7 @@ from framework.config.values import plain
 
 def check_size(name: str, value: Any) -> None:
     """Refuses a negative, zero or empty size, which torchvision would accept, only to fail in the first step."""
-    may_be_zero = name in ("convs", "first_distance", "samples", "beta", "loss_momentum") or name.endswith(
+    may_be_zero = name in ("convs", "first_distance", "samples", "beta", "loss_momentum", "gamma") or name.endswith(
         ("_threshold", "_iou")
     )
     numbers = [each for each in (value if isinstance(value, tuple) else [value]) if type(each) in (int, float)]

@@ -1,18 +1,29 @@
 """Faster R-CNN, Mask R-CNN and Keypoint R-CNN, which are one model with more or fewer heads."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from framework.detection.models.detector import Detector, Maker, Pyramid
-from framework.detection.models.parts.detection_filter import DetectionFilter
-from framework.detection.models.parts.ground_truth import GroundTruth, Objects
-from framework.detection.models.parts.sizes import check_size
-from framework.detection.models.rcnn.roi_stage import Branch, RoiParts
-from framework.detection.models.rcnn.rpn import MIN_SIDE, Rpn
-from framework.registry import MODELS
-from framework.structures import ImageBatch
+from framework import MODELS, ImageBatch, UserError
+
+from ..detector import Detector, Maker, Pyramid
+from ..parts.class_losses import ClassLoss, cross_entropy
+from ..parts.detection_filter import DetectionFilter
+from ..parts.ground_truth import GroundTruth, Objects
+from ..parts.sizes import check_size
+from .branches import BoxBranch, RoiBranch
+from .keypoint_branch import KeypointBranch
+from .mask_branch import MaskBranch
+from .roi_stage import RoiParts
+from .rpn import MIN_SIDE, Rpn
+
+# In `predict`, an image with fewer proposals than this for each object that was found is tried with more.
+_PROPOSALS_PER_OBJECT = 10
+_MORE_PROPOSALS = (2, 4, 8, 16)  # the factors that are tried
+_LOWEST_SURE_SCORE = 0.3  # under a low threshold, more proposals always give more detections
 
 
 @MODELS.register("faster_rcnn", task="detection", channels_last=True, check_arg=check_size)
@@ -21,7 +32,9 @@ from framework.structures import ImageBatch
 class Rcnn(Detector):
     """A two-stage detector: region proposals, then heads for boxes and optionally for masks and keypoints.
 
-    MODEL.MASK_ON and MODEL.KEYPOINT_ON add those heads. A level's anchors are `anchor_scale` times its stride.
+    MODEL.MASK_ON and MODEL.KEYPOINT_ON add those heads, and MODEL.ROI_BRANCHES any others. A level's anchors are
+    `anchor_scale` times its stride.
+
     `candidates` is how many proposals each level keeps before non-maximum suppression, and `proposals` how many an
     image keeps after it. Both are pairs: (in training, in testing). A detection that lies outside its image is
     dropped before the best are chosen, as in torchvision, or without `drops_empty_first` afterwards, as in Detectron2.
@@ -64,6 +77,9 @@ class Rcnn(Detector):
         nms_threshold: float = 0.5,
         detections_per_image: int = 100,
         drops_empty_first: bool = True,
+        make_roi_class_loss: Maker | None = None,
+        make_roi_branches: Sequence[Maker] = (),
+        make_nms: Maker | None = None,
     ) -> None:
         super().__init__()
         pyramid = Pyramid(backbone, make_neck, strides)
@@ -83,43 +99,105 @@ class Rcnn(Detector):
             min_side=1e-3 if drops_empty_first else MIN_SIDE,
         )
 
-        def branch(make_head: Maker, side: int, outputs: int, **options: object) -> Branch:
-            head = make_head(in_channels=pyramid.channels, pooled_size=side, num_outputs=outputs, **options)
-            return Branch(head, make_roi_pooler(strides=pyramid.selection.strides, pooled_size=side))
+        make_pooler = partial(make_roi_pooler, strides=pyramid.selection.strides)
 
+        def make_box_branch(**options: object) -> BoxBranch:
+            shape = {"in_channels": pyramid.channels, "pooled_size": box_pooled_size, "num_outputs": num_classes + 1}
+            return BoxBranch(make_roi_box_head(**shape, **options), make_pooler(pooled_size=box_pooled_size))
+
+        def sized(make_head: Maker | None, outputs: int) -> Maker | None:
+            return make_head and partial(make_head, in_channels=pyramid.channels, num_outputs=outputs)
+
+        def make_branches(mask_targets: Any) -> list[RoiBranch]:
+            mask = {"make_mask_head": sized(make_roi_mask_head, num_classes + 1), "mask_pooled_size": mask_pooled_size}
+            mask["mask_targets"] = mask_targets
+            keypoint = {
+                "make_keypoint_head": sized(make_roi_keypoint_head, num_keypoints),
+                "keypoint_pooled_size": keypoint_pooled_size,
+            }
+            makers: list[Maker] = []
+            if make_roi_mask_head:
+                makers.append(partial(MaskBranch, **mask))
+            if make_roi_keypoint_head:
+                makers.append(partial(KeypointBranch, **keypoint))
+            supplied = {"in_channels": pyramid.channels, "num_classes": num_classes, **mask, **keypoint}
+            makers += [partial(make, **supplied) for make in make_roi_branches]
+            return [_with_pooler(make(), make_pooler) for make in makers]
+
+        class_loss = make_roi_class_loss(num_classes=num_classes) if make_roi_class_loss else cross_entropy
         parts = RoiParts(
-            partial(branch, make_roi_box_head, box_pooled_size, num_classes + 1),
-            make_roi_mask_head and partial(branch, make_roi_mask_head, mask_pooled_size, num_classes + 1),
-            make_roi_keypoint_head and partial(branch, make_roi_keypoint_head, keypoint_pooled_size, num_keypoints),
+            make_box_branch,
+            make_branches,
             make_roi_matcher,
             make_roi_box_coder,
             make_roi_sampler(count=regions_per_image, foreground_fraction=foreground_fraction),
+            ClassLoss(class_loss, num_classes),
             make_roi_box_loss(),
-            DetectionFilter(score_threshold, nms_threshold, detections_per_image),
+            DetectionFilter(score_threshold, nms_threshold, detections_per_image, make_nms),
             foreground_iou,
             drops_empty_first,
         )
         self.roi_heads = make_roi_stage(parts=parts)
 
     def forward(
-        self, images: ImageBatch, targets: list[Objects] | None = None, *, box_masks: bool = False
-    ) -> Objects | list[Objects]:
-        """Returns a dict of losses in training, and otherwise a dict of detections for each image.
+        self,
+        images: ImageBatch,
+        targets: list[Objects] | None = None,
+        *,
+        return_maps: bool = False,
+        box_masks: bool = False,
+    ) -> Any:
+        """Returns what `Detector.forward` does.
 
         With `box_masks`, masks keep the head's small size and are not pasted into the image, where 100 can take 400 MB.
         """
-        padded, pyramid = self.features(images)
-        truth = GroundTruth(targets) if self.training and targets is not None else None
-        proposals, losses = self.rpn(padded, pyramid, images.sizes, truth)
-        maps = pyramid[: len(self._selection.strides)]
-        if truth:
-            return self.roi_heads.losses(maps, proposals, images.sizes, truth) | losses
-        detections = self.roi_heads.detections(maps, proposals, images.sizes)
-        for found, size in zip(detections, images.sizes, strict=True):
-            if "box_masks" in found and not box_masks:
-                found["masks"] = paste_masks_in_image(found.pop("box_masks"), found["boxes"], size)
+        outputs, maps = super().forward(images, targets, return_maps=True)
+        if isinstance(outputs, list) and not box_masks:
+            for found, size in zip(outputs, images.sizes, strict=True):
+                if "box_masks" in found:
+                    found["masks"] = paste_masks_in_image(found.pop("box_masks"), found["boxes"], size)
+        return (outputs, maps) if return_maps else outputs
+
+    def losses(self, images: ImageBatch, maps: list[Tensor], truth: GroundTruth) -> Objects:
+        proposals, losses = self.rpn(images.tensors, maps, images.sizes, truth)
+        return self.roi_heads.losses(maps[: len(self._selection.strides)], proposals, images.sizes, truth) | losses
+
+    def detect(self, images: ImageBatch, maps: list[Tensor]) -> list[Objects]:
+        detections = self._detect(images, maps)
+        if self.roi_heads.filter.unlimited_from is not None:
+            for image, size in enumerate(images.sizes):
+                rows = slice(image, image + 1)
+                alone = ImageBatch(images.tensors[rows], [size]), [each[rows] for each in maps]
+                detections[image] = self._detect_crowd(*alone, detections[image])
         return detections
 
     def labels_of_rows(self, rows: int, num_classes: int) -> list[int]:
-        """Returns the class of each output of a head. The background's outputs come first, as -1."""
+        """Returns the class of each output of a head. The background's outputs, if it has any, come first, as -1."""
+        if rows % (num_classes + 1):
+            return [row * num_classes // rows for row in range(rows)]
         return [row * (num_classes + 1) // rows - 1 for row in range(rows)]
+
+    def _detect(self, images: ImageBatch, maps: list[Tensor], factor: int = 1) -> list[Objects]:
+        proposals, _ = self.rpn(images.tensors, maps, images.sizes, None, factor)
+        return self.roi_heads.detections(maps[: len(self._selection.strides)], proposals, images.sizes)
+
+    def _detect_crowd(self, image: ImageBatch, maps: list[Tensor], found: Objects) -> Objects:
+        """Returns one image's detections from more proposals, for as long as they are scarce and more find more."""
+        lowest = max(self.roi_heads.filter.unlimited_from, _LOWEST_SURE_SCORE)
+        usual = min(self.rpn.candidates[1], self.rpn.proposals[1])
+        for factor in _MORE_PROPOSALS:
+            count = int((found["scores"] >= lowest).sum())
+            if count * _PROPOSALS_PER_OBJECT <= usual * factor // 2:
+                break
+            (more,) = self._detect(image, maps, factor)
+            if (more["scores"] >= lowest).sum() <= count:
+                break
+            found = more
+        return found
+
+
+def _with_pooler(branch: object, make_pooler: Maker) -> RoiBranch:
+    if not isinstance(branch, RoiBranch):
+        raise UserError(f"MODEL.ROI_BRANCHES: {type(branch).__name__} has to be a subclass of RoiBranch.")
+    branch.pool = make_pooler(pooled_size=branch.pooled_size)
+    return branch

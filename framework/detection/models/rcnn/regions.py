@@ -1,37 +1,62 @@
 """The regions that an R-CNN's second stage trains on."""
 
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from framework.detection.models.parts.ground_truth import IGNORED
+from ..parts.ground_truth import IGNORED, GroundTruth
 
 
-class Regions(NamedTuple):
-    """Holds a batch's regions end to end, in the order of their images.
+@dataclass(frozen=True)
+class Regions:
+    """Holds a batch's regions end to end, in the order of their images. Some of the R rows may be padding.
 
     Attributes:
         boxes: (R, 4).
         images: (R,), the image that each is in.
-        matches: (R,), the index of its object within that image, or -1 for the background.
+        matches: (R,), the index of its object within that image, BACKGROUND, or IGNORED for padding.
+        truth: the batch's objects.
     """
 
     boxes: Tensor
     images: Tensor
     matches: Tensor
+    truth: GroundTruth
 
     @classmethod
-    def from_padded(cls, boxes: Tensor, matches: Tensor) -> Self:
-        """Returns those of (N, S, 4) boxes that (N, S) `matches` does not ignore. It waits for the device once."""
-        rows = torch.where(matches != IGNORED)
-        return cls(boxes[rows], rows[0], matches[rows])
+    def from_padded(cls, boxes: Tensor, matches: Tensor, truth: GroundTruth) -> Self:
+        """Returns the regions of (N, S, 4) `boxes`, of which those count that (N, S) `matches` does not ignore."""
+        images = torch.arange(len(boxes), device=boxes.device)[:, None].expand_as(matches).flatten()
+        return cls(boxes.flatten(0, 1), images, matches.flatten(), truth).select(matches.flatten() != IGNORED)
+
+    @property
+    def is_real(self) -> Tensor:
+        """(R,), false for the rows that are padding."""
+        return self.matches != IGNORED
+
+    @property
+    def is_foreground(self) -> Tensor:
+        """(R,), true for the regions that have an object."""
+        return self.matches >= 0
 
     def select(self, is_kept: Tensor) -> Self:
-        """Returns some of the regions. It waits for the device once."""
-        (rows,) = torch.where(is_kept)
-        return type(self)(*(each[rows] for each in self))
+        """Returns regions of which only those count that (R,) `is_kept` marks. The others go, or become padding."""
+        (rows,) = torch.where(is_kept)  # waits for the device
+        return replace(self, boxes=self.boxes[rows], images=self.images[rows], matches=self.matches[rows])
+
+    def matched(self, field: str) -> Tensor:
+        """Returns (R, ...): a field of each region's object, such as `labels`. Without an object it is arbitrary."""
+        return self.pick(self.truth.padded(field))
 
     def pick(self, values: Tensor) -> Tensor:
-        """Returns the value of each region's object, from padded (N, G, ...) values. The background's is arbitrary."""
+        """Works as `matched` does, for (N, G, ...) values of the objects."""
         return values[self.images, self.matches.clamp(min=0)]
+
+    def by_image(self, values: Tensor) -> Tensor:
+        """Returns (R, ...) values of the regions as (N, S, ...), with zeros in the rows that are padding."""
+        numbers = torch.arange(len(self.truth.targets), device=self.images.device)
+        counts = (self.images[:, None] == numbers).sum(0).tolist()  # waits for the device
+        return pad_sequence(list(values.split(counts)), batch_first=True)

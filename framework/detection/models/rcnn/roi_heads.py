@@ -6,9 +6,11 @@ from typing import Literal
 from torch import nn
 from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
 
-from framework.detection.models.parts.norms import NORM_LAYERS, Norm
-from framework.detection.models.parts.sizes import check_size
 from framework.registry import HEADS
+
+from ..parts.norms import NORM_LAYERS, Norm
+from ..parts.sizes import check_size
+from .mask_head import MaskHead
 
 # Whose initial weights. Detectron2's last layers start near zero, and so do the first predictions' errors.
 Init = Literal["torchvision", "detectron2"]
@@ -61,7 +63,7 @@ def conv_mask(
     if init == "detectron2":
         nn.init.zeros_(predictor.conv5_mask.bias)
         _start_small(predictor.mask_fcn_logits, 0.001)
-    return _head(features, predictor)
+    return MaskHead(OrderedDict(features=features, predictor=predictor))
 
 
 @HEADS.register("conv_keypoint", part="ROI_KEYPOINT_HEAD", check_arg=check_size)

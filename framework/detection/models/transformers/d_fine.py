@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from framework.detection.models.transformers.class_regression import Queries
-from framework.detection.models.transformers.family import (
+from framework.structures import round_up
+
+from .class_regression import Queries
+from .family import (
     Family,
     Fp32Linear,
     Stage,
@@ -17,7 +19,6 @@ from framework.detection.models.transformers.family import (
     start_at_prior,
     sum_by_kind,
 )
-from framework.structures import round_up
 
 _LOSSES = ("loss_vfl", "loss_bbox", "loss_giou", "loss_fgl", "loss_ddf")
 _CONSTANTS = ("model.decoder.up", "model.decoder.reg_scale")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework.detection.models.transformers.class_regression import Queries
-from framework.detection.models.transformers.family import (
+from .class_regression import Queries
+from .family import (
     Counts,
     Family,
     Fp32Linear,

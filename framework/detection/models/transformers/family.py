@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.detection.models.transformers.class_regression import Queries
+from .class_regression import Queries
 
 PRIOR_LOGIT = math.log(0.01 / 0.99)  # a new class starts at a score of 0.01
 

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,18 +14,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import box_convert
 
-from framework.detection.models.transformers.checkpoint import (
-    Checkpoint,
-    import_transformers,
-    plain_config,
-    trained_classes,
-)
-from framework.detection.models.transformers.class_regression import Example, fit_rows, make_example
-from framework.detection.models.transformers.d_fine import DFine
-from framework.detection.models.transformers.detr import Detr
-from framework.detection.models.transformers.family import Counts, Family
-from framework.detection.models.transformers.losses import loss_in_fp32, share_over_processes
-from framework.detection.models.transformers.rf_detr import RfDetr
 from framework.distributed import comm
 from framework.errors import UserError, some_of
 from framework.modeling.class_names import describe_renamed, pair_names
@@ -34,10 +22,26 @@ from framework.registry import MODELS, Supplied
 from framework.runtime.log import logger
 from framework.structures import ImageBatch
 
-Objects = dict[str, Tensor]
+from ..parts.detection_filter import DetectionFilter
+from ..parts.ground_truth import Objects
+from ..parts.suppressors import Nms
+from .checkpoint import (
+    Checkpoint,
+    import_transformers,
+    plain_config,
+    trained_classes,
+)
+from .class_regression import Example, fit_rows, make_example
+from .d_fine import DFine
+from .detr import Detr
+from .family import Counts, Family
+from .losses import loss_in_fp32, share_over_processes
+from .rf_detr import RfDetr
 
 _FAMILIES: dict[str, type[Family]] = {"detr": Detr, "d_fine": DFine, "rf_detr": RfDetr}
 _DEFAULT = "facebook/detr-resnet-50"
+_NMS_THRESHOLD = 0.7
+_NEARLY_ALL = 0.8  # of the queries. A model that finds that many objects has probably missed some
 
 
 def _pixel_statistics(args: Mapping[str, Any]) -> tuple[list[float], list[float]]:
@@ -84,6 +88,7 @@ class HfDetector(nn.Module):
         fit_images: the most training images on which new classes are fitted before step 0. With 0 they are not.
         score_threshold: the score above which a detection is returned.
         architecture: what `describe_architecture` gave, if weights that a run saved are about to be loaded.
+        make_nms: the constructor of MODEL.NMS. These models need none, so it runs only where that key is changed.
     """
 
     boxes_only = True
@@ -97,11 +102,15 @@ class HfDetector(nn.Module):
         score_threshold: float = 0.0,
         detections_per_image: int = 100,
         architecture: Annotated[Mapping[str, Any] | None, Supplied()] = None,
+        make_nms: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__()
         if fit_images < 0:
             raise UserError(f"MODEL.ARGS.fit_images is a number of images, or 0 for no fitting, not {fit_images}.")
-        self.fit_images, self.score_thresh, self._limit = fit_images, score_threshold, detections_per_image
+        self.fit_images, self._has_warned = fit_images, False
+        self.filter = DetectionFilter(score_threshold, _NMS_THRESHOLD, detections_per_image, make_nms)
+        nms = self.filter.nms
+        self._suppresses = type(nms) is not Nms or nms.across_classes or nms.iou_threshold != _NMS_THRESHOLD
         self.pretrained_classes: list[str] = []
         if architecture:
             self._build(architecture, len(classes), "The weight file")
@@ -147,6 +156,8 @@ class HfDetector(nn.Module):
         inputs, scales = self._prepare(images)
         if not self.training or targets is None:
             return self._detect(self.network(*inputs), scales)
+        if (most := max(len(target["boxes"]) for target in targets)) > self.network.config.num_queries:
+            self._warn_of_queries(f"A training image has {most} objects", "Train")
         labels = [_to_labels(target, scale) for target, scale in zip(targets, scales, strict=True)]
         if comm.is_dummy_batch():  # whose boxes RF-DETR would add to every process's count
             labels = [{key: values[:0] for key, values in each.items()} for each in labels]
@@ -185,17 +196,42 @@ class HfDetector(nn.Module):
         queries, classes = self.network.config.num_queries, self.network.config.num_labels
         if self._family.is_softmax:
             scores, labels = logits.softmax(-1)[..., :-1].max(-1)
-            scores, best = scores.topk(min(self._limit, queries))
+            scores, best = scores.topk(min(self._count_wanted(scores), queries))
             labels = labels.gather(1, best)
         else:
-            scores, pairs = logits.sigmoid().flatten(1).topk(min(self._limit, queries * classes))
+            scores = logits.sigmoid().flatten(1)
+            scores, pairs = scores.topk(min(self._count_wanted(scores), queries * classes))
             best, labels = pairs // classes, pairs % classes
         found = []
         for row, scale in enumerate(scales):
-            kept = ~(scores[row] <= self.score_thresh)  # NaN stays, so that evaluation reports it
-            chosen = (boxes[row] * scale)[best[row]]
-            found.append({"boxes": chosen[kept], "labels": labels[row][kept], "scores": scores[row][kept]})
+            own = (boxes[row] * scale)[best[row]], scores[row], labels[row]
+            kept = ~(scores[row] <= self.filter.score_thresh)  # NaN stays, so that evaluation reports it
+            own_boxes, own_scores, own_labels = (each[kept] for each in own)
+            if self._suppresses:
+                found.append(self.filter(own_boxes, own_scores, own_labels))
+            else:
+                count = self.filter.raise_limit(self.filter.limit, own_scores)
+                found.append({"boxes": own_boxes[:count], "labels": own_labels[:count], "scores": own_scores[:count]})
+            if (lowest := self.filter.unlimited_from) and (
+                used := len(best[row][scores[row] >= lowest].unique())
+            ) >= _NEARLY_ALL * queries:
+                self._warn_of_queries(f"An image has {used} objects or more", "Predict with --tile, or train")
         return found
+
+    def _count_wanted(self, scores: Tensor) -> int:
+        """Returns the most detections that an image may keep, from a batch's (N, D) scores."""
+        if self.filter.unlimited_from is None:
+            return self.filter.limit
+        return max(self.filter.raise_limit(self.filter.limit, own) for own in scores)
+
+    def _warn_of_queries(self, finding: str, advice: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                f"{finding}, and this model cannot find over {self.network.config.num_queries} in one, since it has "
+                f"that many queries. TEST.DETECTIONS_PER_IMAGE does not change that. {advice} a model with no such "
+                "limit, such as the recipe fcos_r18_small."
+            )
 
 
 def _to_labels(target: Objects, scale: Tensor) -> Objects:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.detection.models.transformers.family import Counts, Family
 from framework.distributed import comm
+
+from .family import Counts, Family
 
 
 def loss_in_fp32(function: Callable[..., Any], family: Family, *arguments: Any, **options: Any) -> Any:

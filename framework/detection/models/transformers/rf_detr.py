@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.detection.models.transformers.class_regression import Queries
-from framework.detection.models.transformers.family import (
+from framework.structures import round_up
+
+from .class_regression import Queries
+from .family import (
     Counts,
     Family,
     Fp32Linear,
@@ -21,7 +23,6 @@ from framework.detection.models.transformers.family import (
     start_at_prior,
     sum_by_kind,
 )
-from framework.structures import round_up
 
 _LARGEST_LOGIT = 15.0  # the loss takes log(1 - sigmoid), which is infinite from 17 in fp32, and from 6.5 in bf16
 _VIT = "model.backbone.backbone"
