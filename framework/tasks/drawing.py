@@ -1,15 +1,15 @@
 """Draws boxes, masks, keypoints and class scores on images. Nothing here imports torch."""
 
 import colorsys
-import functools
 import math
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
+
+from framework.tasks.fonts import text_mask
 
 _MOST_LABELS = 25  # more would hide the image
 _LEAST_BAR_WIDTH = 400
@@ -48,7 +48,7 @@ def _draw_objects(
     for record, fill in zip(records, colours, strict=True):
         if record.get("mask") is not None:
             _tint(image, np.asarray(record["mask"], dtype=bool), fill)
-    pen, font = ImageDraw.Draw(image), load_font(max(11, max(size) // 60))
+    pen, font_size = ImageDraw.Draw(image), max(12, max(size) // 60)
     for record, fill in zip(records, colours, strict=True):
         if "box" in record:
             pen.rectangle([value * scale for value in record["box"]], outline=fill, width=max(2, max(size) // 400))
@@ -60,11 +60,11 @@ def _draw_objects(
         named = list({record["label"]: (record, fill) for record, fill in named}.values())
     for record, fill in named:
         text = f"{record['label']} {record['score']:.0%}" if "score" in record else record["label"]
-        text = shorten(record.get("text", text), font, size[0] - 4)
-        (x, y), width, height = _label_position(record), font.getlength(text) + 4, font.size + 3
+        letters = text_mask(record.get("text", text), font_size, size[0] - 4)
+        (x, y), width, height = _label_position(record), letters.width + 2, letters.height
         left, top = max(0, min(x * scale, size[0] - width)), max(0, y * scale - height)
         pen.rectangle([left, top, left + width, top + height], fill=fill)
-        pen.text((left + 2, top), text, fill="black", font=font)
+        image.paste("black", (round(left) + 2, round(top)), letters)
 
 
 def _tint(image: Image.Image, mask: NDArray[np.bool_], fill: tuple[int, int, int]) -> None:
@@ -90,34 +90,15 @@ def _label_position(record: Mapping[str, Any]) -> Sequence[float]:
 
 def _add_score_bars(image: Image.Image, records: Sequence[Mapping[str, Any]]) -> Image.Image:
     """Returns the image with a line under it for each record, on a bar as long as its score."""
-    font = load_font(max(14, image.width // 40))
-    width, line = max(image.width, _LEAST_BAR_WIDTH), round(font.size * 1.6)
+    font_size = max(14, image.width // 40)
+    width, line = max(image.width, _LEAST_BAR_WIDTH), round(font_size * 1.6)
     page = Image.new("RGB", (width, image.height + line * len(records)), "white")
     page.paste(image, ((width - image.width) // 2, 0))
     pen = ImageDraw.Draw(page)
     for number, record in enumerate(records):
-        top, percent = image.height + number * line, f"{record['score']:.1%}"
-        name = shorten(record.get("label", ""), font, width - 24 - font.getlength(percent))
+        top, percent = image.height + number * line, text_mask(f"{record['score']:.1%}", font_size, width)
+        name = text_mask(record.get("label", ""), font_size, width - 24 - percent.width)
         pen.rectangle([0, top + 1, max(record["score"], 0) * width, top + line - 2], fill=(174, 209, 245))
-        pen.text((6, top + line / 2), name, "black", font, "lm")
-        pen.text((width - 6, top + line / 2), percent, "black", font, "rm")
+        for letters, left in ((name, 6), (percent, width - 4 - percent.width)):
+            page.paste("black", (left, top + (line - letters.height) // 2), letters)
     return page
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "?" for letter in text)
-
-
-def shorten(text: str, font: ImageFont.FreeTypeFont, width: float) -> str:
-    """Returns as much of the text as fits in `width` pixels."""
-    text = shown = printable(text[:200])
-    while text and font.getlength(shown) > width:
-        text = text[:-1]
-        shown = f"{text}…"
-    return shown
-
-
-@functools.cache
-def load_font(size: int) -> ImageFont.FreeTypeFont:
-    """Returns matplotlib's font, which unlike Pillow's has accents, Greek and Cyrillic."""
-    return ImageFont.truetype(str(files("matplotlib") / "mpl-data" / "fonts" / "ttf" / "DejaVuSans.ttf"), size)

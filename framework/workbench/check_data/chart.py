@@ -1,6 +1,5 @@
 """Draws the chart of a dataset's classes and box sizes."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ from matplotlib.figure import Figure
 
 from framework.annotations.index import Index
 from framework.io.files import PICTURE_MARK
-from framework.tasks.drawing import printable
+from framework.tasks.fonts import font_families, readable
 from framework.workbench.check_data.checks import DataReport
 
 _MOST_CLASSES, _MOST_BOXES = 40, 5000
@@ -24,8 +23,7 @@ def write_chart(report: DataReport, file: Path) -> None:
     _class_bars(figure.add_subplot(1, 1 + bool(with_boxes), 1), report, "objects" if with_boxes else "images")
     if with_boxes:
         _box_sizes(figure.add_subplot(1, 2, 2), with_boxes, list(report.splits))
-    with warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
-        figure.savefig(file, dpi=110, format="png", metadata={"Software": PICTURE_MARK})
+    figure.savefig(file, dpi=110, format="png", metadata={"Software": PICTURE_MARK})
 
 
 def _class_bars(axes: Axes, report: DataReport, unit: str) -> None:
@@ -37,14 +35,15 @@ def _class_bars(axes: Axes, report: DataReport, unit: str) -> None:
         stacks.append(axes.barh(range(len(shown)), widths := [counts[name] for name in shown], left=ends))
         ends = ends + widths
     axes.bar_label(stacks[-1], [f"{total:,}" for total in ends], padding=3, fontsize=9)
-    axes.set_yticks(range(len(shown)), [printable(name)[:40] for name in shown], parse_math=False)
+    axes.set_yticks(range(len(shown)), [readable(name)[:40] for name in shown])
     part = "" if shown is ranked else f": the {half} commonest and the {half} rarest of {len(ranked):,}"
     axes.set(title=f"Classes{part}", xlabel=unit, xlim=(0, 1.12 * max(ends.max(initial=0), 1)))
     axes.set_ylim(max(len(shown), 5) - 0.5, -0.5)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
-    for text in axes.legend(stacks, list(map(printable, report.counts)), loc="lower right", frameon=False).get_texts():
-        text.set_parse_math(False)
+    legend = axes.legend(stacks, list(map(readable, report.counts)), loc="lower right", frameon=False)
+    for text in (*axes.get_yticklabels(), *legend.get_texts()):
+        text.set(parse_math=False, fontfamily=font_families(text.get_text()))
 
 
 def _box_sizes(axes: Axes, splits: dict[str, Index], order: list[str]) -> None:
