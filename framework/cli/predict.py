@@ -1,4 +1,4 @@
-"""Run a trained model on an image, a folder of images or a video."""
+"""Run a trained model on an image, a video, or a folder of them."""
 
 import argparse
 from contextlib import nullcontext
@@ -10,15 +10,14 @@ from framework.errors import UserError
 from framework.runtime import log
 
 if TYPE_CHECKING:
+    from framework.workbench.predict.inputs import Inputs
     from framework.workbench.predict.predictor import Predictor
-
-_MOST_ERRORS = 50
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_weights(parser)
     add_masked_values(parser)
-    parser.add_argument("--input", required=True, metavar="PATH", help="an image, a folder at any depth, or a video")
+    parser.add_argument("--input", required=True, metavar="PATH", help="an image, a video, or a folder of them")
     parser.add_argument("--output", required=True, metavar="FOLDER", help="for predictions.json and pictures/")
     add_plugins(parser, "the files that register the model, if it is not built in")
     parser.add_argument(
@@ -43,17 +42,15 @@ def run(args: argparse.Namespace) -> int:
     if args.threshold is not None and not 0 <= args.threshold <= 1:
         raise UserError(f"--threshold is a score from 0 to 1, not {args.threshold:g}.")
     from framework.workbench.predict.dataset import refuse_changed_files
-    from framework.workbench.predict.files import find_images, refuse_foreign_files
+    from framework.workbench.predict.files import lock_output, refuse_foreign_files
+    from framework.workbench.predict.inputs import find_inputs
     from framework.workbench.predict.predictor import Predictor
-    from framework.workbench.predict.video import is_video, require_pyav
 
-    with log.to_console():
-        images = find_images(source, output)
-        if is_video(source):
-            require_pyav()
-        refuse_foreign_files(images, output, not args.no_pictures)
+    with log.to_console(), lock_output(output):
+        inputs = find_inputs(source, output, bool(args.format))
+        refuse_foreign_files(inputs, output, not args.no_pictures)
         if args.format:
-            refuse_changed_files(args.format, source, images.values(), output)
+            refuse_changed_files(args.format, source, inputs.files, output)
         options = {
             name: getattr(args, name) for name in ("batch_size", "overrides", "threshold", "config", "size", "tile")
         }
@@ -64,36 +61,31 @@ def run(args: argparse.Namespace) -> int:
                 f"{point['precision']:.1f}% and a recall of {point['recall']:.1f}%. --threshold sets another."
             )
         try:
-            failure = _predict(args, predictor, source, images, output)
+            _predict(args, predictor, source, inputs, output)
         except OSError as error:
             raise UserError(f"--output: {error.filename or output} cannot be written: {error.strerror}.") from None
-    if failure:
-        raise failure
     return 0
 
 
-def _predict(
-    args: argparse.Namespace, predictor: "Predictor", source: Path, images: dict[str, Path], output: Path
-) -> UserError | None:
-    """Writes all that can be written, and returns the error of what could not."""
-    from framework.workbench.predict.dataset import write_dataset
-    from framework.workbench.predict.files import PICTURES, drawn_video, predict_files, predict_video
+def _predict(args: argparse.Namespace, predictor: "Predictor", source: Path, inputs: "Inputs", output: Path) -> None:
+    """Writes all that can be written, and then raises the error of what could not."""
+    from framework.workbench.predict.dataset import earlier_files, write_dataset
+    from framework.workbench.predict.files import predict_files
+    from framework.workbench.predict.inputs import PICTURES
     from framework.workbench.predict.predictions_file import PREDICTIONS
-    from framework.workbench.predict.video import is_video
 
     draws = not args.no_pictures
     writing = args.format and write_dataset(
-        args.format, source, images.values(), output, predictor._task, predictor.threshold
+        args.format, source, inputs.files, output, predictor._task, predictor.threshold
     )
     with writing or nullcontext() as dataset:
-        if is_video(source):
-            frames, failure = predict_video(predictor, source, output, draws, dataset)
-            done, pictures = f"{frames:,} frames", drawn_video(source, output)
-        else:
-            errors = predict_files(predictor, images, output, draws, dataset)
-            lines = [f"{len(errors):,} images were left out:", *map(str, errors[:_MOST_ERRORS])]
-            failure = UserError("\n".join(lines)) if errors else None
-            done, pictures = f"{len(images) - len(errors):,} images", output / PICTURES
-    drawn = f", and their pictures in {pictures}" if draws else ""
-    log.logger.info(f"The predictions for {done} are in {output / PREDICTIONS}{drawn}")
-    return failure
+        outcome = predict_files(predictor, inputs, output, draws, dataset)
+        drawn = f", and their pictures in {output / PICTURES}" if draws else ""
+        log.logger.info(f"The predictions for {outcome.describe_counts()} are in {output / PREDICTIONS}{drawn}")
+        if outcome.interruption and outcome.describe_errors():
+            log.logger.warning(outcome.describe_errors())
+        if outcome.interruption and dataset and any((output / name).exists() for name in earlier_files(output)):
+            log.logger.info(f"The earlier dataset in {output} stays as it is.")
+            raise outcome.interruption
+    if outcome.interruption or outcome.describe_errors():
+        raise outcome.interruption or UserError(outcome.describe_errors())

@@ -19,7 +19,7 @@ def test_predict_takes_an_image_of_any_suffix_and_names_the_files_that_it_leaves
     write("photos/IMG_1.heic", b"\0\0\0\x18ftypheic")
     assert command("predict", "--weights", "run/model_final.pth", "--input", "photos", "--output", "out") == 0
     assert [each["file"] for each in json.loads(Path("out/predictions.json").read_text())] == ["no suffix", "scan.jpe"]
-    assert "1 files are not images that Pillow reads, and are left out: IMG_1.heic" in capsys.readouterr().out
+    assert "1 files are not images or videos, and are left out: IMG_1.heic" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("flags", [(), ("--decode", "--output", "out")])

@@ -1,4 +1,8 @@
+import itertools
 import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +19,17 @@ WEIGHTS = "output/blocks/model_final.pth"
 def predict(source, *options, status=0):
     assert main(["predict", "--weights", WEIGHTS, "--input", source, "--output", "found", *options]) == status
     return json.loads(Path("found/predictions.json").read_text())
+
+
+def during_batch(monkeypatch, number, action):
+    real, calls = Predictor._predict_batch, itertools.count(1)
+
+    def predict_batch(self, samples):
+        if next(calls) == number:
+            action()
+        return real(self, samples)
+
+    monkeypatch.setattr(Predictor, "_predict_batch", predict_batch)
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +82,75 @@ def test_a_videos_frames_become_a_dataset():
     predict("a.mp4", "--format", "yolo", "--no-pictures")
     assert len(list(Path("found/images").glob("a_*.jpg"))) == len(list(Path("found/labels").iterdir())) == len(TIMES)
     assert main(["check-data", "--data", "found"]) == 0
+
+
+def test_a_folders_videos_and_images_are_all_predicted_or_named(capsys):
+    Path("in/deep").mkdir(parents=True)
+    clips = ["a.mkv", "a.mp4", "deep/a.asf", "deep/b.h264", "deep/c.nut", "deep/d.bin"]
+    for name in clips:
+        write_clip(Path("in", name).with_suffix(".ts") if name.endswith("bin") else f"in/{name}")
+    Path("in/deep/d.ts").rename("in/deep/d.bin")
+    Path("in/broken.mov").write_text("no video")
+    Path("in/notes.txt").write_text("FFmpeg would play this as ANSI art.\n" * 50)
+    pages = [Image.new("RGB", (40, 40), colour) for colour in ("red", "blue")]
+    pages[0].save("in/pages.tif", save_all=True, append_images=pages[1:])
+
+    found = predict("in", "--format", "yolo", status=2)
+    assert [each["file"] for each in found] == ["pages.tif", *np.repeat(clips, len(TIMES))]
+    drawn = [len(read_frames(file)) for file in Path("found/pictures").rglob("*.mp4")]
+    assert drawn == [len(TIMES)] * len(clips)
+    assert len(list(Path("found/labels").rglob("*.txt"))) == len(found)
+    out, err = capsys.readouterr()
+    assert "left out: notes.txt" in out
+    assert "only the first is predicted: pages.tif" in out
+    assert "broken.mov cannot be read as a video" in err
+    assert len(predict("in/deep/d.bin")) == len(TIMES)
+
+
+def test_drawn_videos_inside_the_input_are_not_predicted_again():
+    Path("found").mkdir()
+    write_clip("found/a.mp4")
+    assert predict("found") == predict("found")
+
+
+def test_without_pyav_a_folders_images_are_predicted_and_its_videos_named(monkeypatch, capsys):
+    monkeypatch.setattr("framework.workbench.predict.video.find_spec", lambda name: None)
+    write_clip("blocks/val/a.mp4")
+    assert "a.mp4" not in [each["file"] for each in predict("blocks/val")]
+    assert "left out: a.mp4. Video needs PyAV" in capsys.readouterr().out
+    predict("blocks/val/a.mp4", status=2)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_video_keeps_the_frames_so_far(monkeypatch, number):
+    write_clip("a.mp4")
+    during_batch(monkeypatch, 3, lambda: os.kill(os.getpid(), number))
+    found = predict("a.mp4", "--batch-size", "2", "--format", "yolo", status=128 + number)
+    assert [each["frame"] for each in found] == list(range(6))
+    assert len(read_frames("found/pictures/a.mp4")) == len(list(Path("found/labels").iterdir())) == 6
+
+
+def test_an_interrupted_command_loses_nothing_of_an_earlier_one(monkeypatch):
+    write_clip("a.mp4")
+    whole = predict("a.mp4", "--format", "yolo")
+    for _ in range(2):
+        during_batch(monkeypatch, 1, lambda: os.kill(os.getpid(), signal.SIGINT))
+        assert len(predict("a.mp4", "--batch-size", "2", "--format", "yolo", status=130)) == 2
+    assert json.loads(Path("found/predictions.json.bak").read_text()) == whole
+    assert len(read_frames("found/pictures/a.mp4.bak")) == len(list(Path("found/labels").iterdir())) == len(TIMES)
+
+
+def test_interrupted_images_keep_those_so_far(monkeypatch):
+    during_batch(monkeypatch, 4, lambda: os.kill(os.getpid(), signal.SIGINT))
+    assert len(predict("blocks/train", "--batch-size", "1", status=130)) == 4
+
+
+def test_a_second_command_on_one_output_folder_is_refused(monkeypatch, capsys):
+    write_clip("a.mp4")
+    second, statuses = ["predict", "--weights", WEIGHTS, "--input", "blocks/val", "--output", "found"], []
+    with ThreadPoolExecutor() as pool:
+        during_batch(monkeypatch, 1, lambda: statuses.append(pool.submit(main, second).result()))
+        assert {each["file"] for each in predict("a.mp4")} == {"a.mp4"}
+    assert statuses == [2]
+    assert f"in use by another predict command: process {os.getpid()}" in capsys.readouterr().err
+    assert main(second) == 0

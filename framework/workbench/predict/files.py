@@ -1,154 +1,209 @@
-"""Writes the predictions for images or a video: predictions.json, pictures/ and, for some tasks, masks/."""
+"""Writes the predictions for images and videos: predictions.json, pictures/ and, for some tasks, masks/."""
 
 import itertools
 import os
-from contextlib import ExitStack
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from framework.annotations.folder import DataFolder
-from framework.annotations.image_files import opened, read_image
+from framework.annotations.image_files import read_image
 from framework.data.images.pixel_range import tones_of
-from framework.errors import UserError, some_of
+from framework.errors import Interrupted, UserError
 from framework.io.files import PICTURE_MARK, atomic_write, is_own_picture, require_ours
-from framework.runtime.log import logger, progress_bar
+from framework.runtime.lock import lock_folder
+from framework.runtime.log import progress_bar
+from framework.runtime.signals import record_stop_signals
 from framework.tasks.commands import Record
-from framework.workbench.predict.dataset import DatasetWriter, earlier_files
-from framework.workbench.predict.predictions_file import PREDICTIONS, refuse_edited_predictions, write_predictions
+from framework.workbench.predict.dataset import DatasetWriter
+from framework.workbench.predict.inputs import MASKS, PICTURES, Inputs
+from framework.workbench.predict.predictions_file import (
+    PREDICTIONS,
+    keep_earlier,
+    refuse_edited_predictions,
+    write_predictions,
+)
 from framework.workbench.predict.predictor import Predictor
-from framework.workbench.predict.video import is_own_video, is_video, read_video, write_video
-
-PICTURES, MASKS = "pictures", "masks"
+from framework.workbench.predict.video import Frame, VideoReader, read_video
+from framework.workbench.predict.video_writer import is_own_video, write_video
 
 _SHORTEST_SIDE, _LONGEST_SIDE = 400, 2000  # of a picture's longer side
 _MOST_FRAMES = 8  # of a video, that are held at once
+_MOST_ERRORS = 50
 _REMEDY = "Move it away, or give another --output."
 
 
-def find_images(path: Path, output: Path) -> dict[str, Path]:
-    """Returns the image files by their paths relative to `path`, without those that an earlier `predict` wrote."""
-    if not path.exists():
-        raise UserError(f"--input: there is no file or folder {path}.")
-    if path.resolve().is_relative_to((output / PICTURES).resolve()):
-        raise UserError(f"--input: {path} is where the pictures would be written. Choose another --output.")
-    if not path.is_dir():
-        return {path.name: path}
-    found: dict[str, Path] = {}
-    skipped: list[str] = []
-    holds_output = output.resolve().is_relative_to(path.resolve())
-    copies = {output.resolve() / name for name in earlier_files(output)} if holds_output else set()
-    for folder, listing in DataFolder(path).walk(path):
-        real = folder.resolve()
-        others = {name: _is_image(folder / name) for name in listing.others if real / name not in copies}
-        skipped += [name for name, is_image in others.items() if not is_image and name != PREDICTIONS]
-        own = [name for name in listing.images if real / name not in copies]
-        for name in sorted([*own, *filter(others.get, others)]):
-            if not ({PICTURES, MASKS} & {*folder.relative_to(path).parts} and is_own_picture(folder / name)):
-                found[(folder / name).relative_to(path).as_posix()] = folder / name
-    if skipped:
-        hint = " For a video, give its own path as --input." if any(is_video(Path(name)) for name in skipped) else ""
-        logger.warning(
-            f"{len(skipped):,} files are not images that Pillow reads, and are left out: {some_of(skipped)}.{hint}"
-        )
-    if not found:
-        raise UserError(f"--input: {path} holds no images.")
-    return found
+@dataclass
+class Outcome:
+    """How many images and frames were written, and why others were not."""
+
+    images: int = 0
+    frames: int = 0
+    image_errors: list[UserError] = field(default_factory=list)
+    video_errors: list[UserError] = field(default_factory=list)
+    interruption: Interrupted | None = None
+
+    def describe_counts(self) -> str:
+        counts = {"images": self.images, "frames": self.frames}
+        return " and ".join(f"{count:,} {unit}" for unit, count in counts.items() if count)
+
+    def describe_errors(self) -> str:
+        lines = list(map(str, self.video_errors))
+        if self.image_errors:
+            lines += [f"{len(self.image_errors):,} images were left out:", *map(str, self.image_errors[:_MOST_ERRORS])]
+        return "\n".join(lines)
 
 
-def refuse_foreign_files(images: dict[str, Path], output: Path, draws: bool) -> None:
+@contextmanager
+def lock_output(output: Path) -> Iterator[None]:
+    """Keeps a second `predict` out of the folder. Folders that were made for the lock alone are removed again."""
+    new_folders = [folder for folder in (output, *output.parents) if not os.path.lexists(folder)]
+    try:
+        with lock_folder(output / ".predict.lock", "--output", "predict command"):
+            yield
+    finally:
+        with suppress(OSError):
+            for folder in new_folders:
+                folder.rmdir()
+
+
+def refuse_foreign_files(inputs: Inputs, output: Path, draws: bool) -> None:
     """Refuses an output folder in which anything but an earlier `predict`'s own files would be replaced."""
     refuse_edited_predictions(output)
-    for name, file in _output_paths(images, output / PICTURES, ".jpg").items() if draws else ():
-        if is_video(images[name]):
-            require_ours(drawn_video(images[name], output), is_own_video, _REMEDY)
-        else:
-            require_ours(file, is_own_picture, _REMEDY)
-
-
-def _is_image(file: Path) -> bool:
-    """Tells by a file's first bytes whether it is an image, whatever its suffix."""
-    try:
-        with opened(file):
-            return True
-    except UserError:
-        return False
+    if draws:
+        for stem in _unique_stems(inputs.images).values():
+            require_ours(output / PICTURES / f"{stem}.jpg", is_own_picture, _REMEDY)
+        for stem in _video_stems(inputs).values():
+            require_ours(output / PICTURES / f"{stem}.mp4", is_own_video, _REMEDY)
 
 
 def predict_files(
-    predictor: Predictor, images: dict[str, Path], output: Path, draws: bool, dataset: DatasetWriter | None = None
-) -> list[UserError]:
-    """Writes the predictions for all images that can be used, and returns the errors of the others."""
-    errors, pictures = [], _output_paths(images, output / PICTURES, ".jpg")
-    masks = _output_paths(images, output / MASKS, ".png") if predictor._task.implements("to_mask_image") else {}
-    for mask in masks.values():
-        require_ours(mask, is_own_picture, _REMEDY)
-    with write_predictions(output) as write, progress_bar("Predicting", len(images), unit="image") as bar:
-        for (name, path), found in zip(images.items(), predictor._predict_each(images.values()), strict=True):
-            bar.update()
-            if isinstance(found, UserError):
-                errors.append(found)
-                continue
-            write({"file": name, "predictions": found})
-            if draws:
-                _write_picture(predictor, path, found, pictures[name])
-            if masks:
-                _write_mask(predictor, found, masks[name])
-            if dataset:
-                dataset.add(name, path, found, path)
-        if len(errors) == len(images):
-            others = f" Nor can the other {len(errors) - 1} be used." if len(errors) > 1 else ""
-            raise UserError(f"{errors[0]}{others}")
-    return errors
+    predictor: Predictor, inputs: Inputs, output: Path, draws: bool, dataset: DatasetWriter | None = None
+) -> Outcome:
+    """Writes the predictions for all that can be used. A stop signal ends it after a batch, with those so far."""
+    with record_stop_signals() as signals, write_predictions(output) as write:
+
+        def stop_if_signalled() -> None:
+            if signals:
+                raise Interrupted("Interrupted.", signals[0])
+
+        predictor._before_batch = stop_if_signalled
+        outcome = _OutputWriter(predictor, output, draws, dataset, write).write_all(inputs)
+        if not outcome.images + outcome.frames:
+            errors = outcome.image_errors + outcome.video_errors
+            others = f" Nor can the other {len(errors) - 1:,} be used." if len(errors) > 1 else ""
+            raise outcome.interruption or UserError(f"{errors[0]}{others}")
+        if outcome.interruption:
+            keep_earlier(output / PREDICTIONS)
+    return outcome
 
 
-def predict_video(
-    predictor: Predictor, path: Path, output: Path, draws: bool, dataset: DatasetWriter | None = None
-) -> tuple[int, UserError | None]:
-    """Writes the predictions for each frame. It returns their number and, if the video is damaged, the error."""
-    count, at_once = 0, min(predictor._batch_size, _MOST_FRAMES)
-    with ExitStack() as stack:
-        video = stack.enter_context(read_video(path))
-        write = stack.enter_context(write_predictions(output))
-        drawn = stack.enter_context(write_video(drawn_video(path, output), video.rate)) if draws else None
-        bar, remaining = stack.enter_context(progress_bar("Predicting", video.length, unit="frame")), iter(video)
-        while frames := list(itertools.islice(remaining, at_once)):
-            results = predictor._predict_named((str(path), frame.image) for frame in frames)
-            for frame, found in zip(frames, results, strict=True):
+@dataclass
+class _OutputWriter:
+    predictor: Predictor
+    output: Path
+    draws: bool
+    dataset: DatasetWriter | None
+    write_entry: Callable[[dict[str, Any]], object]
+    outcome: Outcome = field(default_factory=Outcome)
+
+    def write_all(self, inputs: Inputs) -> Outcome:
+        try:
+            if inputs.images:
+                self._write_images(inputs.images)
+        except Interrupted as interruption:
+            self.outcome.interruption = interruption
+        for name, stem in _video_stems(inputs).items():
+            if self.outcome.interruption:
+                break
+            with ExitStack() as stack:
+                try:
+                    video = stack.enter_context(read_video(inputs.videos[name]))
+                except UserError as error:
+                    self.outcome.video_errors.append(error)
+                else:
+                    self._write_video(video, inputs.videos[name], name, stem)
+        return self.outcome
+
+    def _write_images(self, images: dict[str, Path]) -> None:
+        predictor, stems = self.predictor, _unique_stems(images)
+        has_masks = predictor._task.implements("to_mask_image")
+        for stem in stems.values() if has_masks else ():
+            require_ours(self.output / MASKS / f"{stem}.png", is_own_picture, _REMEDY)
+        with progress_bar("Predicting", len(images), unit="image") as bar:
+            for (name, path), found in zip(images.items(), predictor._predict_each(images.values()), strict=True):
+                bar.update()
                 if isinstance(found, UserError):
-                    raise found
+                    self.outcome.image_errors.append(found)
+                    continue
+                self.write_entry({"file": name, "predictions": found})
+                if self.draws:
+                    _write_picture(predictor, path, found, self.output / PICTURES / f"{stems[name]}.jpg")
+                if has_masks:
+                    _write_mask(predictor, found, self.output / MASKS / f"{stems[name]}.png")
+                if self.dataset:
+                    self.dataset.add(name, path, found, path)
+                self.outcome.images += 1
+
+    def _write_video(self, video: VideoReader, path: Path, name: str, stem: str) -> None:
+        predictor, file, drawn = self.predictor, self.output / PICTURES / f"{stem}.mp4", None
+        with ExitStack() as stack, progress_bar(name, video.length, unit="frame") as bar:
+            for frame, found in self._predict_frames(video, path):
                 place = {"frame": frame.number, "seconds": round(frame.seconds, 6)}
-                write({"file": path.name, **place, "predictions": found})
-                name = f"{path.stem}_{frame.number:06d}"
-                if drawn:
+                self.write_entry({"file": name, **place, "predictions": found})
+                frame_stem = f"{stem}_{frame.number:06d}"
+                if self.draws:
+                    drawn = drawn or stack.enter_context(write_video(file, video.rate))
                     drawn.write(_draw(predictor, frame.image, found), frame.seconds)
                 if predictor._task.implements("to_mask_image"):
-                    require_ours(mask := output / MASKS / f"{name}.png", is_own_picture, _REMEDY)
+                    require_ours(mask := self.output / MASKS / f"{frame_stem}.png", is_own_picture, _REMEDY)
                     _write_mask(predictor, found, mask)
-                if dataset:
-                    dataset.add(f"{name}.jpg", frame.image, found, path)
-                count += 1
+                if self.dataset:
+                    self.dataset.add(f"{frame_stem}.jpg", frame.image, found, path)
+                self.outcome.frames += 1
                 bar.update()
-        if video.error and not count:
-            raise video.error
-    return count, video.error
+            if drawn and self.outcome.interruption:
+                keep_earlier(file)
+
+    def _predict_frames(self, video: VideoReader, path: Path) -> Iterator[tuple[Frame, list[Record]]]:
+        """Yields each frame with its predictions. Whatever ends them early goes into the outcome."""
+        remaining, at_once = iter(video), min(self.predictor._batch_size, _MOST_FRAMES)
+        try:
+            while frames := list(itertools.islice(remaining, at_once)):
+                results = self.predictor._predict_named((str(path), frame.image) for frame in frames)
+                for frame, found in zip(frames, results, strict=True):
+                    if isinstance(found, UserError):
+                        raise found
+                    yield frame, found
+            if video.error:
+                raise video.error
+        except UserError as error:
+            self.outcome.video_errors.append(error)
+        except Interrupted as interruption:
+            self.outcome.interruption = interruption
 
 
-def drawn_video(path: Path, output: Path) -> Path:
-    return output / PICTURES / f"{path.stem}.mp4"
-
-
-def _output_paths(images: dict[str, Path], folder: Path, suffix: str) -> dict[str, Path]:
-    """Returns a file for each image. a.png and A.jpg get different ones, even on a disk that ignores letter case."""
-    paths, taken = {}, set[str]()
-    for name in images:
+def _unique_stems(names: Iterable[str], reserved: Iterable[str] = ()) -> dict[str, str]:
+    """Returns each name without its suffix. a.png and A.jpg get stems that differ in more than letter case."""
+    stems, taken = {}, {stem.casefold() for stem in reserved}
+    for name in names:
         stem = os.path.splitext(name)[0]
         while stem.casefold() in taken:
             stem += "_"
         taken.add(stem.casefold())
-        paths[name] = folder / f"{stem}{suffix}"
-    return paths
+        stems[name] = stem
+    return stems
+
+
+def _video_stems(inputs: Inputs) -> dict[str, str]:
+    """Returns a stem for each video, such that no frame gets an image's, as a.mp4's first would a_000000.jpg's."""
+    numbered = (re.fullmatch(r"(.*)_\d{6}", stem) for stem in _unique_stems(inputs.images).values())
+    return _unique_stems(inputs.videos, (match[1] for match in numbered if match))
 
 
 def _draw(predictor: Predictor, image: Image.Image, records: list[Record]) -> Image.Image:

@@ -29,6 +29,14 @@ def refuse_edited_predictions(output: Path) -> None:
         require_ours(file, lambda file: has_mark(file, _OWN_START) and not os.path.lexists(output / _BACKUP), _REMEDY)
 
 
+def keep_earlier(file: Path) -> None:
+    """Renames the file that an interrupted command is about to replace, as it may hold more than the new one."""
+    if file.is_file():
+        names = (file.with_name(f"{file.name}.bak{number if number > 1 else ''}") for number in itertools.count(1))
+        backup = file.replace(next(name for name in names if not os.path.lexists(name)))
+        logger.info(f"The earlier {file} is kept as {backup.name}.")
+
+
 @contextmanager
 def write_predictions(output: Path) -> Iterator[Callable[[dict[str, Any]], object]]:
     """Yields a function that adds an entry to predictions.json. The file appears once the block has ended."""

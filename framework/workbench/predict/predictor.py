@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,7 @@ class Predictor:
         self._shrinking = ShrinkingCheck(trained) if not tile and self._task.implements("merge_tiles") else None
         self.task, self.classes = self._task.name, self._task.classes
         self.keypoint_names = self._task.vocabulary.keypoints
+        self._before_batch: Callable[[], None] = lambda: None  # where a command acts on a signal
         self._batch_size = batch_size or self.cfg.TEST.IMS_PER_BATCH
         self._mapper = make_test_mapper(self.cfg, self._task, "predict")
         self._pixels = pixel_format(self.cfg, "the Predictor")
@@ -162,6 +163,7 @@ class Predictor:
         usable = [place for place, each in enumerate(samples) if not isinstance(each, UserError)]
         shapes = [map_tensors(Tensor.size, samples[place][0]) for place in usable]
         for batch in batches_of_alike(shapes, self._batch_size):
+            self._before_batch()
             places = [usable[number] for number in batch]
             try:
                 with on_device(self._precision.device):

@@ -1,42 +1,56 @@
-"""Reads and writes video a frame at a time, through PyAV."""
+"""Reads a video a frame at a time, as a player shows it, through PyAV."""
 
+import math
 import re
+import struct
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from PIL import Image, ImageOps
 
 from framework.errors import UserError
-from framework.io.files import PICTURE_MARK, atomic_write, has_mark
+from framework.runtime.log import logger
 
-_SUFFIX = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|m2ts|m?ts|wmv|flv|ogv|3gp)", re.IGNORECASE)
-_TICK = Fraction(1, 90_000)  # of a second, in the video that is written
+NEEDS_PYAV = "Video needs PyAV: pip install 'visionrig[video]'"
+
+_SUFFIX = re.compile(r"\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|mjpe?g|m2ts|m?ts|wmv|asf|flv|ogv|3gp|h26[45])", re.IGNORECASE)
+_NOT_VIDEO = re.compile(r"tty|x?bin|adf|idf|image2|\w+_pipe")  # FFmpeg's formats for text and for single images
+_STREAMED = ("mpegts", "mpeg", "flv")  # its formats from which a part can be lost with no trace but a pause
+_PHOTO_BRANDS = re.compile(r"mif1|heic|heix")  # of HEIF, which holds a photo's tiles as video streams
+_HDR_TRANSFERS = (16, 18)  # FFmpeg's numbers for PQ and HLG
 _USUAL_RATE = 25
 _SLACK_SECONDS = 0.5  # by which a whole file may end before its stated length
-_BT709 = 1  # FFmpeg's number for the colours that players assume of HD video
+_MOST_DELAY = 32  # in frames, from a packet to its frame
+_UNKNOWN_AVI_LENGTH = 2**30  # what FFmpeg states in a file that it cannot go back in
+_MOST_STRETCH = 10  # a pixel's width to its height, or the reverse
+_BLOCK_GAP = 1024  # the most bytes between blocks of Matroska, whose reader skips damage with no error
 
 
-def is_video(path: Path) -> bool:
-    return bool(_SUFFIX.fullmatch(path.suffix)) and not path.is_dir()
+def has_pyav() -> bool:
+    return find_spec("av") is not None
 
 
-def is_own_video(path: Path) -> bool:
-    return has_mark(path, rb"(?s)\xa9cmt.{4}data.{8}" + PICTURE_MARK.encode())
+def has_video_suffix(path: Path) -> bool:
+    return bool(_SUFFIX.fullmatch(path.suffix))
 
 
-def require_pyav() -> None:
-    if find_spec("av") is None:
-        raise UserError("Video needs PyAV: pip install 'visionrig[video]'")
+def holds_video(path: Path) -> bool:
+    """Tells whether FFmpeg finds a video in a file, whatever its suffix."""
+    with suppress(UserError):
+        if has_pyav():
+            with read_video(path):
+                return True
+    return False
 
 
 @dataclass(frozen=True)
 class Frame:
-    """An RGB frame, turned as a player shows it. `seconds` counts from the first."""
+    """An RGB frame, with square pixels and turned as a player shows it. `seconds` counts from the first."""
 
     image: Image.Image
     number: int
@@ -44,43 +58,154 @@ class Frame:
 
 
 class VideoReader:
-    """Decodes a file's main video stream.
+    """Decodes a file's main video stream. Like a player, it goes on after a damaged part.
 
     Attributes:
         length: the number of frames, as far as the file tells it, or 0.
         rate: its usual frames a second.
-        error: why the frames ended early, once they have.
+        error: why frames are missing or spoilt, once all have been read.
     """
 
-    def __init__(self, container: Any, path: Path) -> None:
-        self._container, self._path = container, path
-        self._stream = stream = container.streams.best("video")
-        if stream is None:
+    def __init__(self, container: Any, file: BinaryIO, path: Path) -> None:
+        from av.container import Flags
+        from av.stream import Disposition
+
+        self._container, self._file, self._path = container, file, path
+        streams = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+        self._format, brand = container.format.name, container.metadata.get("major_brand", "")
+        is_still = _PHOTO_BRANDS.match(brand) or _NOT_VIDEO.fullmatch(self._format)
+        if not streams or (is_still and not has_video_suffix(path)):  # Motion JPEG passes for one image
             raise UserError(f"{path} has no video stream.")
+        self._stream = stream = best if (best := container.streams.best("video")) in streams else streams[0]
+        if stream.codec_context is None:
+            raise UserError(f"{path} is in a codec that FFmpeg cannot decode. Convert it to H.264.")
+        container.flags &= ~Flags.gen_pts.value  # whose guesses are out of order for B-frames in AVI
+        self._other_streams = len(streams) - 1
         self.rate = stream.guessed_rate or Fraction(_USUAL_RATE)
         self.length = stream.frames or round((container.duration or 0) / 1e6 * self.rate)
         self.error: UserError | None = None
+        self._count, self._end = 0, 0.0  # of the frames so far, and of the packets, in seconds
+        self._damaged_at: int | None = None
+        self._lost_bytes_at = -math.inf  # the number of frames before the latest sign of that
 
     def __iter__(self) -> Iterator[Frame]:
+        clock = _Clock(1 / float(self.rate))
+        for frame in self._decode():
+            if not self._count:
+                self._warn_of_what_is_not_shown(frame)
+            if frame.is_corrupt:
+                self._note_damage()
+            stamp = frame.dts if frame.pts is None else frame.pts
+            seconds = clock.advance(None if stamp is None else float(stamp * self._stream.time_base))
+            if clock.has_jumped and self._count - self._lost_bytes_at <= _MOST_DELAY:
+                self._note_damage()
+            yield Frame(_as_shown(frame, self._stream.sample_aspect_ratio), self._count, seconds)
+            self._count += 1
+        self._check_length(clock)
+
+    def _decode(self) -> Iterator[Any]:
         import av
 
-        count, start, seconds, end = 0, None, -1 / float(self.rate), 0.0
+        block_end = 0
+        for packet in self._demux():  # the sound too, which may outlast the picture
+            if (time := packet.dts if packet.pts is None else packet.pts) is not None:
+                self._end = max(self._end, float((time + (packet.duration or 0)) * packet.time_base))
+            start = packet.pos or block_end  # the packets that are laced in one block share its position
+            if packet.is_corrupt or ("matroska" in self._format and 0 < block_end < start - _BLOCK_GAP):
+                self._lost_bytes_at = self._count
+            block_end = max(start, block_end) + packet.size
+            if packet.size and packet.stream.index == self._stream.index:
+                try:
+                    yield from packet.decode()
+                except av.FFmpegError:
+                    if self._count or packet.is_keyframe:  # a broadcast's recording starts between key frames
+                        self._note_damage()
         try:
-            for packet in self._container.demux():  # the sound too, which may outlast the picture
-                if (time := packet.dts if packet.pts is None else packet.pts) is not None:
-                    end = max(end, float((time + (packet.duration or 0)) * packet.time_base))
-                for frame in packet.decode() if packet.stream.index == self._stream.index else ():
-                    start = frame.time if start is None else start
-                    seconds = seconds + 1 / float(self.rate) if frame.time is None else frame.time - (start or 0)
-                    image = Image.fromarray(frame.to_ndarray(format="rgb24"))
-                    yield Frame(image.rotate(frame.rotation, expand=True) if frame.rotation else image, count, seconds)
-                    count += 1
-        except av.FFmpegError as error:
-            self.error = UserError(f"{self._path} is damaged after {count:,} frames: {error.strerror}.")
-            return
-        stated = (self._container.duration or 0) / 1e6
-        if not count or end < stated - max(_SLACK_SECONDS, 2 / float(self.rate)):
-            self.error = UserError(f"{self._path} is cut short, after {count:,} frames: {end:.1f} of {stated:.1f} s.")
+            yield from self._stream.decode(None)
+        except av.FFmpegError:
+            self._note_damage()
+
+    def _demux(self) -> Iterator[Any]:
+        """Yields the packets, and starts again after each error for as long as that gets further in the file."""
+        import av
+
+        position = -1
+        while position < (position := self._file.tell()):
+            try:
+                yield from self._container.demux()
+                return
+            except av.FFmpegError:
+                self._note_damage()
+
+    def _note_damage(self) -> None:
+        if self._damaged_at is None:
+            self._damaged_at = self._count
+
+    def _check_length(self, clock: "_Clock") -> None:
+        stated, frames = (self._container.duration or 0) / 1e6, f"{self._count:,} frames"
+        if self._format == "avi" and self._stream.frames < _UNKNOWN_AVI_LENGTH:  # `duration` shrinks with the file
+            stated = max(stated, float(self._stream.frames * self._stream.time_base))
+        if not self._count or self._end < stated - max(_SLACK_SECONDS, 2 / float(self.rate)):
+            self.error = UserError(f"{self._path} is cut short, after {frames}: {self._end:.1f} of {stated:.1f} s.")
+        elif self._damaged_at is not None:
+            self.error = UserError(f"{self._path} is damaged near frame {self._damaged_at:,}. {frames} could be read.")
+        elif self._format in _STREAMED and clock.longest_gap > _SLACK_SECONDS:
+            logger.warning(f"{self._path} has no frames for {clock.longest_gap:.1f} s, so a part may be missing.")
+
+    def _warn_of_what_is_not_shown(self, frame: Any) -> None:
+        if self._other_streams:
+            logger.warning(
+                f"{self._path} has {self._other_streams + 1} video streams, and only stream {self._stream.index} is "
+                "predicted. `ffmpeg -i FILE -map 0:N -c copy OTHER.mkv` extracts another."
+            )
+        if frame.color_trc in _HDR_TRANSFERS:
+            logger.warning(
+                f"{self._path} is HDR. It is not tone-mapped, so the model sees paler colours than a player."
+            )
+
+
+class _Clock:
+    """Gives frames times that start at 0 and rise, though a file's may be missing or start again."""
+
+    def __init__(self, interval: float) -> None:
+        self._interval, self._seconds = interval, -interval
+        self._origin: float | None = None
+        self.has_jumped, self.longest_gap = False, 0.0
+
+    def advance(self, stamp: float | None) -> float:
+        seconds = self._seconds + self._interval
+        if stamp is not None:
+            if self._origin is None or stamp - self._origin < self._seconds - _SLACK_SECONDS:
+                self._origin = stamp - seconds
+            if stamp - self._origin > self._seconds:
+                seconds = stamp - self._origin
+        gap, self._seconds = seconds - self._seconds - self._interval, seconds
+        self.has_jumped, self.longest_gap = gap > self._interval / 2, max(self.longest_gap, gap)
+        return seconds
+
+
+def _as_shown(frame: Any, pixel_aspect: Fraction | None) -> Image.Image:
+    width = frame.width
+    if pixel_aspect and 1 / _MOST_STRETCH <= pixel_aspect <= _MOST_STRETCH:
+        width = max(round(width * pixel_aspect), 1)
+    image = Image.fromarray(frame.to_ndarray(format="rgb24", width=width, interpolation="BICUBIC"))
+    a, b, c, d = _display_matrix(frame)
+    if a * d < b * c:
+        image = ImageOps.flip(image)
+    return image.rotate(-round(math.degrees(math.atan2(b, a))), expand=True)
+
+
+def _display_matrix(frame: Any) -> tuple[float, float, float, float]:
+    """Returns the (a, b, c, d) by which a stored (x, y) is shown at (ax + cy, bx + dy)."""
+    from av.sidedata.sidedata import SideDataContainer
+
+    with suppress(ValueError):  # for a kind of side data that PyAV has no name for
+        # `frame.side_data` would make a reference cycle, which keeps the frame's pixels.
+        if matrix := SideDataContainer(frame).get("DISPLAYMATRIX"):  # type: ignore[call-arg]
+            a, b, _, c, d, *_ = struct.unpack("9i", bytes(matrix))
+            return a, b, c, d
+    cosine, sine = math.cos(angle := math.radians(frame.rotation)), math.sin(angle)
+    return cosine, -sine, sine, cosine
 
 
 @contextmanager
@@ -88,51 +213,12 @@ def read_video(path: Path) -> Iterator[VideoReader]:
     """Opens a video. It reads this one file, so a playlist under a video's name cannot lead to others."""
     import av
 
+    if path.exists() and not path.is_file():  # a FIFO would wait for ever
+        raise UserError(f"{path} is not a file.")
     with ExitStack() as stack:
         try:
             file = stack.enter_context(path.open("rb"))
             container = av.open(file, container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
         except (av.FFmpegError, OSError) as error:
             raise UserError(f"{path} cannot be read as a video: {error.strerror}.") from None
-        yield VideoReader(stack.enter_context(container), path)
-
-
-class VideoWriter:
-    """Encodes pictures as H.264, at the size of the first."""
-
-    def __init__(self, container: Any, rate: Fraction) -> None:
-        self._container, self._last = container, -1
-        self._size: tuple[int, int] | None = None
-        # Each of x264's threads and frames of look-ahead holds a frame.
-        self._stream = container.add_stream("libx264", rate, {"crf": "20", "preset": "veryfast", "threads": "2"})
-        self._stream.time_base = self._stream.codec_context.time_base = _TICK
-        self._stream.pix_fmt, self._stream.codec_context.colorspace = "yuv420p", _BT709
-
-    def write(self, picture: Image.Image, seconds: float) -> None:
-        import av
-
-        if self._size is None:  # H.264's usual form needs even sides
-            self._stream.width, self._stream.height = (side + side % 2 for side in picture.size)
-            self._size = picture.size
-        if picture.size != self._size:
-            picture = ImageOps.pad(picture, self._size)
-        frame = av.VideoFrame.from_image(picture)
-        frame = frame.reformat(self._stream.width, self._stream.height, "yuv420p", dst_colorspace="ITU709")
-        self._last = max(round(seconds / _TICK), self._last + 1)
-        frame.pts, frame.time_base = self._last, _TICK
-        self._container.mux(self._stream.encode(frame))
-
-    def flush(self) -> None:
-        self._container.mux(self._stream.encode())
-
-
-@contextmanager
-def write_video(path: Path, rate: Fraction) -> Iterator[VideoWriter]:
-    """Yields a writer of an MP4 file, which appears at `path` once the block has ended."""
-    import av
-
-    with atomic_write(path) as partial, partial.open("wb") as file, av.open(file, "w", "mp4") as container:
-        container.metadata["comment"] = PICTURE_MARK
-        writer = VideoWriter(container, rate)
-        yield writer
-        writer.flush()
+        yield VideoReader(stack.enter_context(container), file, path)
