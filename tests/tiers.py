@@ -11,7 +11,7 @@ import torch
 from tests import simulated_cuda
 
 # A test with one of these markers is slow too.
-_ALWAYS_SLOW = ("apex", "chromium", "compiler", "cuda", "mpi", "netns", "real_data")
+_ALWAYS_SLOW = ("apex", "chromium", "compiler", "cuda", "ffmpeg", "mpi", "netns", "real_data")
 
 _is_quick = False
 
@@ -50,6 +50,8 @@ def _lacking(marker):
         return "needs Open MPI's mpirun"
     if marker == "chromium" and not shutil.which("chromium"):
         return "needs the Chromium browser, as `chromium`"
+    if marker == "ffmpeg" and not shutil.which("ffmpeg"):
+        return "needs the ffmpeg program"
     if marker == "netns" and not (shutil.which("ip") and os.geteuid() == 0):
         return "needs root and iproute2, to make network namespaces"
     if marker == "real_data" and not os.environ.get("VISIONRIG_TEST_DATA"):
