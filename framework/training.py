@@ -34,6 +34,7 @@ from framework.engine.train_step import build_step
 from framework.errors import UserError, naming_a_full_disk
 from framework.evaluation.summary import Results
 from framework.modeling.build import build_blank_model, load_starting_model, needs_training_set
+from framework.modeling.class_counts import fill_class_counts
 from framework.modeling.head_fitting import fit_head, labels_to_fit
 from framework.modeling.parallelize import prepare_model
 from framework.registry import HOOK_LISTS
@@ -104,8 +105,8 @@ def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
         weights, vocabulary = run.weights, run.dataset.vocabulary
         run.weights, run.has_model = None, True  # frees the file's tensors
         if run.saved:
-            return build_blank_model(cfg, vocabulary, run.saved.architecture)
-        model = load_starting_model(cfg, vocabulary, weights)
+            return fill_class_counts(build_blank_model(cfg, vocabulary, run.saved.architecture), lambda: run.dataset)
+        model = fill_class_counts(load_starting_model(cfg, vocabulary, weights), lambda: run.dataset)
         if labels := labels_to_fit(model, vocabulary.classes, weights):
             fit_head(cfg, model, run.dataset, labels)
         return prepare_model(cfg, model)
@@ -114,7 +115,7 @@ def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
     found = build_training_set(cfg).vocabulary if needs_training_set(cfg, classes is not None) else Vocabulary()
     vocabulary = replace(found, classes=list(classes or found.classes))
     weights = read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS") if cfg.MODEL.WEIGHTS else None
-    model = load_starting_model(cfg, vocabulary, weights)
+    model = fill_class_counts(load_starting_model(cfg, vocabulary, weights), lambda: (run or _look_up_run(cfg)).dataset)
     if not run and cfg.DATASETS.TRAIN and (labels := labels_to_fit(model, vocabulary.classes, weights)):
         _fit_head_by_hand(cfg, model, vocabulary, labels)
     return prepare_model(cfg, model)
