@@ -43,12 +43,13 @@ class IndexBuilder:
         folder: what the images' paths are relative to. If it stays None, the folder is searched for.
         in_fractions: coordinates are fractions of the image's width and height, not pixels.
         may_be_corners: the boxes were read as x, y, width, height, but some files of this format store corners.
+        declares_classes: as in `Index`. `add_class` sets it.
     """
 
     def __init__(self, source: Path, root: Path, wanted: Wanted, findings: Findings) -> None:
         self.source, self.wanted, self.findings = source, wanted, findings
         self.folder: Path | None = None
-        self.in_fractions = self.may_be_corners = False
+        self.in_fractions = self.may_be_corners = self.declares_classes = False
         self.keypoint_names: tuple[str, ...] = ()
         self._root = root
         self._ids: dict[str, int] = {}
@@ -64,6 +65,7 @@ class IndexBuilder:
 
     def add_class(self, name: str, category_id: int | None = None) -> int:
         """Declares a class and returns its id. By default, ids count from 1 in order of first mention."""
+        self.declares_classes = True
         return self._ids.setdefault(class_name(name), len(self._ids) + 1 if category_id is None else category_id)
 
     def add_image(
@@ -147,7 +149,8 @@ class IndexBuilder:
         """Returns the index. `has_shapes` says whether the reader adds objects, as opposed to image labels."""
         count = len(self._labels)
         if not self._files:
-            raise UserError(f"{self.source} lists no images.")
+            # An earlier error is the cause, and raising it again adds no second one.
+            raise UserError(next(iter(self.findings.errors()), f"{self.source} lists no images."))
         has_labels = self._has_tags or count == len(self._files)
         if len(self._difficult) != count * has_shapes or not (has_shapes or has_labels):
             raise UserError(f"{self.source}: a reader gives every image a label, or else, for detection, none.")
@@ -175,10 +178,11 @@ class IndexBuilder:
             shapes=shapes if has_shapes and self.wanted.shapes else None,
             packs=list(self._packs),
             spans=np.array(self._spans, dtype=np.int64).reshape(-1, 4) if self._packs else None,
+            declares_classes=self.declares_classes,
         )
 
     def _id_of(self, label: str) -> int:
-        return self._ids[label] if label in self._ids else self.add_class(label)
+        return self._ids[label] if label in self._ids else self._ids.setdefault(class_name(label), len(self._ids) + 1)
 
 
 def in_natural_order(names: set[str]) -> list[str]:

@@ -27,7 +27,7 @@ from framework.version import __version__
 
 CACHE_VARIABLE = "VISIONRIG_CACHE"
 
-_FORMAT = 3  # raise it when the file format, or a check or repair that all readers share, changes
+_FORMAT = 4  # raise it when the file format, or a check or repair that all readers share, changes
 _CACHE_FILE_NAME = re.compile(r"\.?[0-9a-f]{32}\.(zip|pixels|npy|pack)(\.partial)?")
 _UNUSED_SECONDS = 30 * 24 * 3600
 
@@ -112,9 +112,8 @@ def _load(file: Path, data: DataFolder) -> Reading | None:
         if shapes := fields["shapes"]:
             fields["shapes"] = Shapes(**shapes | {"keypoint_names": tuple(shapes["keypoint_names"])})
         paths = {name: Path(fields[name]) for name in ("source", "folder")}
-        index = Index(
-            **fields | paths | {"categories": dict(fields["categories"]), "headings": frozenset(fields["headings"])}
-        )
+        maps = {name: dict(fields[name]) for name in ("categories", "rereadings")}
+        index = Index(**fields | paths | maps | {"headings": frozenset(fields["headings"])})
     except Exception:  # what a damaged file raises depends on the byte at which it goes wrong
         return None
     with suppress(OSError):

@@ -16,21 +16,22 @@ class Findings:
 
     Attributes:
         repairs: a message for each kind of repair, and whether it is logged as a warning.
-        rereadings: the repairs that change labels, and that runs saved before checkpoint format 4 did not make.
+        rereadings: the repairs that change labels, each with the first checkpoint format whose runs made it.
     """
 
     repairs: list[tuple[str, bool]] = field(default_factory=list)
-    rereadings: list[str] = field(default_factory=list)
+    rereadings: dict[str, int] = field(default_factory=dict)
     error_count: int = 0
     _errors: dict[str, None] = field(default_factory=dict)
 
     def repair(self, text: str) -> None:
         self.repairs.append((text, True))
 
-    def reread(self, text: str) -> None:
-        """Records a repair that also belongs in `rereadings`."""
-        self.repair(text)
-        self.rereadings.append(text)
+    def reread(self, text: str, since: int = 7) -> None:
+        """Records, once, a repair of labels that runs saved before the checkpoint format `since` did not make."""
+        if text not in self.rereadings:
+            self.repair(text)
+        self.rereadings[text] = since
 
     def note(self, text: str) -> None:
         """Records a message that is logged as information, not as a warning."""

@@ -5,14 +5,16 @@ import os
 import posixpath
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
 from framework.annotations.findings import Findings
-from framework.annotations.folder import DataFolder
+from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder, Listing
 from framework.annotations.index import Index, pack_names
 from framework.annotations.splits import role_of
+from framework.annotations.uploads import UPLOAD_PREFIX, uploaded_names
 from framework.errors import some_of
 
 _NAMES_TRIED = 200
@@ -55,6 +57,20 @@ def moved_images(names: list[str], data: DataFolder, split: str) -> dict[str, st
     return finder.match_by_name(lost, set(names) - lost, data.root, None) if lost else {}
 
 
+def image_stems(data: DataFolder, given: Path | None) -> set[str]:
+    """Returns the `stem_key` of every image that `locate_images` could find by name."""
+    finder = _ImageFinder(data, "")
+    return {
+        stem_key(name) for _, listing in finder.walk(given or finder.search_root(), given) for name in listing.images
+    }
+
+
+def stem_key(path: str) -> str:
+    """Returns an image's base name without its suffix, if it has one, in the form in which names are compared."""
+    name = unicodedata.normalize("NFC", path).casefold().replace("\\", "/").rpartition("/")[2]
+    return name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name
+
+
 class _ImageFinder:
     def __init__(self, data: DataFolder, split: str) -> None:
         self._data, self._split, self._role = data, split, role_of(split)
@@ -83,29 +99,39 @@ class _ImageFinder:
         places = [home, *own, *shared] if role_of(home.name) else [*own, *shared]
         missed = {place: len(self.absent(tried, place)) for place in dict.fromkeys(places)}
         best = min(missed, key=missed.__getitem__)
-        return best if missed[best] < len(set(tried)) else own[0] if own else self._search_root()
+        return best if missed[best] < len(set(tried)) else own[0] if own else self.search_root()
 
     def match_by_name(self, lost: set[str], taken: set[str], folder: Path, given: Path | None) -> dict[str, str]:
         """Maps each `lost` name to the one file whose path ends most like it, ignoring letter case.
 
         No file is matched to two names, or to a name if it is in `taken`.
         """
-        for top in dict.fromkeys([folder] if given else [folder, self._search_root()]):
-            on_disk = defaultdict(list)
-            for parent, listing in self._data.walk(top, None if top.is_relative_to(self._data.root) or given else 3):
+        uploads = {name: base for name in lost if UPLOAD_PREFIX.match(base := posixpath.basename(name))}
+        for top in dict.fromkeys([folder] if given else [folder, self.search_root()]):
+            on_disk, as_uploaded = defaultdict(list), defaultdict(list)
+            for parent, listing in self.walk(top, given):
                 path = Path(os.path.relpath(parent, folder)).as_posix()
                 if self._role is None or role_of(parent.relative_to(top).as_posix()) in (None, self._role):
                     for name in listing.images:
                         file = name if path == "." else f"{path}/{name}"
                         for key in (*_path_endings(file), *_path_endings(posixpath.splitext(file)[0])):
                             on_disk[key].append(file)
+                        for key in uploaded_names(name) if uploads else ():
+                            as_uploaded[key].append(file)
             matches = {name: _unique_match(on_disk, name) or _unique_match(on_disk, unquote(name)) for name in lost}
+            for name, base in uploads.items():
+                if not matches[name] and len(files := as_uploaded[UPLOAD_PREFIX.sub("", unquote(base))]) == 1:
+                    matches[name] = files[0]
             claims = Counter([*taken, *matches.values()])
             if found := {name: file for name, file in matches.items() if file and claims[file] == 1}:
                 return found
         return {}
 
-    def _search_root(self) -> Path:
+    def walk(self, top: Path, given: Path | None) -> Iterator[tuple[Path, Listing]]:
+        """Walks a folder, but only a few levels of one that is outside the data and that the user has not named."""
+        return self._data.walk(top, None if top.is_relative_to(self._data.root) or given else 3)
+
+    def search_root(self) -> Path:
         """Returns the widest folder to search: the root, or its parent if `--data` is a file with no images near."""
         root = self._data.root
         if self._data.file and not any(listing.images for _, listing in self._data.walk(root)):

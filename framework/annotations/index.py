@@ -103,6 +103,7 @@ class Index:
         packs: the files that contain the images, if the images are in shards.
         spans: (N, 4) with `packs`: each image's pack number, offset, length and content hash.
         had_corners: the source stored boxes as two corners, in a format that usually has x, y, width, height.
+        declares_classes: the source lists its classes. Otherwise they are known only from the labels that it has.
         rereadings: as in `Findings`.
         digest: a hash of the file names, sizes, classes and objects.
     """
@@ -124,7 +125,8 @@ class Index:
     packs: Sequence[str] = ()
     spans: NDArray[np.int64] | None = None
     had_corners: bool = False
-    rereadings: Sequence[str] = ()
+    declares_classes: bool = True
+    rereadings: dict[str, int] = field(default_factory=dict)
     digest: str = ""
 
     def __len__(self) -> int:

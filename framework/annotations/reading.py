@@ -18,10 +18,11 @@ from framework.annotations.headers import check_headers
 from framework.annotations.image_lookup import locate_images
 from framework.annotations.index import Index, PackedBytes
 from framework.annotations.layouts import Layout
+from framework.annotations.left_out import warn_of_unread_validation
 from framework.annotations.masks import scaled_polygon
 from framework.annotations.readers.tags import tag_separator
 from framework.annotations.repairs import check_duplicates, detect_corner_boxes, repaired, warn_of_similar_classes
-from framework.annotations.splits import matching_splits
+from framework.annotations.splits import matching_splits, role_of
 from framework.runtime.garbage_collector import pause_gc
 
 CROWD_OPTION = "the dataset the argument `crowd_as_instances: true`"
@@ -51,6 +52,8 @@ def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Fin
     builder = IndexBuilder(layout.splits[split], layout.data.root, wanted, findings)
     if others := layout.describe_others(split):
         findings.repair(others)
+    if "val" not in map(role_of, layout.reader.splits) and role_of(split) != "test":
+        warn_of_unread_validation(layout.data, findings)
     with findings.collecting(), pause_gc():
         # A reader may return a whole index, which is faster than filling the builder.
         index = layout.reader.read(split, builder) or builder.finish(layout.has_objects)

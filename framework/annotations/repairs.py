@@ -1,7 +1,5 @@
 """Checks the objects that a reader found, and repairs the faults that have only one sensible fix."""
 
-import re
-import unicodedata
 from collections import defaultdict
 from dataclasses import replace
 
@@ -9,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.boxes import from_corners, to_corners
+from framework.annotations.class_names import plain_spelling
 from framework.annotations.findings import Findings
 from framework.annotations.index import Index, Shapes
 from framework.annotations.masks import extent, rle_rows, rle_size
@@ -63,7 +62,7 @@ def warn_of_similar_classes(index: Index, findings: Findings) -> None:
     """Warns of names that differ only in case or punctuation. They are not merged: `a` and `A` may be two classes."""
     alike: dict[str, list[str]] = defaultdict(list)
     for key, name in index.categories.items():
-        plain = re.sub(r"(?<=\w)[\s_-]+(?=[^\W\d])", "", unicodedata.normalize("NFKC", name).casefold()).rstrip(".,\0")
+        plain = plain_spelling(name)
         if key not in index.headings and repr(name) not in alike[plain]:
             alike[plain].append(repr(name))
     if groups := [" and ".join(names) for names in alike.values() if len(names) > 1]:
@@ -133,8 +132,11 @@ def check_duplicates(index: Index, keep: bool, findings: Findings) -> Index:
         return index
     outcome = "are kept, as COCO's own scoring keeps them" if keep else "were left out"
     text = f"{index.source}: {repeats.sum()} objects repeat another, and {outcome}: {_name_images(index, repeats)}."
-    (findings.repair if keep else findings.reread)(text)
-    return index if keep else index.select_objects(~repeats)
+    if keep:
+        findings.repair(text)
+        return index
+    findings.reread(text, since=4)
+    return index.select_objects(~repeats)
 
 
 def _box_format_hint(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> str:

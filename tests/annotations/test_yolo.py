@@ -82,13 +82,6 @@ def test_lists_of_the_splits_count_though_no_file_names_them(form):
     assert (boxes_in(), boxes_in(split="val")) == (expected_boxes(IMAGES[:1]), expected_boxes(IMAGES[1:2]))
 
 
-def test_a_name_with_two_ids_is_one_class_and_is_told(caplog):
-    write_yolo()
-    write("d/data.yaml", "train: images/train\nnames: [a, b, a]")
-    assert open_detection(Path("d")).labels.tolist() == [0, 1, 0]
-    assert "1 names have several ids, and are one class each: 'a'" in caplog.text
-
-
 def test_a_missing_split_is_not_taken_for_all_images(caplog):
     write_yolo()
     write("d/data.yaml", f"train: images/train\nval: val/images\n{NAMES}")

@@ -1,7 +1,7 @@
 """Reads Label Studio's JSON export."""
 
 import os
-import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,14 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import msgspec
 
 from framework.annotations.folder import IMAGE_SUFFIXES
+from framework.annotations.readers.coco.fields import class_name
 from framework.annotations.readers.geometry import Point, ellipse, rectangle, rotate_points, shape
-from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
+from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader, without_untagged
+from framework.annotations.uploads import UPLOAD_PREFIX, uploaded_names
+from framework.errors import some_of
 from framework.registry import READERS
 
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # which Label Studio puts before an uploaded file's name
+_REGIONS = ("rectangle", "polygon", "ellipse")
 
 
 class _Value(msgspec.Struct):
@@ -32,6 +35,7 @@ class _Value(msgspec.Struct):
     polygonlabels: list[str] = []
     ellipselabels: list[str] = []
     labels: list[str] = []
+    choices: list[str] = []
 
 
 class _Result(msgspec.Struct):
@@ -65,7 +69,10 @@ class LabelStudio(ToolReader):
 
     def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         tasks: list[_Task] = self.read_json(file, list[_Task])
-        names = set(self.data.image_names())
+        originals = defaultdict(set)
+        for name in self.data.image_names():
+            for uploaded in uploaded_names(name):
+                originals[uploaded].add(name)
         is_predicted = all(task.annotations is None for task in tasks)  # as `predict --format` writes them
         for task in tasks:
             done = [each for each in task.annotations or () if not each.was_cancelled]
@@ -76,32 +83,56 @@ class LabelStudio(ToolReader):
                 yield AnnotatedImage("", notes=[note], is_skipped=True)
                 continue
             results = max(reversed(done), key=lambda each: each.ground_truth).result
-            item = AnnotatedImage(_image_of(task, names))
+            item = AnnotatedImage(_image_of(task, originals))
             if is_predicted:
                 item.notes.append("tasks have no annotations, so a model's predictions are read as their labels")
             if len(done) > 1:
                 item.notes.append("tasks have several annotations, of which the ground truth or else the last is used")
             try:
-                self._add_regions(item, results)
+                self._annotate(item, results)
             except ValueError as error:
                 raise ValueError(f"the task of {item.image}: {error}") from None
             yield item
 
-    def _add_regions(self, item: AnnotatedImage, results: list[_Result]) -> None:
-        # A `Rectangle` with `Labels` gives two results with one id, and only the second has the class.
+    def _annotate(self, item: AnnotatedImage, results: list[_Result]) -> None:
+        # A `Rectangle` or a `KeyPoint` with `Labels` gives two results with one id, and only the second has the class.
         labelled = {each.id for each in results if each.type == "labels"}
+        drawn = {each.id: each.type for each in results if each.type in (*_REGIONS, "keypoint", "brush") and each.id}
         for each in results:
-            value, size = each.value, (each.original_height, each.original_width)
-            is_region = each.type.removesuffix("labels") in ("rectangle", "polygon", "ellipse", "")
-            is_region |= bool(value and (value.rectanglelabels or value.polygonlabels or value.ellipselabels))
-            if value and is_region and (each.type == "labels" or each.id not in labelled):
+            value, size = each.value or _Value(), (each.original_height, each.original_width)
+            is_point = value.width is not None and value.height is None
+            kind = (
+                drawn.get(each.id or "", "keypoint" if is_point else "rectangle")
+                if each.type == "labels"
+                else each.type
+            )
+            is_region = kind.removesuffix("labels") in _REGIONS
+            is_region |= bool(value.rectanglelabels or value.polygonlabels or value.ellipselabels)
+            if each.value and is_region and (each.type == "labels" or each.id not in labelled):
                 labels = [*value.rectanglelabels, *value.polygonlabels, *value.ellipselabels, *value.labels]
                 if len(labels) > 1 or min(size) <= 0:
                     raise ValueError("a region has several labels, or no `original_width` and `original_height`")
                 item.size, is_outline = size, value.width is None or bool(value.rotation)
                 item.shapes.append(shape(next(iter(labels), None), _points(value, size), is_outline))
             elif not is_region and each.type.endswith("labels"):
-                item.notes.append(f"regions of the kind {each.type!r} are not read, and were left out")
+                item.notes.append(f"regions of the kind {kind!r} are not read, and were left out")
+
+
+@READERS.register("label_studio_choices", task="classification", tracks_files=True, fallback=True)
+class LabelStudioChoices(LabelStudio):
+    """Label Studio's JSON export, with choices for whole images"""
+
+    def files(self) -> list[Path]:
+        return self.sniff([".json"], b'"result"', b'"choices"')
+
+    def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
+        yield from without_untagged(list(super().read_file(file)))
+
+    def _annotate(self, item: AnnotatedImage, results: list[_Result]) -> None:
+        # A choice that has the id of a region describes that region.
+        regions = {each.id for each in results if each.type != "choices"} - {None}
+        values = (each.value for each in results if each.value and each.type == "choices" and each.id not in regions)
+        item.label = list(filter(None, (class_name(name) for value in values for name in value.choices)))
 
 
 def _points(value: _Value, size: tuple[int, int]) -> list[Point]:
@@ -117,12 +148,22 @@ def _points(value: _Value, size: tuple[int, int]) -> list[Point]:
     return [(each[0] / size[1], each[1] / size[0]) for each in rotate_points(points, value.rotation, (x, y))]
 
 
-def _image_of(task: _Task, names: set[str]) -> str:
+def _image_of(task: _Task, originals: dict[str, set[str]]) -> str:
     for value in [task.data.get("image"), *task.data.values()]:
         url = urlsplit(value if isinstance(value, str) else "")
         path = parse_qs(url.query).get("d", [unquote(url.path)])[0]  # local storage has it in the query
         if path.lower().endswith(IMAGE_SUFFIXES):
-            name = os.path.basename(path)
-            is_upload = "/upload/" in path
-            return (name if name in names else _UPLOAD_PREFIX.sub("", name)) if is_upload else path.lstrip("/")
+            return _original(os.path.basename(path), originals) if "/upload/" in path else path.lstrip("/")
     raise ValueError("a task names no image file in its `data`")
+
+
+def _original(stored: str, originals: dict[str, set[str]]) -> str:
+    """Returns the name of the image that was uploaded as `stored`, given the images by their `uploaded_names`."""
+    if stored in originals.get(stored, ()):
+        return stored
+    name = UPLOAD_PREFIX.sub("", stored)
+    if len(found := originals.get(name, {name})) > 1:
+        raise ValueError(
+            f"{stored} could be the upload of any of {some_of(sorted(found))}. Give the right one that name"
+        )
+    return min(found)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from framework.annotations.readers.hf_records import LABEL_KEYS, label_of, shapes_of
+from framework.annotations.readers.hf_records import LABEL_KEYS, label_of, with_objects
 from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.registry import READERS
 
@@ -33,7 +33,7 @@ class MetadataJsonl(ToolReader):
                 raise ValueError(f"line {number}: {error}") from None
 
     def parse_record(self, record: dict[str, Any]) -> AnnotatedImage:
-        return AnnotatedImage(record["file_name"], shapes_of(record, ()))
+        return with_objects(AnnotatedImage(record["file_name"]), record, {})
 
 
 @READERS.register("metadata_labels", task="classification", tracks_files=True)
@@ -45,6 +45,6 @@ class MetadataLabels(MetadataJsonl):
         return sorted(set(marked).difference(super().files()))
 
     def parse_record(self, record: dict[str, Any]) -> AnnotatedImage:
-        if (label := label_of(record, ())) is None:
+        if (label := label_of(record, {})) is None:
             raise ValueError("it has no label. Fill it in, or remove the line")
         return AnnotatedImage(record["file_name"], label=label)

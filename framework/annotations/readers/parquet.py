@@ -4,11 +4,11 @@ import importlib.util
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from framework.annotations.packs import Member
+from framework.annotations.readers.coco.fields import class_name
 from framework.annotations.readers.hf_records import CATEGORY_KEYS, LABEL_KEYS, OBJECT_KEYS, first_key, has_objects
 from framework.annotations.readers.shards import ShardReader, require_within_limit
 from framework.registry import READERS
@@ -24,12 +24,10 @@ class Parquet(ShardReader):
     suffixes = (".parquet",)
 
     def fits(self, file: Path) -> bool:
-        self.data.watch(file)
-        with suppress(ValueError, OSError, StopIteration):
-            if importlib.util.find_spec("pyarrow"):
-                with _open_parquet(file) as table:
-                    return bool(_image_column(table.schema_arrow)) and self._is_labelled(table)
-        return False
+        if not importlib.util.find_spec("pyarrow"):
+            return False
+        with _open_parquet(file) as table:
+            return bool(table.metadata.num_rows and _image_column(table.schema_arrow)) and self._is_labelled(table)
 
     def records(self, file: Path) -> Iterator[tuple[Member, Mapping[str, Any]]]:
         with _open_parquet(file) as table:
@@ -37,7 +35,6 @@ class Parquet(ShardReader):
             if column is None:
                 raise ValueError(f"it has no column of images, but only {', '.join(schema.names)}")
             require_within_limit(table.metadata.num_rows)
-            self.names = self._class_names(schema)
             batches = table.iter_batches(_ROWS_AT_ONCE, use_threads=False)
             with self.unpacking(file) as store:
                 for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
@@ -57,15 +54,18 @@ class Parquet(ShardReader):
         batches = table.iter_batches(columns=[key]) if key else ()
         return any(each not in (None, -1) for batch in batches for each in batch[key].to_pylist())
 
-    def _class_names(self, schema: Any) -> list[str]:
+    def class_names(self, file: Path) -> dict[int, str]:
         """Returns the class names that the `datasets` library stored in the schema."""
+        with _open_parquet(file) as table:
+            schema = table.schema_arrow
         features = _find_nested(json.loads((schema.metadata or {}).get(b"huggingface", "{}")), "features") or {}
         if self.reads_objects:
             objects = features.get(first_key(OBJECT_KEYS, features), features)
             feature = next(filter(None, (_find_nested(objects, key) for key in CATEGORY_KEYS)), None)
         else:
             feature = features.get(first_key(LABEL_KEYS, schema.names))
-        return list(map(str, _find_nested(feature, "names") or ()))
+        names = map(class_name, _find_nested(feature, "names") or ())
+        return {number: name for number, name in enumerate(names) if name}
 
 
 @READERS.register("parquet_boxes", task="detection", tracks_files=True, fallback=True)
@@ -79,7 +79,10 @@ def _open_parquet(file: Path) -> Any:
     from pyarrow import parquet
 
     # Stream the file. By default pyarrow loads a whole row group, which may be the whole file.
-    return parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+    try:
+        return parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+    except ValueError as error:
+        raise ValueError(f"it is damaged, or is no parquet file: {error}") from None
 
 
 def _image_column(schema: Any) -> str | None:

@@ -5,13 +5,15 @@ import os
 import re
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from framework.annotations.builder import IndexBuilder, in_natural_order
+from framework.annotations.class_names import distinct_names
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.readers.coco.fields import class_name
 from framework.annotations.readers.csv_text import ROWS_LOOKED_AT, Row, heading, read_rows
+from framework.annotations.readers.damaged import with_damaged
 from framework.annotations.readers.tags import split_tags, tag_separator
 from framework.annotations.splits import is_role_name, name_splits, role_of
 from framework.errors import UserError, some_of
@@ -57,7 +59,7 @@ class Table:
         files = [
             file for file in files if data.file or ("submission" not in file.name.lower() and self._is_table(file))
         ]
-        self.splits = name_splits(((file.stem, file) for file in files), data.root)
+        self.splits = name_splits(((file.stem, file) for file in with_damaged(data, files)), data.root)
         self._split_values: dict[str, str] = {}  # for a split that is part of a file, its value in the split column
         for name, file in list(self.splits.items()):
             values = self._split_values_in(file)
@@ -71,6 +73,7 @@ class Table:
     def read(self, split: str, index: IndexBuilder) -> None:
         file, value = self.splits[split], self._split_values.get(split)
         rows, columns = self._parse(file)
+        columns = replace(columns, one_hot=distinct_names(columns.one_hot, file, index.findings))
         separator = self._separator(file, rows, columns)
         has_tags = separator is not None or any(len(_one_hot_labels(cells, columns)) > 1 for _, cells in rows)
         labels: dict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
@@ -88,6 +91,7 @@ class Table:
                 repeats += labels[name].setdefault(own, number) != number
         for label in in_natural_order(classes):
             index.add_class(label)
+        index.declares_classes = bool(columns.one_hot)
         for name, lines in labels.items():
             if len(lines) > 1:
                 given = some_of(f"{' '.join(own)!r} on line {number}" for own, number in lines.items())

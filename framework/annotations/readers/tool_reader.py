@@ -15,6 +15,7 @@ from framework.annotations.builder import IndexBuilder
 from framework.annotations.folder import DataFolder
 from framework.annotations.packs import Member
 from framework.annotations.readers.coco.fields import read_json
+from framework.annotations.readers.damaged import with_damaged
 from framework.annotations.readers.geometry import Shape, merge_groups
 from framework.annotations.splits import name_splits, role_of, split_of_folder
 from framework.errors import UserError, some_of
@@ -31,6 +32,7 @@ class AnnotatedImage:
         label: for classification, a class name or a list of tags.
         member: where the image is stored, if it is in a shard.
         notes: a phrase for each thing that was left out or chosen. Equal phrases are reported once, after their count.
+        rereadings: such phrases for what `Findings.reread` records.
         is_skipped: the image is left out, and only its notes are reported.
     """
 
@@ -41,6 +43,7 @@ class AnnotatedImage:
     label: str | list[str] | None = None
     member: Member | None = None
     notes: list[str] = field(default_factory=list)
+    rereadings: list[str] = field(default_factory=list)
     is_skipped: bool = False
 
     def skip_shape(self, kind: str, boxless_kinds: Collection[str]) -> None:
@@ -66,6 +69,7 @@ class ToolReader:
         self._sources: dict[str, tuple[list[Path], str]] = {}
         # Files named after images hold one image's annotations each, and their folders give the splits.
         self._is_per_image = len(files) > 1 and any(file.stem in self._by_stem for file in files)
+        files = with_damaged(data, files, self._by_stem if self._is_per_image else ())
         if self._is_per_image:
             # Include the files that `files` did not recognise, because they are damaged or too long to sniff.
             folders, alike = {file.parent for file in files}, data.files(files[0].suffix.lower())
@@ -89,19 +93,24 @@ class ToolReader:
         """Yields each image that a file describes. A faulty record raises a ValueError."""
         raise NotImplementedError
 
+    def images_in(self, file: Path, index: IndexBuilder) -> Iterator[AnnotatedImage]:
+        """Yields what `read_file` does. A reader that needs the index, to report to it, implements this instead."""
+        return self.read_file(file)
+
     def splits_in(self, file: Path) -> list[str]:
         """Returns the names of the splits inside one file, for formats that have such."""
         return []
 
     def read(self, split: str, index: IndexBuilder) -> None:
         files, inner = self._sources[split]
-        notes = Counter[str]()
+        notes, rereadings = Counter[str](), Counter[str]()
         used: set[Path] = set()
         for file in files:
             try:
                 with index.findings.collecting():
-                    for item in (each for each in self.read_file(file) if inner in ("", each.split)):
+                    for item in (each for each in self.images_in(file, index) if inner in ("", each.split)):
                         notes.update(item.notes)
+                        rereadings.update(item.rereadings)
                         if item.is_skipped:
                             continue
                         if self._is_per_image:
@@ -117,6 +126,8 @@ class ToolReader:
         index.sort_classes()
         for text, count in notes.items():
             index.repair(f"{self.splits[split]}: {count} {text}.")
+        for text, count in rereadings.items():
+            index.findings.reread(f"{self.splits[split]}: {count} {text}.")
         if self._is_per_image and (unlabelled := self._unlabelled_images(used)):
             index.repair(
                 f"{self.splits[split]}: {len(unlabelled)} images have no file of labels, and were left out: "
@@ -166,6 +177,15 @@ class ToolReader:
         return [
             each.name for same in self._by_stem.values() for each in same if each.parent in folders and each not in used
         ]
+
+
+def without_untagged(images: list[AnnotatedImage]) -> list[AnnotatedImage]:
+    """Skips the images whose list of tags is empty, unless some image has several. Then having none is a label too."""
+    has_several = any(len(set(each.label or ())) > 1 for each in images)
+    for each in images:
+        if not (each.label or each.is_skipped or has_several):
+            each.is_skipped, each.notes = True, ["images have no label, and were left out"]
+    return images
 
 
 def add_to_index(item: AnnotatedImage, index: IndexBuilder) -> None:

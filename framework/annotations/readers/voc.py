@@ -13,6 +13,7 @@ from framework.annotations.boxes import describe_rotated, rotated_extent
 from framework.annotations.builder import IndexBuilder
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.readers.coco.fields import class_name, flag, number
+from framework.annotations.readers.damaged import with_damaged
 from framework.annotations.readers.xml_file import read_xml
 from framework.annotations.splits import split_of_folder
 from framework.errors import UserError, some_of
@@ -64,6 +65,10 @@ class Voc:
         for file in sets:
             base = Path(os.path.relpath(_base_of(file), data.root)).as_posix()
             self.splits[file.stem if is_one_set else f"{base}/{file.stem}"] = file
+        if folders and not sets:
+            stems = {os.path.splitext(name)[0] for name in data.image_names()}
+            files = with_damaged(data, [file for folder in folders for file in in_folders[folder]], stems)
+            folders = list(dict.fromkeys(file.parent for file in files))
         for folder in () if sets else folders:
             name = split_of_folder(folder, data.root)
             self._folders[name].append(folder)
@@ -79,6 +84,7 @@ class Voc:
                 annotations[file] = _read_annotation(self._data, file, index)
         for name in sorted({name for annotation in annotations.values() for name, *_ in annotation.objects}):
             index.add_class(name)
+        index.declares_classes = False
         images = _ImageMatcher(self._data, index.wanted.images)
         index.folder = index.wanted.images or (images.folder_for(files[0].parent) if files else None)
         for file, annotation in annotations.items():
@@ -86,7 +92,7 @@ class Voc:
             for name, corners, is_difficult in annotation.objects:
                 index.add_object(name, corners, difficult=is_difficult)
         if rotated := sum(annotation.rotated for annotation in annotations.values()):
-            index.findings.reread(f"{source}: {describe_rotated(rotated)}.")
+            index.findings.reread(f"{source}: {describe_rotated(rotated)}.", since=4)
         if split in self._folders and len(annotations) == len(files) and (unlabelled := images.unclaimed()):
             index.repair(
                 f"{source}: {len(unlabelled)} images have no XML file, and were left out: {some_of(unlabelled)}."

@@ -1,4 +1,4 @@
-"""Reads WebDataset's tar shards, in which the files of one sample share a stem and are adjacent."""
+"""Reads WebDataset's tar shards, in which the files of one sample share a key and are adjacent."""
 
 import functools
 import io
@@ -9,7 +9,7 @@ import re
 import tarfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,9 @@ _NAMES_FILES = ("classnames.txt", "classes.txt")
 _FIELDS = (*IMAGE_SUFFIXES, ".cls", ".json")
 _AUXILIARY_IMAGE = re.compile(r"\.(mask|seg|segmentation|depth)\.\w+$", re.IGNORECASE)
 _SAMPLES_LOOKED_AT = 3
+_MAX_PARTS = 16  # of one sample. More stems than this with one beginning, as in frame.001.jpg, are separate samples
+
+Sample = tuple[str, list[tuple[tarfile.TarInfo, bytes]], dict[str, Any]]  # a key, the images, and the labels
 
 
 @READERS.register("webdataset", task="classification", tracks_files=True, fallback=True)
@@ -38,8 +41,7 @@ class WebDataset(ShardReader):
         return self.data.files(*_NAMES_FILES)
 
     def fits(self, file: Path) -> bool:
-        self.data.watch(file)
-        with suppress(ValueError, OSError), _open_tar(file) as archive:
+        with _open_tar(file) as archive:
             # Stop at the first entry that no shard would have, because seeking in a compressed archive is slow.
             entries = itertools.takewhile(
                 lambda each: _field(each) and each.size < limits.LABEL_FILE_BYTES, _files(archive)
@@ -49,10 +51,11 @@ class WebDataset(ShardReader):
                     return has_objects(record) == self.reads_objects
         return False
 
-    def records(self, file: Path) -> Iterator[tuple[Member, Mapping[str, Any]]]:
+    def class_names(self, file: Path) -> dict[int, str]:
         lists = [each for each in self._names_files if file.is_relative_to(each.parent)]
-        names = listed_names(self.data, lists[-1]) if lists else {}
-        self.names = [names.get(key, "") for key in range(max(names, default=-1) + 1)]
+        return listed_names(self.data, lists[-1]) if lists else {}
+
+    def records(self, file: Path) -> Iterator[tuple[Member, Mapping[str, Any]]]:
         with ExitStack() as stack:
             archive = stack.enter_context(_open_tar(file))
             is_uncompressed = isinstance(archive.fileobj, io.BufferedReader)
@@ -76,6 +79,8 @@ class WebDatasetBoxes(WebDataset):
 def _open_tar(file: Path) -> Iterator[Any]:
     try:
         with tarfile.open(file) as archive:
+            if not archive.offset:
+                raise ValueError("it is damaged or empty: it starts with zeros. Copy it again")
             yield archive
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise ValueError(f"it is damaged, or is no tar file: {str(error).splitlines()[0].rstrip(':')}") from None
@@ -100,10 +105,29 @@ def _field(entry: tarfile.TarInfo) -> str:
     return os.path.splitext(entry.name)[1].lower()
 
 
-def _samples(
-    archive: Any, entries: Iterator[tarfile.TarInfo]
-) -> Iterator[tuple[str, list[tuple[tarfile.TarInfo, bytes]], dict[str, Any]]]:
-    """Yields each sample's key, images and labels. Auxiliary images, such as a.mask.png, are left out."""
+def _samples(archive: Any, entries: Iterator[tarfile.TarInfo]) -> Iterator[Sample]:
+    """Yields the samples. As in the WebDataset library, s0.input.jpg and s0.cls share the key before the first dot.
+
+    Where every file of labels has an image with its whole stem, as a.rf.1.cls has a.rf.1.jpg, those are the samples.
+    """
+
+    def short_key(part: Sample) -> str:
+        folder, name = os.path.split(part[0])
+        return os.path.join(folder, name.partition(".")[0])
+
+    for key, group in itertools.groupby(_by_stem(archive, entries), short_key):
+        parts = list(itertools.islice(group, _MAX_PARTS + 1))
+        if len(parts) > _MAX_PARTS or all(images or not _has_labels(record) for _, images, record in parts):
+            yield from itertools.chain(parts, group)  # noqa: B031 - the rest of the group
+            continue
+        if len({repr(record["label"]) for *_, record in parts if "label" in record}) > 1:
+            raise ValueError(f"the sample {key} has several files with different labels. Keep one")
+        merged = {name: value for *_, record in parts for name, value in record.items()}
+        yield key, [image for _, images, _ in parts for image in images], merged
+
+
+def _by_stem(archive: Any, entries: Iterator[tarfile.TarInfo]) -> Iterator[Sample]:
+    """Yields the images and labels of each stem. Auxiliary images, such as a.mask.png, are left out."""
     wanted = (each for each in entries if _field(each) in _FIELDS and not _AUXILIARY_IMAGE.search(each.name))
     for key, own in itertools.groupby(wanted, lambda entry: os.path.splitext(entry.name)[0]):
         images, record = [], dict[str, Any]()

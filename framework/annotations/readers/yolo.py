@@ -1,12 +1,13 @@
 """Reads YOLO datasets in Ultralytics' and Darknet's layouts: a text file of labels for each image."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path, PurePosixPath
 
 from framework.annotations import limits
 from framework.annotations.boxes import describe_rotated
 from framework.annotations.builder import IndexBuilder
+from framework.annotations.class_names import distinct_names
 from framework.annotations.folder import DataFolder
 from framework.annotations.image_lookup import moved_images
 from framework.annotations.readers.yolo_project import Project, project_files, read_project
@@ -53,16 +54,14 @@ class Yolo:
         project, data = self._project, self._data
         index.folder, index.in_fractions = data.root, True
         index.keypoint_names = _keypoint_names(project)
-        for class_id, name in sorted(project.names.items()):
+        names = distinct_names(project.names, project.file, index.findings)
+        for class_id, name in sorted(names.items()):
             index.add_class(name, class_id)
         if blanks := project.blank_ids:
             index.findings.reread(
                 f"{project.file}: the ids {some_of(blanks)} have blank lines among the names. Each later name keeps "
-                "its own line's id."
-            )
-        if twice := [repr(name) for name, count in Counter(project.names.values()).items() if count > 1]:
-            index.repair(
-                f"{project.file}: {len(twice)} names have several ids, and are one class each: {some_of(twice)}."
+                "its own line's id.",
+                since=4,
             )
         for entry in project.entries.get(split, ()):
             named, found = project.file.parent / project.path / entry, self._find(project, entry)
@@ -93,7 +92,7 @@ class Yolo:
             index.add_image(path)
             if file:
                 with index.findings.collecting():
-                    found_here = self._read_labels(file, index)
+                    found_here = self._read_labels(file, names, index)
                     oriented += sum(map(is_oriented_box, found_here))
                     polygons += found_here[: _POLYGONS_LOOKED_AT - len(polygons)]
             else:
@@ -104,8 +103,8 @@ class Yolo:
                 f"{project.file}: {labels.from_outer_folder} images are in a folder `images` within another, and have "
                 "their labels beside the outer one."
             )
-        for file, names in labels.shared():
-            index.error(f"{file} would be the labels of each of {some_of(names)}. Give each image a name of its own.")
+        for file, sharing in labels.shared():
+            index.error(f"{file} would be the labels of each of {some_of(sharing)}. Give each image a name of its own.")
         if images and len(unlabelled) == len(images) and role_of(split) != "test":
             index.error(
                 f"{project.file}: none of the {len(images)} images of `{split}` has a label file. That of "
@@ -170,9 +169,9 @@ class Yolo:
         }
         return [(folders[written], name) for written, _, name in lines]
 
-    def _read_labels(self, file: Path, index: IndexBuilder) -> list[list[float]]:
+    def _read_labels(self, file: Path, names: dict[int, str], index: IndexBuilder) -> list[list[float]]:
         """Adds the file's objects, and returns their polygons."""
-        names, polygons = self._project.names, []
+        polygons = []
         for number, line in enumerate(self._data.read_text(file, limits.LABEL_FILE_BYTES).splitlines(), 1):
             if line.strip():
                 try:

@@ -14,7 +14,7 @@ from framework.config.yaml_text import MAX_BYTES, parse_yaml
 from framework.errors import UserError
 
 _YAML = (".yaml", ".yml")
-_TOOLS_LISTS = ("classes.txt", "obj.names", "labels.txt")
+_TOOLS_LISTS = ("classes.txt", "obj.names", "labels.txt", "_darknet.labels")
 _NAMES_FILES = (".names", ".labels", "classes.txt")
 
 
@@ -53,7 +53,9 @@ def read_project(data: DataFolder, file: Path) -> Project:
     try:
         if file.suffix.lower() in _YAML:
             return _check_class_order(data, _from_yaml(data, file))
-        return _from_darknet(data, file) if file.suffix.lower() == ".data" else Project(file, listed_names(data, file))
+        if file.suffix.lower() == ".data":
+            return _from_darknet(data, file)
+        return _check_class_order(data, Project(file, listed_names(data, file)))
     except ValueError as error:
         raise UserError(f"{file} {error}") from None
 
@@ -75,10 +77,10 @@ def _from_yaml(data: DataFolder, file: Path) -> Project:
     return Project(file, declared, entries, str(keys.get("path") or ""), (shape[0], shape[1]), flips)
 
 
-def _check_class_order(data: DataFolder, project: Project) -> Project:
+def _check_class_order(data: DataFolder, project: Project, own_list: Path | None = None) -> Project:
     """Returns `project` after checking it against a labelling tool's class list, by which the labels were numbered."""
     ids = {name.casefold(): key for key, name in project.names.items()}
-    for file in (each for each in data.files(".txt", ".names") if each.name.lower() in _TOOLS_LISTS):
+    for file in (each for each in data.files(*_TOOLS_LISTS) if each.name.lower() in _TOOLS_LISTS and each != own_list):
         for key, theirs in (listed_names(data, file) if data.sample(file).strip() else {}).items():
             ours = project.names.get(key)
             if ours and theirs.casefold() in ids and ours.casefold() != theirs.casefold():
@@ -100,9 +102,8 @@ def _from_darknet(data: DataFolder, file: Path) -> Project:
     if keys.get("classes") == str(len(names)):  # so its blank lines do not count
         names = dict(enumerate(names.values()))
     _check_count(keys.get("classes"), "classes", dict.fromkeys(range(max(names) + 1), ""))
-    return Project(
-        file, names, {key: [value] for key, value in keys.items() if is_role_name(key) and key != "eval" and value}
-    )
+    entries = {key: [value] for key, value in keys.items() if is_role_name(key) and key != "eval" and value}
+    return _check_class_order(data, Project(file, names, entries), found[0])
 
 
 def listed_names(data: DataFolder, file: Path) -> dict[int, str]:

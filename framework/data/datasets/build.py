@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from framework.annotations.class_names import describe_untrained, merged_names, untrained_classes
 from framework.annotations.content import Hashes, file_hashes
 from framework.annotations.holdout import Split
 from framework.annotations.keypoints import unnamed
@@ -30,7 +32,10 @@ from framework.tasks.vocabulary import Vocabulary
 
 
 def build_training_set(cfg: Config, earlier: Split | None = None) -> Dataset:
-    """Returns DATASETS.TRAIN, joined. Its classes are the first dataset's, followed by those that the others add."""
+    """Returns DATASETS.TRAIN, joined.
+
+    Its classes are the first dataset's, followed by those that the others add, and then by `_classes_of_tests`.
+    """
     if not cfg.DATASETS.TRAIN:
         raise UserError("DATASETS.TRAIN is empty. Name a registered dataset; `visionrig list` shows them.")
     task = build_task(cfg)
@@ -52,10 +57,30 @@ def build_training_set(cfg: Config, earlier: Split | None = None) -> Dataset:
         parts.append(_with_label_map(part, label, own, classes))
     for samples in backgrounds:
         samples.keypoint_names = tuple(keypoints)
+    if any(map(_has_undeclared_classes, parts)):
+        classes = classes + _classes_of_tests(cfg, classes, earlier)
     task.vocabulary = Vocabulary(_pad_classes(cfg.MODEL, classes), keypoints)
     dataset = Dataset(parts, task, earlier)
     dataset.streams = {name: _build_stream(cfg, each, task, earlier) for name, each in cfg.DATASETS.STREAMS.items()}
     return dataset
+
+
+def _has_undeclared_classes(part: Part) -> bool:
+    return any(not each.index.declares_classes for each in part.indexed)
+
+
+def _classes_of_tests(cfg: Config, trained: list[str], earlier: Split | None) -> list[str]:
+    """Returns the classes that only the test sets have, in a format that could not have declared them for training."""
+    added: list[str] = []
+    for choice in cfg.DATASETS.TEST:
+        with suppress(UserError):  # evaluation builds it again, and reports what it finds
+            with muted():
+                part = _build_part(cfg, choice, build_task(cfg), trained, earlier, is_test=True)
+            used = getattr(part.samples, "used_classes", ()) if _has_undeclared_classes(part) else ()
+            if names := untrained_classes([*trained, *added], used):
+                logger.warning(describe_untrained(_source(part, _describe(choice)), names))
+                added += names
+    return added
 
 
 def _build_stream(cfg: Config, stream: Config, task: Task, earlier: Split | None) -> Dataset:
@@ -77,6 +102,7 @@ def build_test_set(cfg: Config, choice: Config, model: Vocabulary, earlier: Spli
     """Returns one entry of DATASETS.TEST, under the model's classes. What `model` leaves empty is the dataset's."""
     task, label = build_task(cfg), _describe(choice)
     part = _build_part(cfg, choice, task, model.classes, earlier, is_test=True)
+    _merge_as_the_model_does(part.samples, model.classes)
     own = _own_classes(part.samples, label, model.classes, cfg.MODEL.NUM_CLASSES, task)
     classes = model.classes or _pad_classes(cfg.MODEL, own)
     for each in part.indexed:
@@ -189,6 +215,14 @@ def _own_classes(samples: Any, label: str, known: Sequence[str], num_classes: in
     if task.needs_classes and not own and not (known and names is not None):
         raise UserError(f"{label} has no `classes`. Give it a list of their names, or set MODEL.NUM_CLASSES.")
     return own
+
+
+def _merge_as_the_model_does(samples: Any, classes: list[str]) -> None:
+    """Gives `crane (134)` and `crane (517)` their shared name again, for a model that has them as one class."""
+    if hasattr(samples, "used_classes") and (merged := merged_names(samples.classes, set(classes))):
+        logger.warning(f"The model does not tell these apart, so those of one name count as one: {some_of(merged)}.")
+        samples.classes = [merged.get(name, name) for name in samples.classes]
+        samples.used_classes = [merged.get(name, name) for name in samples.used_classes]
 
 
 def _refuse_unknown_classes(part: Part, label: str, own: list[str], classes: list[str]) -> None:

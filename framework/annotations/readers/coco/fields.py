@@ -20,7 +20,11 @@ from framework.errors import UserError
 
 Record = dict[str, Any]
 
+READ_AS_CORNERS = "boxes are read as two corners, as their `bbox_mode` says"
+
 _FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "none": False, "": False}
+# Detectron2's `BoxMode`, by number and by name: whether a box is two corners.
+_BOX_MODES = {"0": True, "0.0": True, "xyxy_abs": True, "1": False, "1.0": False, "xywh_abs": False}
 
 
 def read_json(file: Path, fast_parser: Callable[[bytes], Any] = json.loads) -> Any:
@@ -98,6 +102,18 @@ def flag(value: Any, name: str) -> bool:
     if text not in _FLAGS:
         raise ValueError(f"has {name} {reprlib.repr(value)}, which is neither 0 nor 1.")
     return _FLAGS[text]
+
+
+def has_corners(record: Record) -> bool:
+    """Returns whether an object's `bbox_mode`, which Detectron2's records have, says that its box is two corners."""
+    if (mode := record.get("bbox_mode")) in (None, ""):
+        return False
+    if (text := str(mode).strip().lower().removeprefix("boxmode.")) not in _BOX_MODES:
+        raise ValueError(
+            f"has bbox_mode {reprlib.repr(mode)}. Convert its box to pixels, as two corners (0) or as x, y, width and "
+            "height (1)."
+        )
+    return _BOX_MODES[text]
 
 
 def image_id(record: Record, name: str) -> ImageId:

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.annotations.class_names import distinct_names
 from framework.annotations.findings import Findings
 from framework.annotations.index import ImageId, Index, PackedBytes, pack_ids, pack_names, starts_of
 from framework.annotations.readers.coco import fields
@@ -25,6 +26,7 @@ class _Annotation(TypedDict, total=False):
     image_id: Any
     category_id: Any
     bbox: Any
+    bbox_mode: Any
     area: Any
     iscrowd: Any
     ignore: Any
@@ -35,6 +37,7 @@ class _Annotation(TypedDict, total=False):
 
 
 class _Document(TypedDict, total=False):
+    info: Any
     images: Any
     categories: Any
     annotations: list[_Annotation] | None
@@ -113,6 +116,10 @@ def _build_index(lists: _RecordLists, shapes: ShapeReader | None, needs_files: b
             f"{file}: {orphans} annotations belong to images that it does not list, and were left out."
         )
     rows = np.argsort(owners, kind="stable")[orphans:]
+    headings = _headings(declared, set(np.unique(category_ids).tolist()))
+    if "VGG Image Annotator" not in str(document.get("info")):  # whose export lists one category many times
+        classes = {key: name for key, name in categories.items() if key not in headings}
+        categories |= distinct_names(classes, file, lists.findings)
     return Index(
         source=file,
         folder=None,
@@ -122,7 +129,7 @@ def _build_index(lists: _RecordLists, shapes: ShapeReader | None, needs_files: b
         starts=starts_of(owners[rows], len(names)),
         category_ids=category_ids[rows],
         categories=categories,
-        headings=_headings(declared, set(np.unique(category_ids).tolist())),
+        headings=headings,
         shapes=shapes.finish(rows, file, lists.findings) if shapes else None,
         checked=_checked_categories(lists) if shapes else None,
     )

@@ -8,6 +8,7 @@ from framework.annotations.folder import DataFolder
 from framework.annotations.index import Index
 from framework.annotations.readers.coco.json_file import read_coco
 from framework.annotations.readers.coco.shapes import ShapeReader
+from framework.annotations.readers.damaged import with_damaged
 from framework.annotations.splits import name_splits
 from framework.registry import READERS
 
@@ -28,10 +29,10 @@ class Coco:
         # Any JSON file that is named as the data is read as COCO if nothing else fits, to say what it lacks.
         self.is_guess = bool(data.files(".json") and data.file and not _is_coco(data.sample(data.file)))
         files = [file for file in data.files(".json") if data.file or not file.name.lower().startswith(_OTHER_TASKS)]
-        for file in files:
-            if data.file or _STANDARD.fullmatch(file.stem) or _is_coco(data.sample(file)):
-                kind, name = _kind_and_name(file)
-                self._siblings.setdefault((file.parent, name), {})[kind] = file
+        files = [file for file in files if data.file or _STANDARD.fullmatch(file.stem) or _is_coco(data.sample(file))]
+        for file in with_damaged(data, files):
+            kind, name = _kind_and_name(file)
+            self._siblings.setdefault((file.parent, name), {})[kind] = file
         self.splits = name_splits(
             ((name, next(filter(None, map(kinds.get, _KINDS)))) for (_, name), kinds in self._siblings.items()),
             data.root,

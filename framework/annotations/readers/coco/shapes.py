@@ -33,7 +33,7 @@ class ShapeReader:
         self._crowd: list[bool] = []
         self._ignored: list[int] = []
         self._masks, self._mask_ends = io.BytesIO(), array("q", [0])
-        self._short_parts = self._boxes_from_masks = self._rotated = 0
+        self._short_parts = self._boxes_from_masks = self._rotated = self._from_corners = 0
 
     def start(self, document: Record) -> None:
         if self._wants_keypoints:
@@ -42,6 +42,7 @@ class ShapeReader:
     def read(self, record: Record) -> None:
         """Adds one annotation. A faulty one raises a ValueError and adds nothing."""
         box, mask = record.get("bbox"), b""
+        has_corners = fields.has_corners(record) and box not in _NO_BOX
         if self._wants_masks or box in _NO_BOX:
             mask, short_parts = pack_mask(record.get("segmentation"))
             self._short_parts += short_parts
@@ -51,6 +52,8 @@ class ShapeReader:
         if box is None or box == []:
             raise ValueError("has no `bbox`, and no `segmentation` to take one from.")
         box, area = fields.numbers(box, "bbox", 4), record.get("area")
+        if has_corners:
+            box[2:] = box[2] - box[0], box[3] - box[1]
         area = math.nan if area is None or area == "" else fields.number(area, "area")
         is_crowd, is_ignored = (fields.flag(record.get(name), name) for name in ("iscrowd", "ignore"))
         degrees = fields.number(_rotation(record), "rotation") % 180
@@ -59,6 +62,7 @@ class ShapeReader:
         self._boxes.extend(rotated_extent(box, degrees) if degrees else box)
         self._areas.append(area)
         self._rotated += bool(degrees)
+        self._from_corners += has_corners
         if is_ignored and not is_crowd:
             self._ignored.append(len(self._crowd))
         self._crowd.append(is_crowd or is_ignored)
@@ -70,7 +74,8 @@ class ShapeReader:
 
         If any record needs a conversion or a message, it adds nothing and returns False.
         """
-        if self._keypoint_names or any(each.get("ignore") or _rotation(each) for each in records):
+        unusual = (each.get("ignore") or each.get("bbox_mode", 1) != 1 or _rotation(each) for each in records)
+        if self._keypoint_names or any(unusual):
             return False
         try:
             boxes = fields.column(records, "bbox", Annotated[list[float], msgspec.Meta(min_length=4, max_length=4)])
@@ -99,10 +104,12 @@ class ShapeReader:
         if self._boxes_from_masks:
             findings.repair(f"{file}: {self._boxes_from_masks} annotations have no box, and were given their mask's.")
         if self._rotated:
-            findings.reread(f"{file}: {describe_rotated(self._rotated)}.")
+            findings.reread(f"{file}: {describe_rotated(self._rotated)}.", since=4)
+        if self._from_corners:
+            findings.reread(f"{file}: {self._from_corners} {fields.READ_AS_CORNERS}.")
         if self._ignored:
             findings.reread(
-                f"{file}: {len(self._ignored)} annotations are marked `ignore`, and count as crowd regions."
+                f"{file}: {len(self._ignored)} annotations are marked `ignore`, and count as crowd regions.", since=4
             )
         count = len(self._keypoint_names)
         masks = PackedBytes.of(self._masks.getvalue(), np.array(self._mask_ends))
