@@ -1,6 +1,7 @@
 """The batch that travels from the loader to the model, and functions over nested tensors."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, UnionType
@@ -24,6 +25,32 @@ class ImageBatch(NamedTuple):
 
     tensors: Tensor
     sizes: list[tuple[int, int]]
+
+
+class Spatial(ABC):
+    """A part of a target that is no tensor, and that the built-in geometric transforms move along with the image.
+
+    Attributes:
+        size: the (height, width) of the image that it lies on.
+    """
+
+    size: tuple[int, int]
+
+    @abstractmethod
+    def resize(self, height: int, width: int) -> Self:
+        """Returns it for the image resized to that size."""
+
+    @abstractmethod
+    def flip(self) -> Self:
+        """Returns it for the image mirrored left to right."""
+
+    @abstractmethod
+    def crop(self, top: int, left: int, height: int, width: int) -> Self:
+        """Returns it for a rectangle of the image. A rectangle that reaches beyond the image pads it."""
+
+    @abstractmethod
+    def to_tensor(self) -> Tensor:
+        """Returns it as a tensor, for code that looks at a dataset's samples."""
 
 
 class Streams(UserDict[str, "Batch"]):

@@ -14,8 +14,8 @@ from PIL import Image
 from framework import HoldOut
 from framework.annotations.holdout import Split
 from framework.classification.dataset import ClassificationDataset
-from framework.data.transforms.outlines import with_bitmaps
 from framework.detection.data.dataset import DetectionDataset
+from framework.detection.data.outlines import with_bitmaps
 
 CLASSES = ["żaba", "007", "no"]
 IMAGES = [

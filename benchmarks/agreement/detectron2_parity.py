@@ -15,7 +15,7 @@ from benchmarks.agreement.parity.cases import Case
 from benchmarks.agreement.parity.data import compare_data
 from benchmarks.agreement.parity.record import Record, describe_recipe, record_of, write_stored
 from benchmarks.runs import REPOSITORY, write_record
-from framework.weights.detectron2 import from_detectron2
+from framework.detection.weights.detectron2 import from_detectron2
 from framework.weights.weight_file import read_weights
 
 # Winograd's method rounds ten times as coarsely, which flips more ReLUs and proposals. A GPU's run does not use it.

@@ -1,13 +1,14 @@
 """Presents an index's objects image by image, with labels numbered from 0."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from framework.annotations.boxes import to_corners
-from framework.annotations.index import Index
-from framework.annotations.masks import as_rle, extent, rle_size
+from framework.annotations.index import Index, Shapes
+from framework.annotations.masks import as_rle, extent, rle_size, unpack_mask
 
 # One image's ground truth, in its original pixels, with the keys documented for evaluators. The extra key `bbox`
 # keeps the file's own x, y, width, height: a round trip through corners could move an IoU of 0.5 across the threshold.
@@ -15,6 +16,11 @@ Truth = dict[str, Any]
 
 # The keys for LVIS's evaluation: the labels known to be absent from an image, and those not exhaustively annotated.
 CHECKED_LABELS = ("absent_labels", "partial_labels")
+
+
+def unnamed(count: int) -> tuple[str, ...]:
+    """Returns "0", "1", ... as the names of keypoints that the data does not name."""
+    return tuple(map(str, range(count)))
 
 
 class Labels:
@@ -42,9 +48,17 @@ class GroundTruth(Labels):
     """Gives each image's objects in the form that evaluators take."""
 
     def __init__(self, index: Index) -> None:
-        assert index.shapes is not None
         super().__init__(index)
-        self.index, self.shapes = index, index.shapes
+        self.index = index
+
+    @property
+    def shapes(self) -> Shapes:
+        assert self.index.shapes is not None, "the shapes were not asked for"
+        return self.index.shapes
+
+    @property
+    def keypoint_names(self) -> Sequence[str]:
+        return self.shapes.keypoint_names
 
     @property
     def has_masks(self) -> bool:
@@ -66,6 +80,32 @@ class GroundTruth(Labels):
         boxes = np.array([[0, 0, 0, 0], *(extent(mask)[0] for mask in masks)])
         width, height = (np.clip(boxes[:, :2] + boxes[:, 2:], 0, 2**15).max(0) + 2).astype(int).tolist()
         return next(filter(None, map(rle_size, masks)), (height, width))
+
+    def labels_of(self, position: int) -> list[int]:
+        """Returns the labels of an image's objects, without crowd regions."""
+        rows = self.index.rows(position)
+        return self.labels[rows][~self.shapes.crowd[rows]].tolist()
+
+    def objects(self, position: int) -> dict[str, Any]:
+        """Returns an image's objects, without crowd regions.
+
+        They have `boxes`, (N, 4) corners within the image, and `labels`. Where they were read, they also have
+        (N, K, 3) `keypoints`, and `segmentations` in COCO's form, which is an empty list for no mask.
+        """
+        shapes, rows = self.shapes, self.index.rows(position)
+        kept = np.arange(rows.start, rows.stop)[~shapes.crowd[rows]]
+        boxes = np.clip(to_corners(shapes.boxes[kept]), 0, self.size(position)[::-1] * 2)
+        objects: dict[str, Any] = {"boxes": boxes, "labels": self.labels[kept]}
+        if shapes.masks is not None:
+            objects["segmentations"] = [unpack_mask(shapes.masks[row]) for row in kept.tolist()]
+        if shapes.keypoints is not None:
+            objects["keypoints"] = shapes.keypoints[kept]
+        return objects
+
+    def count_keypoints(self, position: int) -> int:
+        """Returns the number of an image's labelled keypoints."""
+        points = self.shapes.keypoints
+        return 0 if points is None else int(np.count_nonzero(points[self.index.rows(position), :, 2]))
 
     def of_image(self, position: int, size: tuple[int, int] | None = None) -> Truth:
         """Returns one image's ground truth. Polygons are rasterised at `size`, by default the recorded one."""

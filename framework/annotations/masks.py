@@ -1,4 +1,4 @@
-"""Converts instance masks between COCO's forms, the index's packed bytes, and run-length encodings (RLE)."""
+"""Converts instance masks between COCO's forms and the index's packed bytes."""
 
 import struct
 from typing import Annotated, Any
@@ -9,8 +9,7 @@ from hotcoco import mask as rle_codec
 from numpy.typing import NDArray
 
 from framework.annotations.index import PackedBytes
-
-Rle = dict[str, Any]  # COCO's compressed form: {"size": [height, width], "counts": text}
+from framework.rle import Rle, from_polygons
 
 _POLYGONS, _RLE = b"P", b"R"
 _SIZE = struct.Struct("<II")
@@ -116,17 +115,12 @@ def as_rle(packed: bytes, size: tuple[int, int]) -> Rle:
     """Converts a packed, non-empty mask to an RLE for an image of `size`, a (height, width)."""
     if packed.startswith(_RLE):
         return {"size": list(size), "counts": packed[1 + _SIZE.size :].decode()}
-    return polygon_rle(polygons_of(packed), size)
+    return from_polygons(polygons_of(packed), size)
 
 
-def polygon_rle(polygons: list[list[float]], size: tuple[int, int]) -> Rle:
-    """Rasterises the union of any number of polygons, in an image of that (height, width)."""
-    nothing = {"size": list(size), "counts": [size[0] * size[1]]}
-    return _as_text(rle_codec.merge([rle_codec.fr_poly(polygon, *size) for polygon in polygons] or [nothing]))
-
-
-def box_rle(box: list[float], size: tuple[int, int]) -> Rle:
-    return _as_text(rle_codec.fr_bbox(box, *size))
+def unpack_mask(packed: bytes) -> list[list[float]] | Rle:
+    """Returns a packed mask as COCO's `segmentation`: an RLE, or its polygons, of which an empty mask has none."""
+    return as_rle(packed, size) if (size := rle_size(packed)) else polygons_of(packed)
 
 
 def extent(packed: bytes) -> tuple[list[float], float]:
@@ -138,39 +132,3 @@ def extent(packed: bytes) -> tuple[list[float], float]:
     points = np.concatenate(polygons)
     area = sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in (polygon.T for polygon in polygons))
     return [*points.min(0).tolist(), *np.ptp(points, axis=0).tolist()], float(area)
-
-
-def encode(bitmap: NDArray[np.uint8]) -> Rle:
-    """Encodes an (H, W) array of zeros and ones as an RLE. Fortran order is fastest."""
-    return _as_text(rle_codec.encode(bitmap))
-
-
-def place_rle(bitmap: NDArray[Any], top: int, left: int, size: tuple[int, int]) -> Rle:
-    """Encodes an image of `size` that is empty but for an (h, w) bitmap, without making that image."""
-    columns, rows = np.nonzero(np.diff(bitmap.T.astype(bool), axis=1, prepend=False, append=False))
-    edges, repeats = np.unique((columns + left) * size[0] + rows + top, return_counts=True)
-    edges = edges[(repeats == 1) & (edges < size[0] * size[1])]  # a run may go on into the next column
-    counts = np.diff(edges, prepend=0, append=size[0] * size[1])
-    return _as_text(rle_codec.merge([{"size": list(size), "counts": counts.tolist()}]))
-
-
-def unite_rles(rles: list[Rle]) -> Rle:
-    return _as_text(rle_codec.merge(rles))
-
-
-def decode(rle: Rle) -> NDArray[np.uint8]:
-    return rle_codec.decode(rle)
-
-
-def rle_corners(rle: Rle) -> tuple[int, int, int, int]:
-    """Returns x1, y1, x2, y2 around a mask's pixels, or zeros if it has none."""
-    x, y, width, height = map(int, rle_codec.to_bbox(rle))
-    return x, y, x + width, y + height
-
-
-def rle_area(rle: Rle) -> int:
-    return rle_codec.area(rle)
-
-
-def _as_text(rle: Rle) -> Rle:
-    return {"size": list(rle["size"]), "counts": rle["counts"].decode()}

@@ -9,9 +9,7 @@ from typing import Annotated
 from torch import Tensor
 from torch.nn import functional
 
-from framework.errors import UserError
-from framework.io.files import write_text
-from framework.registry import EVALUATORS, Supplied
+from framework import EVALUATORS, Supplied, UserError, write_text
 
 _MOST_IN_MATRIX = 5000  # classes, which make a file of 50 MB
 

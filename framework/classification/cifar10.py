@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.classification.in_memory import InMemory
-from framework.errors import UserError
-from framework.io.safe_pickle import read_pickled_dict
-from framework.registry import DATASETS
+from framework import DATASETS, UserError, read_pickled_dict
+
+from .in_memory import InMemory
 
 _FOLDER = "cifar-10-batches-py"
 _FILES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]}

@@ -5,8 +5,7 @@ from typing import Annotated
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.errors import UserError
-from framework.registry import BACKBONES, MODELS
+from framework import BACKBONES, MODELS, UserError
 
 
 @MODELS.register("classifier", channels_last=True)

@@ -9,14 +9,19 @@ from typing import Annotated
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.annotations.builder import Wanted
-from framework.annotations.index import Index
-from framework.annotations.layouts import NoLayout, recognise
-from framework.data.datasets.holdout import HoldOut
-from framework.data.datasets.indexed import IndexedDataset
-from framework.errors import UserError, some_of
-from framework.registry import DATASETS, Supplied
-from framework.runtime.log import logger
+from framework import (
+    DATASETS,
+    HoldOut,
+    Index,
+    IndexedDataset,
+    NoLayout,
+    Supplied,
+    UserError,
+    Wanted,
+    logger,
+    recognise,
+    some_of,
+)
 
 MAX_CATEGORY_ID = 100_000
 

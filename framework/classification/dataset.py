@@ -5,15 +5,16 @@ from typing import Annotated
 
 import numpy as np
 
-from framework.annotations.builder import Wanted
-from framework.annotations.ground_truth import Labels
-from framework.annotations.label_counts import require_one_label
-from framework.annotations.layouts import recognise
-from framework.data.datasets.holdout import HoldOut
-from framework.data.datasets.indexed import IndexedDataset
-from framework.errors import UserError
-from framework.registry import DATASETS, Supplied
-from framework.runtime.log import logger
+from framework import (
+    DATASETS,
+    HoldOut,
+    IndexedDataset,
+    Supplied,
+    UserError,
+    Wanted,
+    logger,
+    recognise,
+)
 
 
 @DATASETS.register("classification")
@@ -35,9 +36,8 @@ class ClassificationDataset(IndexedDataset):
                 "Choose a detector's recipe, such as fcos_r18_small."
             )
         super().__init__(found, split, Wanted(shapes=False, images=images), holdout)
-        require_one_label(self.index)
-        labels = Labels(self.index)
-        self.classes, self.labels = labels.classes, labels.labels
+        self.require_one_label()
+        self.classes, self.labels = self.truth.classes, self.truth.labels
         self.used_classes = [self.classes[label] for label in np.unique(self.labels)]
         logger.info(f"{self.index.source}: {len(self):,} images.")
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.errors import UserError
+from framework import UserError
 
 
 class InMemory:

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.classification.in_memory import InMemory
-from framework.errors import UserError
-from framework.registry import DATASETS
+from framework import DATASETS, UserError
+
+from .in_memory import InMemory
 
 _MAX_BYTES = 2**31  # EMNIST's largest file has a quarter of that
 _FOLDERS = (".", "MNIST/raw", "raw")

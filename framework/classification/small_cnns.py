@@ -6,8 +6,7 @@ Both pool before the ReLU, which gives the same values as after it from a quarte
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.errors import UserError
-from framework.registry import MODELS
+from framework import MODELS, UserError
 
 
 class _SmallCnn(nn.Module):

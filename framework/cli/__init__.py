@@ -12,21 +12,21 @@ from framework.cli import sagemaker_job
 from framework.distributed.platforms import sagemaker
 from framework.errors import print_failure
 
-# Each command's module, which has `add_arguments` and `run`.
+# Each command's module in this package, which has `add_arguments` and `run`.
 _COMMANDS = {
-    "new": "cli.new",
-    "check-data": "cli.check_data",
-    "check-model": "cli.check_model",
-    "find-lr": "cli.find_lr",
-    "train": "cli.train",
-    "sweep": "cli.sweep",
-    "profile": "cli.profile",
-    "predict": "cli.predict",
-    "export": "cli.export",
-    "report": "cli.report",
-    "score": "detection.evaluation.score_command",
-    "list": "cli.list_components",
-    "download": "cli.download",
+    "new": "new",
+    "check-data": "check_data",
+    "check-model": "check_model",
+    "find-lr": "find_lr",
+    "train": "train",
+    "sweep": "sweep",
+    "profile": "profile",
+    "predict": "predict",
+    "export": "export",
+    "report": "report",
+    "score": "score",
+    "list": "list_components",
+    "download": "download",
 }
 
 
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"visionrig {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     asked = [name for name in argv[:1] if name in _COMMANDS]
-    modules = {name: import_module(f"framework.{_COMMANDS[name]}") for name in asked or _COMMANDS}
+    modules = {name: import_module(f"{__name__}.{_COMMANDS[name]}") for name in asked or _COMMANDS}
     for name, module in modules.items():
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)

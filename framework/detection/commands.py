@@ -9,14 +9,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from framework.detection.evaluation.operating_point import RESULTS
-from framework.detection.export import pair_detections
-from framework.detection.predict.tiles import merge_detections
-from framework.errors import UserError
-from framework.registry import DATASETS
-from framework.structures import ImageBatch
-from framework.tasks.commands import Record, Tile
-from framework.tasks.task import Task
+from framework import DATASETS, ImageBatch, Task, Tile, UserError
+
+from .evaluation.operating_point import RESULTS
+from .export import pair_detections
+from .predict.tiles import Record, merge_detections
 
 _FIRST_OUTPUTS = ("boxes", "labels", "scores")
 _OVERFIT_SCENES = (((128, 160), 2), ((144, 120), 1))  # the size and the index of two generated images
@@ -92,7 +89,7 @@ class DetectionCommands(Task):
         from torchvision.models.detection import FCOS, RetinaNet
         from torchvision.models.detection.roi_heads import RoIHeads
 
-        from framework.detection.models.parts.detection_filter import DetectionFilter
+        from .models.parts.detection_filter import DetectionFilter
 
         kinds = FCOS | RetinaNet | RoIHeads | DetectionFilter
         filters: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, kinds)]
@@ -130,8 +127,8 @@ class DetectionCommands(Task):
     def speed_up_checks(self, model: nn.Module) -> None:
         from torchvision.models.detection.roi_heads import RoIHeads
 
-        from framework.detection.models.parts.samplers import RandomSampler
-        from framework.detection.models.rcnn.roi_stage import RoiStage
+        from .models.parts.samplers import RandomSampler
+        from .models.rcnn.roi_stage import RoiStage
 
         for layer in model.modules():
             if isinstance(layer, RoIHeads):

@@ -9,21 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework.annotations.ground_truth import CHECKED_LABELS
-from framework.data.images.convert import size_of
-from framework.data.inverse_transform import InverseTransform
-from framework.data.transforms.flip_pairs import Pairs, keypoint_pairs
-from framework.detection.commands import DetectionCommands
-from framework.detection.data import targets
-from framework.detection.data.ground_truth import TestTarget, ground_truth_of
-from framework.detection.evaluation.mistakes import DetectorMistakes
-from framework.detection.predict.postprocess import postprocess
-from framework.errors import UserError
-from framework.registry import TASKS, Supplied
-from framework.solver.cudnn import without_autotuning
-from framework.structures import ImageBatch, map_leaves, map_tensors, round_up, to_cpu
-from framework.tasks.collate import Sample, pad_images
-from framework.tasks.task import SampleInfo
+from framework import TASKS, ImageBatch, InverseTransform, SampleInfo, Supplied, UserError, pad_images
+
+from .commands import DetectionCommands
+from .data import targets
+from .data.cropping import shrink_cut_boxes
+from .data.ground_truth import TestTarget, ground_truth_of
+from .data.keypoints import keypoint_pairs
+from .data.targets import CHECKED_LABELS, Sample, size_of
+from .evaluation.mistakes import DetectorMistakes
+from .predict.postprocess import postprocess
 
 
 @TASKS.register("detection")
@@ -44,7 +39,7 @@ class Detection(DetectionCommands):
         model_options: Annotated[Mapping[str, Any], Supplied()],
         masks: Annotated[bool | None, Supplied("MODEL.MASK_ON")],
         keypoints: Annotated[bool | None, Supplied("MODEL.KEYPOINT_ON")],
-        flip_pairs: Annotated[Pairs, Supplied("INPUT.KEYPOINT_FLIP_PAIRS")],
+        flip_pairs: Annotated[list[list[str]] | None, Supplied("INPUT.KEYPOINT_FLIP_PAIRS")],
         keypoint_offset: Annotated[float, Supplied("INPUT.KEYPOINT_OFFSET")],
         pad_multiple: Annotated[int, Supplied("INPUT.PAD_MULTIPLE")],
         groups_by_aspect: Annotated[bool, Supplied("DATALOADER.ASPECT_RATIO_GROUPING")],
@@ -87,6 +82,9 @@ class Detection(DetectionCommands):
         moved, after = transform((image, dict(before)))
         return moved, targets.check_transformed(before, after, size_of(image), size_of(moved), self._flip_pairs)
 
+    def after_crop(self, before: Any, target: Any, window: tuple[int, int, int, int]) -> Any:
+        return shrink_cut_boxes(before, target, window)
+
     def after_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
         image, target = sample
         if info.mode == "train":
@@ -109,18 +107,19 @@ class Detection(DetectionCommands):
         return pad([image for image, _ in samples]), [target for _, target in samples]
 
     def split(self, images: Any, targets: Any, rows: slice) -> tuple[Any, Any]:
-        def trim(images: ImageBatch) -> ImageBatch:
+        def trim(images: Any) -> Any:
             """Removes the padding that only other images needed."""
-            height, width = (round_up(max(sides), self._pad_multiple) for sides in zip(*images.sizes, strict=True))
+            if not isinstance(images, ImageBatch):
+                return tuple(map(trim, images)) if type(images) is tuple else images
+            height, width = (max(sides) + -max(sides) % self._pad_multiple for sides in zip(*images.sizes, strict=True))
             return ImageBatch(images.tensors[..., :height, :width], images.sizes)
 
         images, targets = super().split(images, targets, rows)
-        return map_leaves(ImageBatch, trim, images), targets
+        return trim(images), targets
 
     def forward(self, model: nn.Module, images: Any) -> Any:
         options = {"box_masks": True} if "box_masks" in inspect.signature(model.forward).parameters else {}
-        with without_autotuning():
-            return model(images, **options)
+        return model(images, **options)
 
     def postprocess(self, outputs: Any, images: Any, targets: list[TestTarget]) -> tuple[Any, Any]:
         """Returns two lists with a dict for each image, both in the original images' pixels."""
@@ -129,7 +128,8 @@ class Detection(DetectionCommands):
             {key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in each.truth.items()}
             for each in targets
         ]
-        found = postprocess(map_tensors(to_cpu, outputs), images, inverses, len(self.classes))
+        on_cpu, _ = super().postprocess(outputs, images, None)
+        found = postprocess(on_cpu, images, inverses, len(self.classes))
         return [_shift_keypoints(each, -self._keypoint_offset) for each in found], truths
 
     def rank_mistakes(self) -> DetectorMistakes:

@@ -5,13 +5,7 @@ from typing import Annotated
 
 import numpy as np
 
-from framework.annotations.builder import Wanted
-from framework.annotations.ground_truth import Labels
-from framework.annotations.layouts import recognise
-from framework.data.datasets.holdout import HoldOut
-from framework.data.datasets.indexed import IndexedDataset
-from framework.registry import DATASETS, Supplied
-from framework.runtime.log import logger
+from framework import DATASETS, HoldOut, IndexedDataset, Supplied, Wanted, logger, recognise
 
 
 @DATASETS.register("multi_label", folder="coco")
@@ -27,8 +21,7 @@ class MultiLabelDataset(IndexedDataset):
         layout: Annotated[str, Supplied("DATASETS.FORMAT")] = "",
     ) -> None:
         super().__init__(recognise(root, None, layout), split, Wanted(shapes=False, images=images), holdout)
-        labels = Labels(self.index)
-        self.classes, self._labels = labels.classes, labels.labels
+        self.classes, self._labels = self.truth.classes, self.truth.labels
         self.used_classes = [self.classes[label] for label in np.unique(self._labels)]
         self.is_annotated = bool(len(self._labels))
         logger.info(f"{self.index.source}: {len(self):,} images, with {len(self.used_classes):,} different labels.")

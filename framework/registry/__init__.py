@@ -231,6 +231,12 @@ EVALUATORS = Registry(
     built_in=("classification.accuracy", "detection.evaluation.coco_evaluator", "multi_label.evaluator"),
     supplied=("num_classes", "classes"),
 )
+WEIGHT_CONVERTERS = Registry(
+    "weight converter", built_in=("detection.weights.converters",), called_with=("weights", "file_name", "content")
+)
+FILE_SCORERS = Registry(
+    "file scorer", built_in=("detection.evaluation.results_file",), called_with=("annotations", "results")
+)
 
 REGISTRIES = {
     "TASKS": TASKS,
@@ -257,4 +263,6 @@ REGISTRIES = {
     "STEPS": STEPS,
     "HOOKS": HOOKS,
     "EVALUATORS": EVALUATORS,
+    "WEIGHT_CONVERTERS": WEIGHT_CONVERTERS,
+    "FILE_SCORERS": FILE_SCORERS,
 }

@@ -116,6 +116,13 @@ class Task(TaskCommands):
         """Calls one transform. Its registration's options are in `transform.options`."""
         return transform(sample)
 
+    def after_crop(self, before: Any, target: Any, window: tuple[int, int, int, int]) -> Any:
+        """Returns the `target` that a built-in transform has cut out of `before`, mended.
+
+        `window` is the crop's top, left, height and width.
+        """
+        return target
+
     def after_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
         """Returns the (image, target) to collate. A UserError that is raised here gets the sample's name."""
         return sample

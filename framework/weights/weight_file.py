@@ -17,13 +17,12 @@ from framework.distributed.dtensor import is_sharded, unshard
 from framework.errors import UserError, some_of
 from framework.io.credentials import mask_paths
 from framework.io.safe_pickle import read_pickled_dict
+from framework.registry import WEIGHT_CONVERTERS
 from framework.registry.component import require_unmasked
 from framework.structures import Place, host_copy, map_leaves, map_placed_tensors
 from framework.tasks.build import needed_to_predict
 from framework.tasks.vocabulary import Vocabulary
-from framework.weights import published
 from framework.weights.checksum import add_checksum, has_checksum, is_intact
-from framework.weights.detectron2 import from_detectron2, is_detectron2
 from framework.weights.hub import INDEX_SUFFIX, shard_names
 from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
@@ -79,26 +78,19 @@ def read_weights(source: str, key: str = "") -> Weights:
             f"{source} has no tensors at its top or under {', '.join(_STATE_KEYS)}. Its keys: {some_of(content)}."
         )
     if not (isinstance(content.get("format"), int) and {"model", "config", "classes"} <= content.keys()):
-        return _foreign_weights(source, state, path.name, content.get("__author__"))
+        return _convert(Weights(source, state), path.name, content)
     check_format(content, FORMAT, path)
     if not is_checked:
         _require_intact(path)
     return weights_in(content, source)
 
 
-def _foreign_weights(source: str, state: Mapping[str, Any], file_name: str, author: object) -> Weights:
-    if is_detectron2(state):
-        state = from_detectron2(state)
-        is_of_zoo = author in ("Detectron2 Model Zoo", b"Detectron2 Model Zoo")
-        return Weights(
-            source, state, published.zoo_vocabulary(state) if is_of_zoo else Vocabulary(), library="detectron2"
-        )
-    if published.is_torchvision_detector(state):
-        names, settings = published.torchvision_vocabulary(state, file_name), published.torchvision_settings(state)
-        return Weights(
-            source, published.with_usual_epsilon(state, file_name), names, library="torchvision", settings=settings
-        )
-    return Weights(source, state)
+def _convert(weights: Weights, file_name: str, content: Mapping[str, Any]) -> Weights:
+    """Returns another library's weights as the first converter that knows them gives them, or else as they are."""
+    for converter in WEIGHT_CONVERTERS.entries().values():
+        if converted := converter.target(weights, file_name, content):
+            return converted
+    return weights
 
 
 def weights_in(content: Mapping[str, Any], source: str) -> Weights:

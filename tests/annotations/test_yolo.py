@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from framework import UserError
-from framework.annotations.keypoints import flip_pairs
+from framework.detection.data.keypoints import flip_pairs
 from tests.dataset_files import (
     CLASSES,
     IMAGES,

@@ -12,8 +12,8 @@ from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 
 from framework import UserError
-from framework.annotations.keypoints import flip_pairs, oks_sigmas
 from framework.annotations.masks import pack_mask
+from framework.detection.data.keypoints import flip_pairs, oks_sigmas
 from tests.block_files import CORNERS, block_record, edit_blocks
 from tests.dataset_files import open_detection
 

@@ -8,8 +8,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 from torch.nn.functional import max_pool2d, pad
 
-from framework import TRANSFORMS, make_data_loader
-from framework.annotations import masks as codec
+from framework import TRANSFORMS, make_data_loader, rle
 from tests.block_files import edit_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -97,7 +96,7 @@ def test_a_plugins_transform_gets_them_as_pixels_at_the_size_so_far(blocks, size
 def test_nothing_is_rasterised_at_the_size_of_a_large_image(blocks, monkeypatch):
     Image.new("RGB", (3000, 2000)).save("blocks/train/0.png")
     edit_blocks("train", lambda document: document["images"][0].update(width=3000, height=2000))
-    sizes, decode = [], codec.decode
-    monkeypatch.setattr(codec, "decode", lambda rle: sizes.append(tuple(rle["size"])) or decode(rle))
+    sizes, decode = [], rle.decode
+    monkeypatch.setattr(rle, "decode", lambda mask: sizes.append(tuple(mask["size"])) or decode(mask))
     next(make_data_loader(blocks(*MASKS, "INPUT.TRAIN_TRANSFORMS", "[flip, crop, resize]", "SOLVER.IMS_PER_BATCH", 10)))
     assert set(sizes) == {(80, 80)}

@@ -123,9 +123,10 @@ def test_a_resized_mask_is_not_shifted_against_the_image():
 def test_a_crop_shrinks_a_box_to_what_is_left_of_its_mask():
     mask = torch.ones(1, 60, 60, dtype=torch.uint8).tril()
     sample = (mask.expand(3, -1, -1), {"boxes": [[0, 0, 60, 60]], "labels": [0], "masks": mask})
+    crop = functools.partial(transforms.crop, min_fraction=0.2, task=build_task(config("mask_rcnn_r18_small")))
     for seed in range(20):
         torch.manual_seed(seed)
-        image, target = made(sample, functools.partial(transforms.crop, min_fraction=0.2))
+        image, target = made(sample, crop)
         assert torch.equal(
             target["boxes"], masks_to_boxes(image[:1][: len(target["boxes"])]) + torch.tensor([0, 0, 1, 1])
         )

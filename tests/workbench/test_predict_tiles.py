@@ -15,9 +15,8 @@ from torch import nn
 from torchvision.ops import masks_to_boxes
 
 from framework import MODELS, Predictor, UserError, train
-from framework.annotations.masks import place_rle
 from framework.cli import main
-from framework.detection.predict.tiles import merge_detections
+from framework.detection.predict.tiles import merge_detections, place_rle
 from framework.tasks.commands import Tile
 from framework.workbench.predict.tiles import plan_tiles
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.agreement.parity import cases
 from benchmarks.agreement.parity.cases import Case, Sample
-from framework import ImageBatch, InverseTransform, get_cfg, make_lr_scheduler, make_optimizer
-from framework.annotations import masks as codec
+from framework import ImageBatch, InverseTransform, get_cfg, make_lr_scheduler, make_optimizer, rle
 from framework.config.node import Config
 from framework.data.build import pixel_format
 from framework.detection.data.ground_truth import TestTarget
@@ -91,7 +90,7 @@ def _target(sample: Sample) -> dict[str, Tensor]:
     target = {key: sample[key] for key in sample.keys() & {"boxes", "labels", "polygons", "keypoints"}}
     if "polygons" in target:
         size = tuple(sample["image"].shape[1:])
-        bitmaps = [codec.decode(codec.polygon_rle(cases.polygons_of(own), size)) for own in target["polygons"]]
+        bitmaps = [rle.decode(rle.from_polygons(cases.polygons_of(own), size)) for own in target["polygons"]]
         target["masks"] = torch.from_numpy(np.stack(bitmaps))
     return target
 
@@ -133,7 +132,7 @@ def detection_differences(ours: Sequence[dict[str, Any]], theirs: Sequence[list[
             note("box_px", apart[row])
             note("score", gaps[row])
             if "segmentation" in record:
-                differing = codec.decode(found["masks"][row]) != codec.decode(record["segmentation"])
+                differing = rle.decode(found["masks"][row]) != rle.decode(record["segmentation"])
                 note("mask_share", differing.sum() / max(width * height, 1))
             if "keypoints" in record:
                 points = torch.tensor(record["keypoints"]).view(-1, 3)

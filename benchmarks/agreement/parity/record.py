@@ -10,8 +10,8 @@ from benchmarks.agreement.parity import cases, ours
 from benchmarks.agreement.parity.settings import compare_settings, flatten
 from benchmarks.runs import REPOSITORY
 from framework import make_lr_scheduler, make_optimizer
+from framework.detection.weights.detectron2 import from_detectron2
 from framework.modeling.build import construct_model
-from framework.weights.detectron2 import from_detectron2
 
 Record = dict[str, Any]
 

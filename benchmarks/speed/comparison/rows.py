@@ -62,7 +62,7 @@ class Bench:
 
         return trial
 
-    def training(self, recipe: str, data: Path, epochs: int, **more: Contender) -> Figures:
+    def training(self, recipe: str, data: Path, epochs: int, more: dict[str, Contender] | None = None) -> Figures:
         """All the others get the number of workers that the plain loop is fastest with."""
         cores, arguments = len(os.sched_getaffinity(0)), ("--data", data)
         tried = {
@@ -76,14 +76,14 @@ class Bench:
             **{name: self.theirs(script, *common) for name, script in PEERS.items()},
             TUNED: self.theirs("plain_loop", *common, "--tuned", THP_MEM_ALLOC_ENABLE="1"),
         }
-        row = _with_ratios(alternating(contenders | more, self.rounds), PLAIN)
+        row = _with_ratios(alternating(contenders | (more or {}), self.rounds), PLAIN)
         return row | {"epochs": epochs, "plain_rate_by_workers": tried}
 
 
 def coco_r18(bench: Bench) -> Figures:
     """Also shows whether the default CPU kernels pay on this machine."""
     job = ("coco_r18", bench.data / "coco", bench.epochs)
-    row = bench.training(*job, **{NO_KERNELS: bench.ours(*job, "MODEL.CPU_KERNELS", False)})
+    row = bench.training(*job, {NO_KERNELS: bench.ours(*job, "MODEL.CPU_KERNELS", False)})
     row["against"] = {name: _ratio(row["contenders"], OURS, name) for name in (TUNED, NO_KERNELS)}
     row["matmul"] = peak = reported(_module("matmul"))
     row["matmul_share"] = round(_median(row, OURS, "rate") * peak["gflop_an_image"] / peak["gflops"], 3)
@@ -100,7 +100,7 @@ def mnist_cnn(bench: Bench) -> Figures:
     variants = {UNTUNED: _UNTUNED} | ({AUTO: ("SOLVER.PRECISION", "auto")} if _has_bf16() else {})
     data = raw.parents[1]
     more = {name: bench.ours("mnist_cnn", data, 1, *keys) for name, keys in variants.items()}
-    row = bench.training("mnist_cnn", data, 1, **more)
+    row = bench.training("mnist_cnn", data, 1, more)
     row["mean_accuracy"] = means = {
         name: round(statistics.mean(row["contenders"][name]["accuracy"]["all"]), 2) for name in (OURS, *variants)
     }

@@ -39,6 +39,7 @@ def main() -> None:
     from pycocotools.cocoeval import COCOeval
 
     from framework.detection.evaluation.results_file import score_file
+    from framework.runtime.garbage_collector import pause_gc
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scorer", choices=("visionrig", "pycocotools"))
@@ -47,7 +48,8 @@ def main() -> None:
     args = parser.parse_args()
     started = time.perf_counter()
     if args.scorer == "visionrig":
-        scores = list(score_file(args.truth, args.results).values())[:12]
+        with pause_gc():  # as `visionrig score` does
+            scores = list(score_file(args.truth, args.results).values())[:12]
     else:
         truth = COCO(args.truth)
         evaluation = COCOeval(truth, truth.loadRes(str(args.results)), "bbox")

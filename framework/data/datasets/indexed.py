@@ -9,8 +9,10 @@ import numpy as np
 
 from framework.annotations.builder import Wanted
 from framework.annotations.content import Hashes, image_hashes
+from framework.annotations.ground_truth import GroundTruth
 from framework.annotations.holdout import Split, describe_holdout
 from framework.annotations.index import Index
+from framework.annotations.label_counts import require_one_label
 from framework.annotations.layouts import Layout
 from framework.annotations.reading import read_split
 from framework.annotations.repeated_validation import drop_repeated_validation
@@ -47,6 +49,15 @@ class IndexedDataset:
         # Weights have to remember such images, so that no later hold-out has them.
         self._is_unsplit_whole = layout.lacks_validation and part == "whole"
         self.origin = (os.path.abspath(index.source), name, part, part != "whole" and (holdout.share, holdout.seed))
+
+    @functools.cached_property
+    def truth(self) -> GroundTruth:
+        """The images' classes and objects, with labels numbered from 0."""
+        return GroundTruth(self.index)
+
+    def require_one_label(self) -> None:
+        """Raises a UserError if an image has several labels, or none."""
+        require_one_label(self.index)
 
     @functools.cached_property
     def hashes(self) -> Hashes:

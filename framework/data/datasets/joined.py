@@ -19,8 +19,8 @@ from framework.annotations.index import Index
 from framework.data.datasets.holdout import HoldOut
 from framework.data.datasets.indexed import IndexedDataset
 from framework.data.images.image_file import as_image_file
-from framework.data.transforms.outlines import with_bitmaps
 from framework.errors import UserError
+from framework.structures import Spatial, find_leaves, map_leaves
 from framework.tasks.task import Task
 
 
@@ -74,14 +74,17 @@ class Dataset:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        """Returns a sample to look at, before any transform: its file is decoded, and its masks are rasterised."""
+        """Returns a sample to look at, before any transform: its file is decoded, and each `Spatial` is a tensor."""
         part, position = self.locate(index)
         sample: Any = part.samples[position]
         if not isinstance(sample, tuple | list) or len(sample) != 2:
             return sample
         image, target = sample
         image = file.open() if (file := as_image_file(image)) else image
-        return image, with_bitmaps(target if part.label_map is None else self.task.relabel(target, part.label_map))
+        target = target if part.label_map is None else self.task.relabel(target, part.label_map)
+        if find_leaves(Spatial, target):
+            target = map_leaves(Spatial, lambda each: each.to_tensor(), target)
+        return image, target
 
     def locate(self, index: int) -> tuple[Part, int]:
         """Returns the part that holds a sample, and the sample's position in it."""

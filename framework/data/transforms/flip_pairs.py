@@ -1,27 +1,12 @@
-"""Finding the classes and keypoints that change places when a training image is mirrored."""
+"""Finding the classes that change places when a training image is mirrored."""
 
 from collections.abc import Sequence
 
-from framework.annotations.keypoints import flip_pairs
 from framework.annotations.mirroring import has_a_side, mirrored_labels
 from framework.errors import UserError, some_of
 from framework.runtime.log import logger
 
 Pairs = list[list[str]] | None  # as a config gives them, where None has them found by name
-
-
-def keypoint_pairs(names: Sequence[str], given: Pairs) -> list[tuple[int, int]]:
-    """Returns the positions of the keypoints that swap in a mirror, and logs them."""
-    pairs = flip_pairs(names, given) if names else []
-    if pairs:
-        shown = ", ".join(f"{names[first]} and {names[second]}" for first, second in pairs)
-        logger.info(f"Of the {len(names)} keypoints, these change places in a flip: {shown}.")
-    elif names and given is None:
-        logger.warning(
-            f"None of the {len(names)} keypoints is named left or right, so there are no flip pairs, and a flip swaps "
-            "none. If some are mirror images, list them in INPUT.KEYPOINT_FLIP_PAIRS; if not, set it to []."
-        )
-    return pairs
 
 
 def class_pairs(classes: Sequence[str], given: Pairs, samples_mirror: bool, batches_mirror: bool) -> dict[int, int]:

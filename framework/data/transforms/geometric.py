@@ -5,21 +5,21 @@ from typing import Annotated, Any
 
 import torch
 from torch import Tensor
-from torchvision import ops, tv_tensors
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 from framework.annotations.tones import GREY
 from framework.data.images.convert import size_of
-from framework.data.transforms.outlines import Outlines
 from framework.errors import UserError
 from framework.registry import TRANSFORMS, Supplied
-from framework.structures import find_leaves, map_leaves
+from framework.structures import Spatial, find_leaves, map_leaves
 from framework.tasks.collate import Sample
 from framework.tasks.task import Task
 
 _MAX_SHIFT = 1024
-SPATIAL = tv_tensors.TVTensor | Outlines  # the parts of a target that follow the image
+SPATIAL = tv_tensors.TVTensor | Spatial  # the parts of a target that follow the image
+SuppliedTask = Annotated[Task | None, Supplied()]
 
 
 def resize_resolution(size: tuple[int, int], input_size: list[int]) -> float:
@@ -66,10 +66,7 @@ def _draw_short_side(short_sides: list[int], longest_side: int) -> int:
 
 @TRANSFORMS.register("flip", output_size="same", moves_outlines=True, mirrors=True, batched="flip")
 def flip(
-    sample: Sample,
-    p: float = 0.5,
-    mirrored_labels: Mapping[int, int] | None = None,
-    task: Annotated[Task | None, Supplied()] = None,
+    sample: Sample, p: float = 0.5, mirrored_labels: Mapping[int, int] | None = None, task: SuppliedTask = None
 ) -> Sample:
     """Mirrors left and right with the probability `p`. Left and right keypoints, and classes, change places."""
 
@@ -81,7 +78,7 @@ def flip(
 
     if torch.rand(()) >= p:
         return sample
-    image, target = _move(sample, mirrored, Outlines.flip)
+    image, target = _move(sample, mirrored, lambda part: part.flip())
     if not (mirrored_labels and task) or target is None:
         return image, target
     label_map = torch.tensor([mirrored_labels.get(label, label) for label in range(len(task.classes))])
@@ -89,22 +86,22 @@ def flip(
 
 
 @TRANSFORMS.register("crop", moves_outlines=True)
-def crop(sample: Sample, min_fraction: float = 0.7, p: float = 1.0) -> Sample:
+def crop(sample: Sample, min_fraction: float = 0.7, p: float = 1.0, task: SuppliedTask = None) -> Sample:
     """Cuts out a random part with the probability `p`. Each side keeps from `min_fraction` to all of its length."""
     if not 0 < min_fraction <= 1:
         raise UserError(f"crop's min_fraction is above 0 and at most 1, not {min_fraction}.")
     if torch.rand(()) >= p:
         return sample
     height, width = (max(1, round(side * uniform(min_fraction, 1))) for side in size_of(sample[0]))
-    return _crop_at_random(sample, height, width)
+    return _crop_at_random(sample, height, width, task)
 
 
 @TRANSFORMS.register("shift", output_size="same", moves_outlines=True, batched="shift")
-def shift(sample: Sample, pixels: int = 4) -> Sample:
+def shift(sample: Sample, pixels: int = 4, task: SuppliedTask = None) -> Sample:
     """Moves the image by up to `pixels` each way, and fills the gap with black."""
     height, width = size_of(sample[0])
     shift_choices(pixels)
-    return _crop_at_random(pad_sample(sample, [pixels] * 4), height, width)
+    return _crop_at_random(pad_sample(sample, [pixels] * 4), height, width, task)
 
 
 def shift_choices(pixels: int) -> int:
@@ -114,14 +111,16 @@ def shift_choices(pixels: int) -> int:
 
 
 @TRANSFORMS.register("large_scale_jitter", output_size="fixed", moves_outlines=True)
-def large_scale_jitter(sample: Sample, input_size: list[int], min_scale: float = 0.1, max_scale: float = 2.0) -> Sample:
+def large_scale_jitter(
+    sample: Sample, input_size: list[int], min_scale: float = 0.1, max_scale: float = 2.0, task: SuppliedTask = None
+) -> Sample:
     """Fits the image into INPUT.SIZE times a random scale, and then crops it, or pads it with grey, to INPUT.SIZE."""
     if not 0 < min_scale <= max_scale:
         raise UserError(f"large_scale_jitter needs 0 < min_scale <= max_scale, not {min_scale} and {max_scale}.")
     height, width = height_and_width(input_size)
     fit = min(height / size_of(sample[0])[0], width / size_of(sample[0])[1])
     sample = scale_sample(sample, fit * uniform(min_scale, max_scale))
-    sample = _crop_at_random(sample, min(height, size_of(sample[0])[0]), min(width, size_of(sample[0])[1]))
+    sample = _crop_at_random(sample, min(height, size_of(sample[0])[0]), min(width, size_of(sample[0])[1]), task)
     padding = [0, 0, width - size_of(sample[0])[1], height - size_of(sample[0])[0]]
     return pad_sample(sample, padding, GREY)
 
@@ -156,11 +155,11 @@ def uniform(low: float, high: float) -> float:
     return low + (high - low) * float(torch.rand(()))
 
 
-def _move(sample: Sample, move: Callable[[Tensor], Tensor], move_outlines: Callable[[Outlines], Outlines]) -> Sample:
+def _move(sample: Sample, move: Callable[[Tensor], Tensor], move_spatial: Callable[[Spatial], Spatial]) -> Sample:
     """Applies one movement to the image or its views, and to all in the target that follows the image."""
     image, target = sample
     if find_leaves(SPATIAL, target):
-        target = map_leaves(SPATIAL, lambda part: (move_outlines if isinstance(part, Outlines) else move)(part), target)
+        target = map_leaves(SPATIAL, lambda part: (move_spatial if isinstance(part, Spatial) else move)(part), target)
     return map_leaves(Tensor, move, image), target
 
 
@@ -171,11 +170,13 @@ def pad_sample(sample: Sample, padding: list[int], fill: int = 0) -> Sample:
     return _move(
         sample,
         lambda part: functional.pad(part, padding, fill=fill if id(part) in filled else 0),
-        lambda masks: masks.crop(-top, -left, top + masks.size[0] + bottom, left + masks.size[1] + right),
+        lambda part: part.crop(-top, -left, top + part.size[0] + bottom, left + part.size[1] + right),
     )
 
 
 def resize_sample(sample: Sample, height: int, width: int, *, antialias: bool = True) -> Sample:
+    """Resizes the image, and all in the target that follows it."""
+
     def resized(part: Tensor) -> Tensor:
         if isinstance(part, tv_tensors.Mask):
             # torchvision's own choice for masks, `nearest`, moves them by half a pixel against the image.
@@ -183,46 +184,21 @@ def resize_sample(sample: Sample, height: int, width: int, *, antialias: bool = 
             return tv_tensors.Mask(functional.resize_image(part.as_subclass(Tensor)[None], [height, width], exact)[0])
         return functional.resize(part, [height, width], antialias=antialias)
 
-    return _move(sample, resized, lambda masks: masks.resize(height, width))
+    return _move(sample, resized, lambda part: part.resize(height, width))
 
 
 def scale_sample(sample: Sample, scale: float) -> Sample:
     return resize_sample(sample, *(max(1, round(side * scale)) for side in size_of(sample[0])))
 
 
-def _crop_at_random(sample: Sample, height: int, width: int) -> Sample:
+def _crop_at_random(sample: Sample, height: int, width: int, task: Task | None) -> Sample:
     full_height, full_width = size_of(sample[0])
     top, left = int(torch.randint(full_height - height + 1, ())), int(torch.randint(full_width - width + 1, ()))
-    return crop_sample(sample, top, left, height, width)
+    return crop_sample(sample, top, left, height, width, task)
 
 
-def crop_sample(sample: Sample, top: int, left: int, height: int, width: int, cut: list[int] | None = None) -> Sample:
-    """Cuts out a rectangle. The box of an object that is cut shrinks to what is left of its mask.
-
-    A caller that knows which objects are cut gives their rows as `cut`, which saves rasterising the others.
-    """
+def crop_sample(sample: Sample, top: int, left: int, height: int, width: int, task: Task | None = None) -> Sample:
+    """Cuts a rectangle out of the image, and of all in the target that follows it. `task` then mends the target."""
     window = top, left, height, width
-    image, target = _move(sample, lambda part: functional.crop(part, *window), lambda masks: masks.crop(*window))
-    if isinstance(target, dict) and {"boxes", "masks"} <= target.keys():
-        masks = sample[1]["masks"]
-        if cut is None:
-            low, high = mask_boxes(masks).view(-1, 2, 2).unbind(1)
-            is_outside = (low < torch.tensor([left, top])) | (high > torch.tensor([left + width, top + height]))
-            cut = (is_outside.any(1) & high.any(1)).nonzero()[:, 0].tolist()
-        if cut := [row for row in cut if (masks.packed[row] if isinstance(masks, Outlines) else masks[row].any())]:
-            target["boxes"].as_subclass(Tensor)[cut] = mask_boxes(select_masks(target["masks"], cut))
-    return image, target
-
-
-def select_masks(masks: Tensor | Outlines, rows: list[int]) -> Tensor | Outlines:
-    return masks.select(rows) if isinstance(masks, Outlines) else masks[rows]
-
-
-def mask_boxes(masks: Tensor | Outlines) -> Tensor:
-    """Returns (N, 4): the corners of each mask's pixels, or zeros where it has none."""
-    if isinstance(masks, Outlines):
-        return masks.boxes()
-    masks, boxes = masks.as_subclass(Tensor), torch.zeros(len(masks), 4)
-    has_pixels = masks.count_nonzero((1, 2)) > 0
-    boxes[has_pixels] = ops.masks_to_boxes(masks[has_pixels]) + torch.tensor([0, 0, 1, 1])
-    return boxes
+    image, target = _move(sample, lambda part: functional.crop(part, *window), lambda part: part.crop(*window))
+    return image, task.after_crop(sample[1], target, window) if task else target

@@ -6,18 +6,20 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
-from framework.annotations.builder import Wanted
-from framework.annotations.ground_truth import GroundTruth
-from framework.annotations.layouts import recognise
-from framework.annotations.repairs import clipped_corners
-from framework.data.datasets.holdout import HoldOut
-from framework.data.datasets.indexed import IndexedDataset
-from framework.data.transforms.outlines import Outlines
-from framework.detection.data.origin import note_origin
-from framework.errors import UserError
-from framework.registry import DATASETS, Supplied
-from framework.runtime.log import logger
-from framework.tasks.task import Task
+from framework import (
+    DATASETS,
+    HoldOut,
+    IndexedDataset,
+    Supplied,
+    Task,
+    UserError,
+    Wanted,
+    logger,
+    recognise,
+)
+
+from .origin import note_origin
+from .outlines import Outlines
 
 
 @DATASETS.register("detection", folder="coco", replaces_root="annotations")
@@ -55,9 +57,8 @@ class DetectionDataset(IndexedDataset):
             split = "all"
         super().__init__(found, split, Wanted(True, with_masks, with_keypoints, crowd_as_instances, images), holdout)
         index = self.index
-        self.truth = GroundTruth(self.index)
         self.classes, self.labels = self.truth.classes, self.truth.labels
-        self.keypoint_names = self.truth.shapes.keypoint_names
+        self.keypoint_names = self.truth.keypoint_names
         self.used_classes = [self.classes[label] for label in np.unique(self.labels)]
         self.is_annotated = bool(len(self.truth.labels))
         if self.is_annotated and with_masks and not self.truth.has_masks:
@@ -68,18 +69,16 @@ class DetectionDataset(IndexedDataset):
 
     def target(self, position: int) -> dict[str, Any]:
         """Returns an image's objects, without crowd regions. Its masks are Outlines, yet to be rasterised."""
-        shapes, rows, size = self.truth.shapes, self.index.rows(position), self.size_of(position)
-        kept = ~shapes.crowd[rows]
+        objects = self.truth.objects(position)
         target: dict[str, Any] = {
-            "boxes": torch.from_numpy(clipped_corners(shapes.boxes[rows][kept], np.array(size))).float(),
-            "labels": torch.from_numpy(self.truth.labels[rows][kept]),
+            "boxes": torch.from_numpy(objects["boxes"]).float(),
+            "labels": torch.from_numpy(objects["labels"]),
         }
         note_origin(target, self, position)
-        if shapes.masks is not None:
-            masks = [mask for mask, keep in zip(self.truth.packed_masks(position), kept, strict=True) if keep]
-            target["masks"] = Outlines.of_image(masks, size)
-        if shapes.keypoints is not None:
-            target["keypoints"] = torch.from_numpy(shapes.keypoints[rows][kept]).float()
+        if "segmentations" in objects:
+            target["masks"] = Outlines.of_image(objects["segmentations"], self.size_of(position))
+        if "keypoints" in objects:
+            target["keypoints"] = torch.from_numpy(objects["keypoints"]).float()
         elif "keypoints" in self.fields:
             target["keypoints"] = torch.zeros(0, len(self.keypoint_names), 3)
         return target
@@ -88,9 +87,7 @@ class DetectionDataset(IndexedDataset):
         return self.truth.size(position)
 
     def labels_of(self, position: int) -> list[int]:
-        rows = self.index.rows(position)
-        return self.truth.labels[rows][~self.truth.shapes.crowd[rows]].tolist()
+        return self.truth.labels_of(position)
 
     def keypoint_count(self, position: int) -> int:
-        points = self.truth.shapes.keypoints
-        return 0 if points is None else int(np.count_nonzero(points[self.index.rows(position), :, 2]))
+        return self.truth.count_keypoints(position)

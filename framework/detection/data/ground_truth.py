@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torchvision.ops import box_convert
 
-from framework.annotations.boxes import from_corners
-from framework.annotations.ground_truth import Truth
-from framework.annotations.masks import encode, rle_area
-from framework.data.inverse_transform import InverseTransform
-from framework.data.transforms.outlines import Outlines, with_bitmaps
-from framework.detection.data.dataset import DetectionDataset
-from framework.detection.data.origin import find_origins
-from framework.detection.data.targets import check_target, per_object_fields
-from framework.errors import UserError
-from framework.tasks.task import SampleInfo
+from framework import InverseTransform, SampleInfo, UserError, rle
+
+from .dataset import DetectionDataset
+from .origin import find_origins
+from .outlines import Outlines, with_bitmaps
+from .targets import check_target, per_object_fields
+
+Truth = dict[str, Any]  # an image's ground truth, as evaluators get it
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,10 @@ def ground_truth_of(info: SampleInfo) -> Truth:
             added = _as_arrays({key: value for key, value in target.items() if key not in original})
             return _add_fields(origin.dataset.truth.of_image(origin.position), added, per_object_fields(info.dataset))
     truth = _as_arrays(target)
-    truth["bbox"] = from_corners(truth["boxes"].astype(np.float64))
+    truth["bbox"] = box_convert(target["boxes"].double(), "xyxy", "xywh").numpy()
     areas, unflagged = truth["bbox"][:, 2:].prod(1), [False] * len(truth["bbox"])
     if "masks" in truth:
-        areas = [rle_area(mask) if mask else area for mask, area in zip(truth["masks"], areas, strict=True)]
+        areas = [rle.area(mask) if mask else area for mask, area in zip(truth["masks"], areas, strict=True)]
     image_id = origins[0].dataset.index.image_id(origins[0].position) if origins else info.index
     return truth | {
         "image_id": truth.get("image_id", image_id),
@@ -64,7 +63,9 @@ def _is_same(given: Any, original: Tensor | Outlines) -> bool:
         return given.shape == original.shape and torch.allclose(given, original, rtol=1e-6, atol=1e-3)
     if isinstance(given, Outlines):
         places = ((given.corners, original.corners), (given.windows, original.windows))
-        return list(given.packed) == list(original.packed) and all(np.array_equal(*pair) for pair in places)
+        return list(given.segmentations) == list(original.segmentations) and all(
+            np.array_equal(*pair) for pair in places
+        )
     return torch.equal(given, original.bitmaps())
 
 
@@ -99,7 +100,7 @@ def _as_arrays(target: dict[str, Any]) -> Truth:
     """Returns a target's fields with arrays for its tensors, and RLEs for its masks."""
     truth = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in with_bitmaps(target).items()}
     if "masks" in truth:
-        truth["masks"] = [encode(mask) if mask.any() else None for mask in truth["masks"]]
+        truth["masks"] = [rle.encode(mask) if mask.any() else None for mask in truth["masks"]]
     if "image_id" in truth:
         truth["image_id"] = np.asarray(truth["image_id"]).item()
     return truth

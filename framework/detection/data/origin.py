@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Self
 
-from framework.tasks.task import SampleInfo
+from framework import SampleInfo
 
 _latest_reads: deque[tuple[weakref.ref[Any], int]] = deque(maxlen=64)
 

@@ -13,14 +13,25 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional
 
-from framework.data.transforms.outlines import Outlines, with_bitmaps
-from framework.errors import UserError
+from framework import UserError
+
+from .outlines import Outlines, with_bitmaps
 
 Target = dict[str, Any]
 Size = tuple[int, int]
+Sample = tuple[Any, Any]  # a (C, H, W) image, or a tuple of such views, and its target
+
+# The keys for LVIS's evaluation: the labels known to be absent from an image, and those not exhaustively annotated.
+CHECKED_LABELS = ("absent_labels", "partial_labels")
 
 _MIN_SIDE = 0.01  # in pixels
 _PER_OBJECT = ("boxes", "labels", "masks", "polygons", "keypoints", "visibility", "iscrowd", "area", "difficult")
+
+
+def size_of(image: Any) -> Size:
+    """Returns the (height, width) of an image, or of the first of its views."""
+    height, width = (image[0] if isinstance(image, tuple) else image).shape[-2:]
+    return height, width
 
 
 def check_target(target: Any, size: Size) -> Target:

@@ -9,30 +9,30 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from framework.annotations.tones import GREY
-from framework.data.images.convert import size_of
-from framework.data.transforms.context import TransformContext
-from framework.data.transforms.geometric import (
-    SPATIAL,
+from framework import (
+    TRANSFORMS,
+    Spatial,
+    TransformContext,
+    UserError,
     crop_sample,
-    mask_boxes,
+    find_leaves,
     pad_sample,
     resize_sample,
-    scale_sample,
-    uniform,
 )
-from framework.detection.data.targets import (
+
+from .cropping import mask_boxes, shrink_cut_boxes
+from .targets import (
+    Sample,
     Size,
     Target,
     hide_outside_keypoints,
     join_objects,
     per_object_fields,
     select_objects,
+    size_of,
 )
-from framework.errors import UserError
-from framework.registry import TRANSFORMS
-from framework.structures import find_leaves
-from framework.tasks.collate import Sample
+
+_GREY = 128
 
 
 @TRANSFORMS.register("mosaic", output_size="same", moves_outlines=True)
@@ -55,12 +55,12 @@ def mosaic(
     size, fields = size_of(sample[0]), per_object_fields(context.dataset)
     if torch.rand(()) >= p or min(size) < 2:
         return sample
-    y, x = (min(max(round(side * uniform(0.25, 0.75)), 1), side - 1) for side in size)
+    y, x = (min(max(round(side * _uniform(0.25, 0.75)), 1), side - 1) for side in size)
     canvas, placed = _blank_like(sample[0]), []
     for number, corner in enumerate(torch.randperm(4).tolist()):
         tile, is_below, is_right = context.draw() if number else sample, corner // 2, corner % 2
         full, room = size_of(tile[0]), (size[0] - y if is_below else y, size[1] - x if is_right else x)
-        scale = uniform(min_scale, max_scale) * _fitting_scale(tile, size)
+        scale = _uniform(min_scale, max_scale) * _fitting_scale(tile, size)
         height, width = (min(max(round(side * scale), 1), most) for side, most in zip(full, room, strict=True))
         # The tile's corner touches the point. Its far sides are cut off first, so that they are never resized.
         shown = min(max(round(height / scale), 1), full[0]), min(max(round(width / scale), 1), full[1])
@@ -131,7 +131,7 @@ def iou_crop(sample: Sample, context: TransformContext, min_scale: float = 0.3) 
     if not (chosen := v2.RandomIoUCrop(min_scale).make_params([image, target["boxes"]])):
         return sample
     target = select_objects(target, chosen.pop("is_within_crop_area"), per_object_fields(context.dataset))
-    return crop_sample((image, target), **chosen)
+    return _crop((image, target), (chosen["top"], chosen["left"], chosen["height"], chosen["width"]))
 
 
 def _require_objects(name: str, sample: Sample, advice: str = "") -> None:
@@ -140,9 +140,18 @@ def _require_objects(name: str, sample: Sample, advice: str = "") -> None:
         raise UserError(f"the transform {name} is for one image with a detector's boxes.{advice}")
 
 
+def _uniform(low: float, high: float) -> float:
+    return low + (high - low) * float(torch.rand(()))
+
+
+def _crop(sample: Sample, window: tuple[int, int, int, int], cut: list[int] | None = None) -> Sample:
+    image, target = crop_sample(sample, *window)
+    return image, shrink_cut_boxes(sample[1], target, window, cut)
+
+
 def _blank_like(image: Tensor) -> Tensor:
     """Returns a grey image. Floats are normalised already, so their grey is 0."""
-    return torch.full_like(image.as_subclass(Tensor), 0 if image.is_floating_point() else GREY)
+    return torch.full_like(image.as_subclass(Tensor), 0 if image.is_floating_point() else _GREY)
 
 
 def _fitting_scale(sample: Sample, size: Size) -> float:
@@ -158,7 +167,7 @@ def _crop_tile(tile: Sample, top: int, left: int, size: Size, min_visible: float
     may_stay = _areas(clipped) >= least
     cut = np.flatnonzero((clipped != corners).any((1, 2))[may_stay]).tolist()
     target = select_objects(tile[1], torch.from_numpy(may_stay), fields)
-    pixels, target = crop_sample((tile[0], target), top, left, *size, cut)
+    pixels, target = _crop((tile[0], target), (top, left, *size), cut)
     is_kept = torch.from_numpy(_areas(target["boxes"].numpy()) >= least[may_stay])
     return pixels, select_objects(hide_outside_keypoints(target, size), is_kept, fields)
 
@@ -178,7 +187,8 @@ def _draw_at_size(sample: Sample, context: TransformContext) -> Sample:
     """Draws another sample, fitted into this one's size at a random place."""
     size, canvas = size_of(sample[0]), _blank_like(sample[0])
     other = context.draw()
-    other = scale_sample(other, _fitting_scale(other, size))
+    scale = _fitting_scale(other, size)
+    other = resize_sample(other, *(max(1, round(side * scale)) for side in size_of(other[0])))
     top, left = (int(torch.randint(side - own + 1, ())) for side, own in zip(size, size_of(other[0]), strict=True))
     return canvas, _paste(other, canvas, top, left)
 
@@ -187,7 +197,7 @@ def _join(own: Target, targets: list[Target], context: TransformContext) -> Targ
     """Returns the objects of `targets`, of which the first is this sample's, with the other fields of `own`."""
     fields = per_object_fields(context.dataset)
     for key in own.keys() - {"boxes", "masks", "keypoints", "handedness", *fields}:
-        if find_leaves(SPATIAL, own[key]):
+        if find_leaves(tv_tensors.TVTensor | Spatial, own[key]):
             raise UserError(f"its `{key}` follows the image but belongs to no object, so no others can be mixed in.")
     return join_objects(targets, fields)
 

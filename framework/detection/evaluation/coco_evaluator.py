@@ -6,20 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from framework.annotations.boxes import from_corners
-from framework.annotations.ground_truth import Truth
-from framework.annotations.keypoints import oks_sigmas
-from framework.annotations.readers.coco.fields import Record
-from framework.data.datasets.joined import Dataset
-from framework.detection.data.dataset import DetectionDataset
-from framework.detection.evaluation.metrics import Scorer
-from framework.detection.evaluation.operating_point import RESULTS, BestF1
-from framework.detection.predict.postprocess import Detections
-from framework.errors import UserError, some_of
-from framework.io.files import write_text
-from framework.registry import EVALUATORS, Supplied
-from framework.runtime.log import logger
-from framework.tasks.task import Task
+from torchvision.ops import box_convert
+
+from framework import EVALUATORS, Dataset, Supplied, Task, UserError, logger, some_of, write_text
+
+from ..data.dataset import DetectionDataset
+from ..data.keypoints import oks_sigmas
+from ..predict.postprocess import Detections
+from .metrics import Record, Scorer, Truth
+from .operating_point import RESULTS, BestF1
 
 _KEY_OF_KIND = {"segm": "masks", "keypoints": "keypoints"}
 
@@ -138,8 +133,8 @@ class CocoEvaluator:
 
     def _bodies(self, found: Detections, kind: str) -> list[Record]:
         if kind == "bbox":
-            corners = found["boxes"].double().numpy()
-            return [{"bbox": box} for box in from_corners(corners).round(3).tolist()]
+            boxes = box_convert(found["boxes"].double(), "xyxy", "xywh")
+            return [{"bbox": box} for box in boxes.numpy().round(3).tolist()]
         key = _KEY_OF_KIND[kind]
         if key not in found:
             raise UserError(f"MODEL.{key[:-1].upper()}_ON is true, but the model predicts no `{key}`.")

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.annotations.ground_truth import CHECKED_LABELS
-from framework.detection.predict.postprocess import Detections
+from ..data.targets import CHECKED_LABELS
+from ..predict.postprocess import Detections
 
 _LEAST_OVERLAP = 0.5
 

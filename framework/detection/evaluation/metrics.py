@@ -6,33 +6,23 @@ hotcoco does the matching, and the tests hold it to pycocotools.
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import hotcoco
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.annotations.ground_truth import CHECKED_LABELS, Truth
-from framework.annotations.masks import box_rle
-from framework.annotations.readers.coco.fields import Record
-from framework.annotations.readers.coco.json_file import LVIS_KEYS
+from framework import rle
 
-FIELD_OF_KIND = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
+from ..data.targets import CHECKED_LABELS
 
+Record = dict[str, Any]  # a detection or an annotation, as COCO's files have it
+Truth = dict[str, Any]  # an image's ground truth, as evaluators get it
+
+_LVIS_KEYS = ("neg_category_ids", "not_exhaustive_category_ids")
 _COCO_CAPS = {"bbox": 100, "segm": 100, "keypoints": 20}
 _OVERLAPS = {"": slice(None), "50": slice(0, 1), "75": slice(5, 6)}  # among 0.50, 0.55, ..., 0.95
 _IGNORED_AREA = -1.0  # in no range of sizes, so a detection on such an object counts neither way
-
-
-@dataclass(frozen=True)
-class Boxes:
-    """D detections as columns. `images` are positions among the truths, and `boxes` (D, 4) x, y, width and height."""
-
-    images: NDArray[np.int64]
-    category_ids: NDArray[np.int64]
-    boxes: NDArray[np.float64]
-    scores: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -54,16 +44,19 @@ class Scorer:
         return [f"{kind}/{name}" for name in (*self._cells(kind), *(f"AP-{name}" for name in self.classes))]
 
     def score(
-        self, truths: Sequence[Truth], detections: Sequence[Record] | Boxes, kind: str
+        self, truths: Sequence[Truth], detections: Sequence[Record] | NDArray[np.float64], kind: str
     ) -> dict[str, float | None]:
-        """Returns the metrics in percent. A class or a size with no objects is None."""
+        """Returns the metrics in percent. A class or a size with no objects is None.
+
+        Boxes may be a (D, 7) array: the position in `truths`, x, y, width, height, the score and the category id.
+        """
         # Equal scores are ranked by their images' ids, as pycocotools does.
         ordered = sorted(truths, key=lambda truth: (isinstance(truth["image_id"], str), truth["image_id"]))
         numbers = {str(truth["image_id"]): number for number, truth in enumerate(ordered)}
         ground_truth = hotcoco.COCO(_document(ordered, len(self.classes), kind))
         renumbered: Any
-        if isinstance(detections, Boxes) or kind == "bbox":
-            found = detections if isinstance(detections, Boxes) else _as_columns(detections, truths)
+        if isinstance(detections, np.ndarray) or kind == "bbox":
+            found = detections if isinstance(detections, np.ndarray) else _as_columns(detections, truths)
             renumbered = self._table(found, np.array([numbers[str(truth["image_id"])] for truth in truths]))
         else:
             renumbered = [
@@ -93,11 +86,11 @@ class Scorer:
             )
         return None
 
-    def _table(self, found: Boxes, numbers: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Returns the detections in COCO's (D, 7) form."""
+    def _table(self, found: NDArray[np.float64], numbers: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Returns (D, 7) detections with their images' `numbers`, and with labels for their category ids."""
         ids, labels = np.array(sorted(self.label_of.items()), dtype=np.int64).reshape(-1, 2).T
         return np.column_stack(
-            [numbers[found.images], found.boxes, found.scores, labels[np.searchsorted(ids, found.category_ids)]]
+            [numbers[found[:, 0].astype(np.int64)], found[:, 1:6], labels[np.searchsorted(ids, found[:, 6])]]
         )
 
     def _caps(self, kind: str) -> list[int]:
@@ -116,14 +109,10 @@ class Scorer:
         }
 
 
-def _as_columns(records: Sequence[Record], truths: Sequence[Truth]) -> Boxes:
+def _as_columns(records: Sequence[Record], truths: Sequence[Truth]) -> NDArray[np.float64]:
     positions = {str(truth["image_id"]): position for position, truth in enumerate(truths)}
-    return Boxes(
-        np.fromiter((positions[str(record["image_id"])] for record in records), np.int64),
-        np.fromiter(map(itemgetter("category_id"), records), np.int64),
-        np.fromiter(itertools.chain.from_iterable(map(itemgetter("bbox"), records)), np.float64).reshape(-1, 4),
-        np.fromiter(map(itemgetter("score"), records), np.float64),
-    )
+    rows = ((positions[str(each["image_id"])], *each["bbox"], each["score"], each["category_id"]) for each in records)
+    return np.fromiter(itertools.chain.from_iterable(rows), np.float64).reshape(-1, 7)
 
 
 def _mean(values: NDArray[np.float64]) -> float | None:
@@ -144,7 +133,7 @@ def _document(truths: Sequence[Truth], classes: int, kind: str) -> dict[str, Any
 
 
 def _image(truth: Truth, number: int) -> Record:
-    keys = zip(LVIS_KEYS, CHECKED_LABELS, strict=True)
+    keys = zip(_LVIS_KEYS, CHECKED_LABELS, strict=True)
     checked = {
         theirs: [label for label in truth[ours].tolist() if label >= 0] for theirs, ours in keys if ours in truth
     }
@@ -167,7 +156,7 @@ def _annotations(truth: Truth, image: int, kind: str) -> list[Record]:
         for record, mask in zip(records, truth["masks"], strict=True):
             # An object with no mask excuses whatever is detected inside its box, as a crowd region does.
             record |= {
-                "segmentation": mask or box_rle(record["bbox"], truth["size"]),
+                "segmentation": mask or rle.from_box(record["bbox"], truth["size"]),
                 "iscrowd": record["iscrowd"] if mask else 1,
             }
     if kind == "keypoints":

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.detection.evaluation.matching import Matching, ignored_objects, match_boxes, rounded_scores
-from framework.detection.predict.postprocess import Detections
-from framework.evaluation.worst_file import Item
+from ..predict.postprocess import Detections
+from .matching import Matching, ignored_objects, match_boxes, rounded_scores
 
 _IMAGES_KEPT = 6
 _OBJECTS_KEPT = 200  # of one image
@@ -84,7 +83,7 @@ class DetectorMistakes:
 
     def _items(
         self, objects: dict[str, Any], rows: NDArray[np.intp], wrong: NDArray[np.bool_], ignored: NDArray[np.bool_]
-    ) -> list[Item]:
+    ) -> list[dict[str, Any]]:
         """Lists some objects, the mistakes first."""
         items = []
         for place in np.argsort(~wrong, kind="stable")[:_OBJECTS_KEPT].tolist():
@@ -92,13 +91,13 @@ class DetectorMistakes:
             x1, y1, x2, y2 = (round(value, 1) for value in objects["boxes"][row].tolist())
             points = objects["keypoints"][row].tolist() if "keypoints" in objects else []
             items.append(
-                Item(
-                    self._classes[int(objects["labels"][row])],
-                    "wrong" if wrong[place] else "ignored" if ignored[place] else "right",
-                    round(float(objects["scores"][row]), 4) if "scores" in objects else None,
-                    (x1, y1, x2, y2),
-                    objects["masks"][row] if "masks" in objects else None,
-                    [(round(x, 1), round(y, 1)) for x, y, is_shown in points if is_shown],
-                )
+                {
+                    "name": self._classes[int(objects["labels"][row])],
+                    "verdict": "wrong" if wrong[place] else "ignored" if ignored[place] else "right",
+                    "score": round(float(objects["scores"][row]), 4) if "scores" in objects else None,
+                    "box": (x1, y1, x2, y2),
+                    "mask": objects["masks"][row] if "masks" in objects else None,
+                    "keypoints": [(round(x, 1), round(y, 1)) for x, y, is_shown in points if is_shown],
+                }
             )
         return items

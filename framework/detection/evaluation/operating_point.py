@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.detection.evaluation.matching import ignored_objects, match_boxes, rounded_scores
-from framework.detection.predict.postprocess import Detections
+from ..predict.postprocess import Detections
+from .matching import ignored_objects, match_boxes, rounded_scores
 
 # The name of each figure among an evaluation's results.
 RESULTS = {name: f"bbox/{name}" for name in ("threshold", "F1", "precision", "recall")}

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from framework.annotations.masks import Rle, encode
-from framework.data.inverse_transform import InverseTransform
-from framework.errors import UserError
-from framework.structures import ImageBatch
+from framework import ImageBatch, InverseTransform, UserError, rle
 
 Detections = dict[str, Any]
 
@@ -78,7 +75,7 @@ def _map_back(found: Detections, inverse: InverseTransform, input_sizes: tuple[t
     return found
 
 
-def _paste(mask: Tensor, box: Tensor, size: tuple[int, int]) -> Rle:
+def _paste(mask: Tensor, box: Tensor, size: tuple[int, int]) -> rle.Rle:
     """Returns a mask from probabilities that span `box`. They are resampled once, at the image's own pixels."""
     x1, y1, x2, y2 = box.tolist()
     left, right = max(math.floor(x1), 0), min(math.ceil(x2), size[1])
@@ -90,4 +87,4 @@ def _paste(mask: Tensor, box: Tensor, size: tuple[int, int]) -> Rle:
         grid = torch.stack(torch.meshgrid(xs, ys, indexing="ij"), -1)
         columns = functional.grid_sample(mask.float().reshape(1, 1, *mask.shape[-2:]), grid[None], align_corners=False)
         bitmap[top:bottom, left:right] = (columns[0, 0] >= 0.5).numpy().T
-    return encode(bitmap)
+    return rle.encode(bitmap)

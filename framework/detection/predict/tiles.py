@@ -7,16 +7,18 @@ of two boxes is their minimum.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from framework.annotations.masks import Rle, decode, place_rle, rle_corners, unite_rles
-from framework.tasks.commands import Record, Tile
+from framework import Tile, rle
 
 Floats = NDArray[np.float64]
 Rows = NDArray[np.intp]
+
+Record = dict[str, Any]  # one detection, as predictions.json has it
 
 _OUTWARDS = np.array([-1, -1, 1, 1])
 _LOWEST_SCORE = 0.02
@@ -125,7 +127,7 @@ class _Merger:
         if record.get("mask") is not None:
             is_piece = self._levels[tiles] == self._levels[self._tile_of[best]]
             pieces = members[is_piece] if self._is_cut[best].any() else [best]
-            record["mask"] = unite_rles(list(map(self._move_mask, pieces)))
+            record["mask"] = rle.unite(list(map(self._move_mask, pieces)))
         return record
 
     def _tiles_over(self, box: Floats) -> list[int]:
@@ -143,11 +145,11 @@ class _Merger:
         sharpness = np.minimum(area / (_SMALL * self._sides[tiles]) ** 2, 1)
         return visible**_VISIBLE_POWER * _LEVEL_WEIGHT ** self._levels[tiles] * sharpness
 
-    def _move_mask(self, row: int) -> Rle:
+    def _move_mask(self, row: int) -> rle.Rle:
         """Returns a detection's mask as one of the whole image. Only the pixels of its box are ever held."""
         mask, tile = dict(self._records[row]["mask"]), self._tiles[self._tile_of[row]]
-        x1, y1, x2, y2 = rle_corners(mask)
-        pixels = decode(mask)[y1:y2, x1:x2]
+        x1, y1, x2, y2 = rle.corners(mask)
+        pixels = rle.decode(mask)[y1:y2, x1:x2]
         left, top, right, bottom = _to_image(np.array([[x1, y1], [x2, y2]]), tile).round().astype(int).ravel().tolist()
         if pixels.shape != (bottom - top, right - left):
             enlarged = Image.fromarray(255 * pixels).resize((right - left, bottom - top), Image.Resampling.BILINEAR)
@@ -174,3 +176,12 @@ def _to_image(points: Floats, tile: Tile) -> Floats:
     """Maps (N, 2) points from a tile's pixels to the image's."""
     left, top, right, bottom = tile.window
     return points * ((right - left) / tile.size[1], (bottom - top) / tile.size[0]) + (left, top)
+
+
+def place_rle(bitmap: NDArray[Any], top: int, left: int, size: tuple[int, int]) -> rle.Rle:
+    """Encodes an image of `size` that is empty but for an (h, w) bitmap, without making that image."""
+    columns, rows = np.nonzero(np.diff(bitmap.T.astype(bool), axis=1, prepend=False, append=False))
+    edges, repeats = np.unique((columns + left) * size[0] + rows + top, return_counts=True)
+    edges = edges[(repeats == 1) & (edges < size[0] * size[1])]  # a run may go on into the next column
+    counts = np.diff(edges, prepend=0, append=size[0] * size[1])
+    return rle.unite([{"size": list(size), "counts": counts.tolist()}])

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from framework import rle
 from framework.annotations.ground_truth import GroundTruth, Labels
 from framework.annotations.image_files import read_image
 from framework.annotations.index import Index
-from framework.annotations.masks import decode
 from framework.annotations.tones import Tones
 from framework.config.node import Config
 from framework.errors import UserError
@@ -36,7 +36,7 @@ def draw_stored_samples(index: Index, tones: Tones) -> list[Picture]:
                 "label": labels.classes[label],
                 "text": labels.classes[label] + (" (crowd)" if truth["iscrowd"][row] else ""),
                 "box": np.sort(truth["boxes"][row].reshape(2, 2), 0).ravel().tolist(),
-                "mask": decode(truth["masks"][row]) if "masks" in truth and truth["masks"][row] else None,
+                "mask": rle.decode(truth["masks"][row]) if "masks" in truth and truth["masks"][row] else None,
             }
             for row, label in enumerate(truth["labels"].tolist())
         ]

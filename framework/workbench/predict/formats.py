@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import yaml
 
-from framework.annotations.masks import rle_area
+from framework import rle
 from framework.tasks.commands import Record
 from framework.tasks.vocabulary import Vocabulary
 
@@ -84,7 +84,7 @@ class CocoWriter(FormatWriter):
             "iscrowd": 0,
             "score": record["score"],
         }
-        if "mask" in record and (area := rle_area(dict(record["mask"]))):
+        if "mask" in record and (area := rle.area(dict(record["mask"]))):
             annotation |= {"segmentation": record["mask"], "area": area}
         if "keypoints" in record:
             points = [[x, y, 2] if flag else [0, 0, 0] for x, y, flag in record["keypoints"]]

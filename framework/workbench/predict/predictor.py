@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from framework import rle
 from framework.annotations.image_files import opened, read_image, shown_size
-from framework.annotations.masks import decode, encode
 from framework.data.build import make_test_mapper, pixel_format
 from framework.data.images.convert import as_tensor, size_of
 from framework.data.sampler import batches_of_alike
@@ -38,7 +38,7 @@ class Mask(dict[str, Any]):
     """A mask as COCO's RLE, with `size` and `counts`. `numpy.asarray` gives its (H, W) pixels."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return decode(dict(self)).astype(dtype or bool)
+        return rle.decode(dict(self)).astype(dtype or bool)
 
 
 class Predictor:
@@ -226,4 +226,4 @@ def _with_name(name: str, error: UserError) -> UserError:
 def _encode_mask(record: Record) -> Record:
     if (mask := record.get("mask")) is None:
         return record
-    return record | {"mask": Mask(mask if isinstance(mask, dict) else encode(np.asfortranarray(mask, np.uint8)))}
+    return record | {"mask": Mask(mask if isinstance(mask, dict) else rle.encode(np.asfortranarray(mask, np.uint8)))}

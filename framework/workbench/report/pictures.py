@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from framework.annotations.masks import decode
+from framework import rle
 from framework.evaluation.worst_file import Item, WorstImage
 
 # Blue and orange-red, which the colour-blind can tell apart.
@@ -23,7 +23,7 @@ def picture_url(image: WorstImage, items: Sequence[Item]) -> str | None:
             kind, content, pixels = str(stored.format).lower(), image.picture, stored.convert("RGB")
         if masks := [(item.mask, item.verdict) for item in reversed(items) if item.mask]:
             for mask, verdict in masks:
-                cover = Image.fromarray(np.ascontiguousarray(decode(mask)) * np.uint8(_MASK_OPACITY))
+                cover = Image.fromarray(np.ascontiguousarray(rle.decode(mask)) * np.uint8(_MASK_OPACITY))
                 pixels.paste(VERDICT_COLOURS[verdict], mask=cover.resize(pixels.size, Image.Resampling.BOX))
             pixels.save(blended := io.BytesIO(), kind, quality=85)
             content = blended.getvalue()

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from framework.annotations.boxes import describe_rotated, rotated_extent
 from framework.annotations.findings import Findings
+from framework.annotations.ground_truth import unnamed
 from framework.annotations.index import PackedBytes, Shapes
-from framework.annotations.keypoints import unnamed
 from framework.annotations.masks import extent, pack_mask
 from framework.annotations.readers.coco import fields
 from framework.annotations.readers.coco.fields import Record

@@ -11,8 +11,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.models.detection.roi_heads import maskrcnn_inference
 
-from framework import UserError
-from framework.annotations import masks as codec
+from framework import UserError, rle
 from framework.registry import ROI_BRANCHES
 from framework.structures import host_copy
 
@@ -97,5 +96,5 @@ def _rasterise(points: NDArray[np.float32], boxes: NDArray[np.float32], side: in
     bitmaps = []
     for own, numbers in zip(places, points[..., 2], strict=True):
         parts = [own[numbers == number].ravel().tolist() for number in range(1, int(numbers.max()) + 1)]
-        bitmaps.append(codec.decode(codec.polygon_rle(parts, (side, side))))
+        bitmaps.append(rle.decode(rle.from_polygons(parts, (side, side))))
     return np.stack(bitmaps)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from framework.errors import UserError, suggest
+from framework import UserError, logger, suggest
 
 # The spread of the annotators' clicks as a fraction of the object's size, as the COCO Consortium measured it.
 _SIGMA_OF_PART = {
@@ -24,11 +24,6 @@ _SIDES = {"l": "left", "r": "right"}
 _OTHER_SIDE = {"left": "right", "right": "left"}
 
 
-def unnamed(count: int) -> tuple[str, ...]:
-    """Returns "0", "1", ... as the names of keypoints that the data does not name."""
-    return tuple(map(str, range(count)))
-
-
 def _words(name: str) -> list[str]:
     """Splits a name into words: `LShoulder`, `l_shoulder` and `Left shoulder` all give ["left", "shoulder"]."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower()
@@ -45,12 +40,26 @@ def flip_pairs(names: Sequence[str], given: Sequence[Sequence[str]] | None = Non
         places = {tuple(_words(name)): place for place, name in enumerate(names)}
         mirrored = {place: places.get(tuple(_OTHER_SIDE.get(w, w) for w in words)) for words, place in places.items()}
         return [(place, other) for place, other in mirrored.items() if other is not None and place < other]
-    known = {name: place for listed in (unnamed(len(names)), names) for place, name in enumerate(listed)}
+    known = {name: place for listed in (map(str, range(len(names))), names) for place, name in enumerate(listed)}
     for name in (name for pair in given for name in pair if name not in known):
         raise UserError(f"INPUT.KEYPOINT_FLIP_PAIRS: the data has no keypoint {name!r}. {suggest(name, names)}")
     if any(len(pair) != 2 for pair in given) or len({known[name] for pair in given for name in pair}) != 2 * len(given):
         raise UserError("INPUT.KEYPOINT_FLIP_PAIRS is a list of pairs, as in [[a, b], [c, d]], with no point in two.")
     return [(known[first], known[second]) for first, second in given]
+
+
+def keypoint_pairs(names: Sequence[str], given: Sequence[Sequence[str]] | None) -> list[tuple[int, int]]:
+    """Returns the positions of the keypoints that swap in a mirror, and logs them."""
+    pairs = flip_pairs(names, given) if names else []
+    if pairs:
+        shown = ", ".join(f"{names[first]} and {names[second]}" for first, second in pairs)
+        logger.info(f"Of the {len(names)} keypoints, these change places in a flip: {shown}.")
+    elif names and given is None:
+        logger.warning(
+            f"None of the {len(names)} keypoints is named left or right, so there are no flip pairs, and a flip swaps "
+            "none. If some are mirror images, list them in INPUT.KEYPOINT_FLIP_PAIRS; if not, set it to []."
+        )
+    return pairs
 
 
 def oks_sigmas(names: Sequence[str], given: Sequence[float] = (), setting: str = "") -> list[float]:

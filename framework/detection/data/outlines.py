@@ -10,53 +10,56 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from framework.annotations import masks as codec
+from framework import Spatial, rle
 
 Size = tuple[int, int]
+Segmentation = list[list[float]] | rle.Rle
 Points = NDArray[np.float64]  # (P, 2), as x and y
 
 _ARRAYS = ("original_sizes", "corners", "windows")
 
 
 @dataclass(frozen=True, eq=False)
-class Outlines:
-    """Holds masks as the index has them, and where the transforms have put each one's original image.
+class Outlines(Spatial):
+    """Holds masks as COCO's files have them, and where the transforms have put each one's original image.
 
     Attributes:
-        packed: each object's polygons or RLE, in the pixels of its original image. It is empty for no mask.
+        segmentations: each object's polygons or RLE, in the pixels of its original image. It is empty for no mask.
         size: the image's (height, width) now.
         original_sizes: (N, 2), the height and width of each object's original image.
         corners: (N, 2, 2), where its top left and bottom right corners are now. A flip swaps their x.
         windows: (N, 2, 2), the top left and bottom right of the part of it that no crop has cut off.
     """
 
-    packed: Sequence[bytes]
+    segmentations: Sequence[Segmentation]
     size: Size
     original_sizes: NDArray[np.int64]
     corners: Points
     windows: Points
 
     @classmethod
-    def of_image(cls, packed: Sequence[bytes], size: Size) -> Self:
-        corners = np.tile(np.array([(0, 0), size[::-1]], dtype=np.float64), (len(packed), 1, 1))
-        return cls(packed, size, np.tile(size, (len(packed), 1)), corners, corners)
+    def of_image(cls, segmentations: Sequence[Segmentation], size: Size) -> Self:
+        corners = np.tile(np.array([(0, 0), size[::-1]], dtype=np.float64), (len(segmentations), 1, 1))
+        return cls(segmentations, size, np.tile(size, (len(segmentations), 1)), corners, corners)
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """Joins the objects of images that have one size."""
         arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS)
-        return cls([each for part in parts for each in part.packed], parts[0].size, *arrays)
+        return cls([each for part in parts for each in part.segmentations], parts[0].size, *arrays)
 
     def select(self, rows: list[int]) -> Self:
         """Returns the masks of some objects."""
-        return type(self)([self.packed[row] for row in rows], self.size, *(getattr(self, n)[rows] for n in _ARRAYS))
+        return type(self)(
+            [self.segmentations[row] for row in rows], self.size, *(getattr(self, n)[rows] for n in _ARRAYS)
+        )
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self), *self.size
 
     def __len__(self) -> int:
-        return len(self.packed)
+        return len(self.segmentations)
 
     def resize(self, height: int, width: int) -> Self:
         return self._move((height, width), scale=(width / self.size[1], height / self.size[0]))
@@ -70,16 +73,18 @@ class Outlines:
 
     def boxes(self) -> Tensor:
         """Returns (N, 4): the corners of each mask's pixels, or zeros where it has none."""
-        return torch.tensor([codec.rle_corners(rle) for rle in self._rles()], dtype=torch.float32).view(-1, 4)
+        return torch.tensor([rle.corners(mask) for mask in self._rles()], dtype=torch.float32).view(-1, 4)
 
     def bitmaps(self) -> Tensor:
         """Returns uint8 (N, H, W)."""
         bitmaps = np.zeros(self.shape, np.uint8)
-        for bitmap, rle in zip(bitmaps, self._rles(), strict=True):
+        for bitmap, mask in zip(bitmaps, self._rles(), strict=True):
             # An RLE runs down the columns, so copying all of it into rows would be slow.
-            left, top, right, bottom = codec.rle_corners(rle)
-            bitmap[top:bottom, left:right] = codec.decode(rle)[top:bottom, left:right]
+            left, top, right, bottom = rle.corners(mask)
+            bitmap[top:bottom, left:right] = rle.decode(mask)[top:bottom, left:right]
         return torch.from_numpy(bitmaps)
+
+    to_tensor = bitmaps
 
     def polygons(self) -> Tensor:
         """Returns (N, P, 3): x, y and the number of the point's polygon, from 1. Rows of zeros pad each object.
@@ -99,12 +104,12 @@ class Outlines:
     def _scale(self, row: int) -> Points:
         return (self.corners[row, 1] - self.corners[row, 0]) / self.original_sizes[row, ::-1]
 
-    def _rles(self) -> Iterator[codec.Rle]:
-        for row, packed in enumerate(self.packed):
-            if codec.rle_size(packed):
-                yield self._resample(row, codec.as_rle(packed, tuple(self.original_sizes[row].tolist())))
+    def _rles(self) -> Iterator[rle.Rle]:
+        for row, segmentation in enumerate(self.segmentations):
+            if isinstance(segmentation, dict):
+                yield self._resample(row, segmentation | {"size": self.original_sizes[row].tolist()})
             else:
-                yield codec.polygon_rle([part.ravel().tolist() for part in self._visible[row]], self.size)
+                yield rle.from_polygons([part.ravel().tolist() for part in self._visible[row]], self.size)
 
     @cached_property
     def _visible(self) -> list[list[Points]]:
@@ -112,10 +117,11 @@ class Outlines:
 
     def _visible_polygons(self, row: int) -> list[Points]:
         scale, origin = self._scale(row), self.corners[row, 0]
-        moved = (np.reshape(part, (-1, 2)) * scale + origin for part in codec.polygons_of(self.packed[row]))
+        polygons = [] if isinstance(segmentation := self.segmentations[row], dict) else segmentation
+        moved = (np.reshape(part, (-1, 2)) * scale + origin for part in polygons)
         return [clipped for part in moved if len(clipped := _clip_polygon(part, self.windows[row])) >= 3]
 
-    def _resample(self, row: int, rle: codec.Rle) -> codec.Rle:
+    def _resample(self, row: int, mask: rle.Rle) -> rle.Rle:
         """Gives each pixel the value of the original's pixel under its centre."""
         shown, sources = [], []
         for axis in (0, 1):
@@ -124,8 +130,8 @@ class Outlines:
             shown.append(slice(start, end))
             sources.append(original.astype(int).clip(0, self.original_sizes[row, 1 - axis] - 1))
         by_column = np.zeros(self.size[::-1], np.uint8)
-        by_column[*shown] = codec.decode(rle).T[sources[0]][:, sources[1]]
-        return codec.encode(by_column.T)
+        by_column[*shown] = rle.decode(mask).T[sources[0]][:, sources[1]]
+        return rle.encode(by_column.T)
 
 
 def with_bitmaps(target: Any) -> Any:

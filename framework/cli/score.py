@@ -8,7 +8,9 @@ from pathlib import Path
 from framework.config.values import convert
 from framework.errors import UserError
 from framework.io.files import scalars_as_json
+from framework.registry import FILE_SCORERS
 from framework.runtime import log
+from framework.runtime.garbage_collector import pause_gc
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from framework.detection.evaluation.results_file import score_file
     from framework.evaluation.summary import describe_results
 
     if args.max_detections is not None and not 1 <= args.max_detections <= 10**9:
         raise UserError(f"--max-detections must be from 1 to 1,000,000,000, not {args.max_detections}.")
     annotations, results = (convert(path, Path) for path in (args.annotations, args.results))
-    with redirect_stdout(sys.stderr), log.to_console():
+    with redirect_stdout(sys.stderr), log.to_console(), pause_gc():
+        score_file = FILE_SCORERS.get("coco")
         scores = score_file(annotations, results, args.max_detections, args.sigmas, args.crowd_as_instances)
     if args.json:
         print(scalars_as_json(scores, indent=2), end="")

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from framework.annotations.ground_truth import GroundTruth
-from framework.detection.evaluation.metrics import Boxes
 
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 
@@ -34,12 +34,12 @@ class PlainBoxes:
         numbers = itertools.chain.from_iterable(map(attrgetter("bbox"), records))
         self._boxes = np.fromiter(numbers, np.float64, 4 * len(records)).reshape(-1, 4)
 
-    def matched(self, positions: Mapping[str, int], truth: GroundTruth) -> Boxes | None:
-        """Returns the boxes with their images' `positions`, which are by id, or None if any record is at fault."""
+    def matched(self, positions: Mapping[str, int], truth: GroundTruth) -> NDArray[np.float64] | None:
+        """Returns `CocoResults`'s (D, 7) array, or None if any record is at fault. `positions` are by image id."""
         image_ids, places = np.unique(self._image_ids, return_inverse=True)
         images = np.array([positions.get(str(each), -1) for each in image_ids.tolist()], np.int64)[places]
         is_known = np.isin(self._category_ids, list(truth.index.categories))
         if (images < 0).any() or not is_known.all() or not np.isfinite(self._boxes.sum(1)).all():
             return None
         kept = np.isin(self._category_ids, list(truth.label_of))
-        return Boxes(images[kept], self._category_ids[kept], self._boxes[kept], self._scores[kept])
+        return np.column_stack([images, self._boxes, self._scores, self._category_ids])[kept]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchvision import models
 from torchvision.models import detection
 
-from framework.tasks.vocabulary import Vocabulary
+from framework import Vocabulary
 
 _COCO = detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]  # by category id, with gaps
 _PERSON = Vocabulary(["person"], detection.KeypointRCNN_ResNet50_FPN_Weights.COCO_V1.meta["keypoint_names"])

@@ -1,0 +1,35 @@
+"""Recognises the weight files of Detectron2 and of torchvision's detectors."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from framework import WEIGHT_CONVERTERS, Vocabulary, Weights
+
+from . import published
+from .detectron2 import from_detectron2, is_detectron2
+
+
+@WEIGHT_CONVERTERS.register("detectron2")
+def convert_detectron2(weights: Weights, file_name: str, content: Mapping[str, Any]) -> Weights | None:
+    """Detectron2's detectors, and the ResNets that they start from."""
+    if not is_detectron2(weights.state):
+        return None
+    state = from_detectron2(weights.state)
+    is_of_zoo = content.get("__author__") in ("Detectron2 Model Zoo", b"Detectron2 Model Zoo")
+    vocabulary = published.zoo_vocabulary(state) if is_of_zoo else Vocabulary()
+    return replace(weights, state=state, vocabulary=vocabulary, library="detectron2")
+
+
+@WEIGHT_CONVERTERS.register("torchvision_detector")
+def convert_torchvision(weights: Weights, file_name: str, content: Mapping[str, Any]) -> Weights | None:
+    """torchvision's detectors with a feature pyramid."""
+    if not published.is_torchvision_detector(weights.state):
+        return None
+    return replace(
+        weights,
+        state=published.with_usual_epsilon(weights.state, file_name),
+        vocabulary=published.torchvision_vocabulary(weights.state, file_name),
+        library="torchvision",
+        settings=published.torchvision_settings(weights.state),
+    )
