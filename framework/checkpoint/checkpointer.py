@@ -15,7 +15,6 @@ from framework.checkpoint.newest import has_final_weights
 from framework.checkpoint.plugin_source import changed_files, keep_copy, read_plugins
 from framework.checkpoint.provenance import record_start
 from framework.checkpoint.record import FINAL_WEIGHTS, KEPT_WEIGHTS, RunRecord
-from framework.checkpoint.remote.mirror import Mirror
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writer import BackgroundWriter
 from framework.config.derived import checkpoint_dir, output_dir, run_length
@@ -49,7 +48,11 @@ class Checkpointer:
         self._record, self._cfg = record, stored_cfg(record.config)
         self._folder, self._url = output_dir(self._cfg), self._cfg.CHECKPOINT.REMOTE
         self._store = CheckpointStore(checkpoint_dir(self._cfg))
-        self._mirror = Mirror(self._url, record, self._store) if self._url else None
+        self._mirror = None
+        if self._url:
+            from framework.checkpoint.remote.mirror import Mirror
+
+            self._mirror = Mirror(self._url, record, self._store)
         self._writer = BackgroundWriter(self._store, self._cfg, self._mirror)
         self._lock = ExitStack()
         self._has_copied = self._has_final_weights = False

@@ -3,13 +3,11 @@
 import functools
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
 from framework.checkpoint.folder import note_saved
-from framework.checkpoint.remote.mirror import Mirror
-from framework.checkpoint.sharded import save_sharded
 from framework.checkpoint.store import CheckpointStore
 from framework.config.derived import output_dir
 from framework.config.node import Config
@@ -17,11 +15,14 @@ from framework.distributed import comm
 from framework.distributed.device import choose_device
 from framework.distributed.process_group import timeout
 
+if TYPE_CHECKING:
+    from framework.checkpoint.remote.mirror import Mirror
+
 
 class BackgroundWriter:
     """Writes checkpoints on a thread. It takes one at a time, so a slow disk delays the run and cannot fill memory."""
 
-    def __init__(self, store: CheckpointStore, cfg: Config, mirror: Mirror | None) -> None:
+    def __init__(self, store: CheckpointStore, cfg: Config, mirror: "Mirror | None") -> None:
         self._store, self._keep, self._cfg = store, cfg.CHECKPOINT.KEEP, cfg
         self._mirror = mirror
         self._job: Future[None] | None = None
@@ -71,6 +72,8 @@ class BackgroundWriter:
             self._mirror.offer(None)
 
     def _save_shards(self, checkpoint: dict[str, Any], process_group: Any) -> None:
+        from framework.checkpoint.sharded import save_sharded
+
         mirror = self._mirror
         written = save_sharded(self._store, checkpoint, self._keep, process_group, mirror.is_busy if mirror else bool)
         if comm.rank() == 0:

@@ -16,7 +16,6 @@ from framework.config.node import Config
 from framework.config.opt_level import channels_last_choice
 from framework.data.datasets.filtering import images_to_train_on
 from framework.data.datasets.joined import Dataset
-from framework.data.images.cache_builder import find_cache
 from framework.data.images.convert import as_tensor
 from framework.data.images.decoder import Decoder
 from framework.data.images.normalize import PixelFormat
@@ -213,6 +212,8 @@ def _add_cache(cfg: Config, mapper: Mapper, dataset: Dataset, purpose: str) -> M
     choice = cfg.DATALOADER.CACHE
     if not (choose_device(cfg).type != "cpu" if choice is None else choice):
         return mapper
+    from framework.data.images.cache_builder import find_cache
+
     with wait_for_slow_hosts():
         cache = find_cache(dataset, mapper, purpose, is_required=bool(choice), may_fork=cfg.DATALOADER.NUM_WORKERS != 0)
     return replace(mapper, cache=cache)

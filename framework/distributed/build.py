@@ -5,8 +5,6 @@ from torch import nn
 
 from framework.config.node import Config
 from framework.distributed import comm
-from framework.distributed.cuda_graphs import CudaGraphStrategy
-from framework.distributed.ddp import DDPStrategy
 from framework.distributed.dtensor import is_sharded
 from framework.distributed.environment import placement
 from framework.distributed.strategy import Strategy, layers
@@ -28,7 +26,11 @@ def make_strategy(cfg: Config, model: nn.Module, device: torch.device) -> Strate
         # Not in place: evaluation calls the unwrapped model, so its different shapes cause no compiling.
         model = torch.compile(model, mode=None if mode is True else mode)  # type: ignore[assignment]
     strategy = _choose_strategy(model, device, uses_fsdp(cfg), cfg.DISTRIBUTED.FIND_UNUSED_PARAMETERS)
-    return CudaGraphStrategy(strategy) if isinstance(mode, str) else strategy
+    if not isinstance(mode, str):
+        return strategy
+    from framework.distributed.cuda_graphs import CudaGraphStrategy
+
+    return CudaGraphStrategy(strategy)
 
 
 def _choose_strategy(model: nn.Module, device: torch.device, wants_fsdp: bool, find_unused: bool) -> Strategy:
@@ -43,4 +45,6 @@ def _choose_strategy(model: nn.Module, device: torch.device, wants_fsdp: bool, f
         )
     if comm.world_size() == 1:
         return Strategy(model)
+    from framework.distributed.ddp import DDPStrategy
+
     return DDPStrategy(model, device, find_unused)
