@@ -13,8 +13,9 @@ from framework import DATASETS, HOOKS, MODELS, Hook, Supplied, Validator, train
 from framework.workbench.sweep.pool import Pool
 from framework.workbench.sweep.record import Trial
 from framework.workbench.sweep.study import Study
-from tests.digits import command, contents
-from tests.runs import TOY, results
+from tests.digits import command, contents, write_digits
+from tests.runs import TOY, python, results
+from tests.test_released_runs import check_out
 
 GRID = ("sweep", "--config", TOY, "--output", "out", "SOLVER.MAX_ITER", 2)
 
@@ -113,6 +114,32 @@ def test_an_edited_table_stays_and_the_new_one_goes_beside_it(has_digests):
     assert (table.read_text(), seeds_in("out/table.csv")) == (edited, {"toy": 3})
     assert [file.name for file in Path("out").glob("table_new_*")] == ["table_new_1.tex"]
     assert "toy & 3 &" in Path("out/table_new_1.tex").read_text()
+
+
+RELEASED_SWEEP = """
+import sys
+import framework
+from framework.cli import main
+from framework.workbench.sweep.pool import Pool
+
+assert "release" in framework.__file__
+Pool.run = lambda self, jobs, most: [(framework.train(job.config()), job.end("")) for job in jobs]
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.git
+def test_a_released_sweep_gets_a_further_seed_and_its_unedited_tables_are_replaced(trained, tmp_path_factory):
+    release = check_out("0da0089", tmp_path_factory.mktemp("release"))
+    write_digits()
+    grid = ("sweep", "--config", "mnist_cnn", "--data", "digits", "--output", "out", "SOLVER.MAX_ITER", 2)
+    grid += ("DATALOADER.NUM_WORKERS", 0, "MODEL.DEVICE", "cpu")
+    result = python("-c", RELEASED_SWEEP, *grid, "--seeds", 2, env={"PYTHONPATH": str(release)})
+    assert result.returncode == 0, result.stdout
+    assert command(*grid, "--seeds", 3) == 0
+    assert (trained, seeds_in("out/table.csv")) == (["mnist_cnn/seed_2"], {"mnist_cnn": 3})
+    assert not list(Path("out").glob("table_*"))
 
 
 def test_a_search_compares_trials_at_equal_images_and_continues_one_that_was_stopped_at_equal_steps(capsys):
