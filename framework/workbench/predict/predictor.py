@@ -89,6 +89,7 @@ class Predictor:
         self.model, self._task, self._tile = trained.model, trained.task, tile
         self.operating_point = dict(trained.operating_point)
         self.threshold = self.operating_point.get("threshold", 0.5) if threshold is None else threshold
+        self._task.prepare_to_predict(self.model, self.threshold, overrides[::2])
         self._shrinking = ShrinkingCheck(trained) if not tile and self._task.implements("merge_tiles") else None
         self.task, self.classes = self._task.name, self._task.classes
         self.keypoint_names = self._task.vocabulary.keypoints
