@@ -151,6 +151,19 @@ def test_a_detector_gives_pytorchs_detections_at_any_size(detector):
         torch.testing.assert_close(run(session, pixels), expected, atol=5e-3, rtol=0)
 
 
+def test_a_detectors_graph_has_no_branch(detector):
+    def operators(graph):
+        for node in graph.node:
+            yield node.op_type
+            for attribute in node.attribute:
+                yield from operators(attribute.g)
+
+    # From a branch for no boxes, OpenVINO returns a row of uninitialised memory.
+    assert {"If", "NonMaxSuppression"} & set(operators(onnx.load(detector[1] / "model.onnx").graph)) == {
+        "NonMaxSuppression"
+    }
+
+
 def test_a_detectors_file_says_what_its_outputs_mean_and_how_to_resize(detector):
     onnx.checker.check_model(detector[1] / "model.onnx", full_check=True)
     session = opened(detector[1] / "model.onnx")

@@ -301,3 +301,30 @@ def test_the_published_detr_predicts_by_its_name_as_its_processor_does(real_data
     np.testing.assert_allclose(
         [each["box"] for each in ours], theirs["boxes"][order].clamp(0 * limits, limits), atol=0.05
     )
+
+
+def test_predict_returns_all_that_reach_the_threshold_and_warns_where_the_queries_run_out(checkpoint, caplog):
+    image, predictor = draw_test_image((SIDE, SIDE)), Predictor(checkpoint, threshold=1e-9)
+    predictor.model.filter.limit, queries = 3, predictor.model.network.config.num_queries
+    with caplog.at_level("WARNING", "visionrig"):
+        assert len(predictor(image)) == queries * (1 if checkpoint.name == "detr" else len(NAMES))
+    assert f"cannot find over {queries} in one" in caplog.text
+
+
+def test_more_objects_than_queries_are_warned_of_once_with_a_recipe_that_finds_them(checkpoints, caplog):
+    model = detector(checkpoints["detr"], detections_per_image=300).train()
+    queries = model.network.config.num_queries
+    for count, warnings in ((queries, 0), (queries + 1, 1), (queries + 2, 1)):
+        images, targets = batch((count,))
+        model(images, [targets[0] | {"labels": targets[0]["labels"] * 0}])
+        assert caplog.text.count("such as the recipe fcos_r18_small") == warnings
+
+
+def test_nms_runs_only_where_the_config_changes_it(checkpoints):
+    def boxes(*overrides):
+        found = Predictor(checkpoints["d_fine"], overrides=overrides)(draw_test_image((SIDE, SIDE)))
+        return [tuple(each["box"]) for each in found]
+
+    plain, across = boxes(), boxes("MODEL.NMS.ARGS.across_classes", True)
+    assert len(plain) > len(set(plain))
+    assert len(across) == len(set(across)) > 0
