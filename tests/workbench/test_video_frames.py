@@ -85,6 +85,11 @@ def test_a_hole_is_an_error_and_the_frames_after_it_are_read(file, is_zeroed):
     assert frames[-1].image == whole[-1].image
 
 
+def test_an_avi_that_was_written_to_a_pipe_is_whole():
+    Path("a.avi").write_bytes(ffmpeg(f"{PATTERN}0.6 -f avi -"))
+    assert_as_ffmpeg_shows("a.avi", (160, 96))
+
+
 def test_times_go_on_where_two_recordings_were_joined():
     ffmpeg(f"{PATTERN}1 -c:v libx264 a.ts")
     Path("a.ts").write_bytes(2 * Path("a.ts").read_bytes())

@@ -143,8 +143,9 @@ class VideoReader:
 
     def _check_length(self, clock: "_Clock") -> None:
         stated, frames = (self._container.duration or 0) / 1e6, f"{self._count:,} frames"
-        if self._format == "avi" and self._stream.frames < _UNKNOWN_AVI_LENGTH:  # `duration` shrinks with the file
-            stated = max(stated, float(self._stream.frames * self._stream.time_base))
+        if self._format == "avi":  # whose `duration` is scaled by the file's size
+            ticks = self._stream.frames
+            stated = float(ticks * self._stream.time_base) if ticks < _UNKNOWN_AVI_LENGTH else 0
         if not self._count or self._end < stated - max(_SLACK_SECONDS, 2 / float(self.rate)):
             self.error = UserError(f"{self._path} is cut short, after {frames}: {self._end:.1f} of {stated:.1f} s.")
         elif self._damaged_at is not None:
