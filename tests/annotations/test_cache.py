@@ -47,7 +47,7 @@ def test_a_second_load_gives_the_same_samples_and_repairs_and_leaves_the_data_al
     write_blocks(Path("d"))
     before = sorted(Path("d").rglob("*"))
     first, second = (open_detection(Path("d"), with_masks=True, with_keypoints=True) for _ in range(2))
-    assert (reads(), sorted(Path("d").rglob("*"))) == (1, before)
+    assert (reads(), sorted(Path("d").rglob("*"))) == (2, before)  # each split once
     torch.testing.assert_close(*([target for _, target in each] for each in (first, second)))
     assert (first.fingerprint, first.classes, first.keypoint_names) == (
         second.fingerprint,
@@ -57,7 +57,7 @@ def test_a_second_load_gives_the_same_samples_and_repairs_and_leaves_the_data_al
     write_yolo("y")
     write("y/labels/train/orphan.txt", "")
     assert boxes_in("y") == boxes_in("y")
-    assert (reads(), caplog.text.count("1 label files have no image")) == (2, 2)
+    assert (reads(), caplog.text.count("1 label files have no image")) == (3, 2)
 
 
 @pytest.mark.parametrize(
