@@ -5,6 +5,7 @@ import time
 from functools import cached_property, partial
 
 from framework.annotations.holdout import Split, describe_overlap
+from framework.annotations.kept_layouts import KeptLayouts
 from framework.annotations.label_counts import require_annotations
 from framework.annotations.splits import role_of
 from framework.checkpoint.config_diff import refuse_changed_data
@@ -43,6 +44,7 @@ class Run:
         self.cfg, self.saved, self.first_world_size = cfg, saved, first_world_size
         self.start_time = time.perf_counter()
         self.has_model = False
+        self._layouts = KeptLayouts()
 
     @cached_property
     def weights(self) -> Weights | None:
@@ -58,7 +60,8 @@ class Run:
     @cached_property
     def dataset(self) -> Dataset:
         """Returns the training set."""
-        return build_training_set(self.cfg, self.earlier_split)
+        build = partial(build_training_set, self.cfg, self.earlier_split)
+        return self._layouts.build(build, lambda built: self._is_as_saved([built], 0)) if self.saved else build()
 
     def prepare_hooks(self, dataset: Dataset | None) -> tuple[RunRecord, Validator | None]:
         """Reads the test sets, checks the data against the saved run's, and returns the record and the validator."""
@@ -68,7 +71,7 @@ class Run:
         earlier = dataset.earlier if dataset else self.earlier_split
         vocabulary, validator, tests = dataset.vocabulary if dataset else Vocabulary(), None, {}
         if cfg.DATASETS.TEST:
-            evaluation, vocabulary = build_evaluation(cfg, vocabulary, output_dir(cfg), earlier)
+            evaluation, vocabulary = self._build_evaluation(vocabulary, earlier)
             validator, tests = self._make_validator(evaluation), {each.prefix: each.dataset for each in evaluation.sets}
         hooks = [registry.entries()[choice.NAME] for key, registry in HOOK_LISTS.items() for choice in cfg[key]]
         optional = {hook.name for hook in hooks if not hook.options["affects_training"]}
@@ -97,6 +100,18 @@ class Run:
             validator.directions = saved.directions | validator.directions
         record.config["TEST"]["BEST_MODE"] = validator.best_mode
         validator.choose_metric()
+
+    def _build_evaluation(self, vocabulary: Vocabulary, earlier: Split) -> tuple[Evaluation, Vocabulary]:
+        build = partial(build_evaluation, self.cfg, vocabulary, output_dir(self.cfg), earlier)
+        if not self.saved:
+            return build()
+        return self._layouts.build(build, lambda built: self._is_as_saved([each.dataset for each in built[0].sets], 1))
+
+    def _is_as_saved(self, datasets: list[Dataset], start: int) -> bool:
+        """Returns whether the datasets have the saved run's fingerprints, from the position `start` on."""
+        assert self.saved
+        own = [each.fingerprint_of_format_1 if self.saved.format < 3 else each.fingerprint for each in datasets]
+        return own == self.saved.data.split(" ")[start : start + len(own)]
 
     def _make_validator(self, evaluation: Evaluation) -> Validator:
         cfg = self.cfg

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from framework.annotations.content import Hashes
 from framework.annotations.holdout_by_name import held_out_by_name
 from framework.annotations.index import Index
-from framework.annotations.layouts import Layout
+from framework.annotations.layout import Layout
 from framework.annotations.splits import role_of
 from framework.errors import UserError, some_of
 

@@ -1,109 +1,28 @@
-"""Recognises a dataset's layout by trying each registered reader, and finds the splits in it."""
+"""Recognises a dataset's layout by trying each registered reader."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
-from framework.annotations.folder import DataFolder, Stamps
-from framework.annotations.splits import is_role_name, matching_splits, role_of
+from framework.annotations import predicted
+from framework.annotations.agreement import read_quietly
+from framework.annotations.folder import DataFolder
+from framework.annotations.kept_layouts import kept_layout
+from framework.annotations.layout import Layout
+from framework.annotations.predicted import Predicted
+from framework.annotations.sources import as_one, by_priority, try_readers, try_readers_quietly, with_each_rival_alone
+from framework.annotations.splits import is_role_name
+from framework.annotations.unread_formats import describe_packed_data, describe_unread_format, describe_zipped_labels
 from framework.errors import UserError, some_of, suggest
 from framework.registry import READERS, Entry
 
-# Which images of a split a dataset uses: all of them, those kept for training, or those held out for validation.
-Part = Literal["whole", "kept", "held out"]
+_READER_TASKS = ("detection", "classification")
 
 
 class NoLayout(UserError):
     """Raised when no reader fits the data."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A dataset's folder with the reader that fits it.
-
-    `stamps` covers what was read to recognise it. `repeat` names a split that is left out, since it repeats another.
-    """
-
-    data: DataFolder
-    entry: Entry
-    reader: Any
-    stamps: Stamps
-    repeat: str | None = None
-
-    @property
-    def has_objects(self) -> bool:
-        """Whether the reader gives objects, as opposed to labels for whole images."""
-        return self.entry.options["task"] == "detection"
-
-    @property
-    def splits(self) -> dict[str, Path]:
-        return {name: source for name, source in self.reader.splits.items() if name != self.repeat}
-
-    def find(self, wanted: str) -> str | None:
-        """Returns the layout's own name for the split `wanted`, or None. Unsplit data is for training."""
-        if self.is_unsplit and (wanted == "all" or is_role_name(wanted)):
-            only = next(iter(self.splits))
-            return only if wanted in ("all", only) or role_of(wanted) == "train" else None
-        found = matching_splits(self.splits, wanted)
-        if len(found) > 1:
-            raise UserError(
-                f"{self.data.root}: any of {self._describe(found)} could be the split {wanted!r}. {_ADVICE}"
-            )
-        return found[0] if found else None
-
-    @property
-    def is_unsplit(self) -> bool:
-        return len(self.splits) == 1 and (bool(self.data.file) or not is_role_name(next(iter(self.splits))))
-
-    @property
-    def lacks_validation(self) -> bool:
-        return self.is_unsplit or not matching_splits(self.splits, "val")
-
-    def choose(self, wanted: str, holds_out: bool) -> tuple[str, Part]:
-        """Returns the split to read for `wanted`, and which part of it to use.
-
-        If there is no validation split and `holds_out` is true, training and validation each get a part of the training
-        split. Without a hold-out, validation falls back to the test split, and then to the training split.
-        """
-        role = role_of(wanted) if is_role_name(wanted) else None
-        lacks_validation = role in ("train", "val") and self.lacks_validation
-        if lacks_validation and holds_out and (training := self.find(wanted if role == "train" else "train")):
-            return training, "kept" if role == "train" else "held out"
-        fallbacks = ("test", "train") if lacks_validation and role == "val" else ()
-        if found := next(filter(None, map(self.find, (wanted, *fallbacks))), None):
-            return found, "whole"
-        raise UserError(f"{self.data.root} has no split {wanted!r}. It has: {self._describe(self.splits)}. {_ADVICE}")
-
-    def describe_others(self, split: str) -> str | None:
-        """If `split` is the training split, returns a warning about the splits that no run uses by default."""
-        training = matching_splits(self.splits, "train")
-        used = {*training, *matching_splits(self.splits, "val"), "trainval"}
-        others = [name for name in self.splits if name not in used and role_of(name) != "test"]
-        if training != [split] or not others:
-            return None
-        return (
-            f"{self.data.root}: {len(others)} splits are left out, unless a dataset's `split` names them: "
-            f"{self._describe(others)}."
-        )
-
-    def _describe(self, names: Any) -> str:
-        sources = {name: self.splits[name] for name in names}
-        shown = {
-            n: s.relative_to(self.data.root) if s.is_relative_to(self.data.root) else s for n, s in sources.items()
-        }
-        return some_of((f"{source} ({name})" for name, source in shown.items()), 10)
-
-
-_READER_TASKS = ("detection", "classification")
-_UNSUPPORTED_FILES = {
-    (".tfrecord", ".record", ".tfrec"): "a TFRecord file, which is not read. Export the data as COCO JSON instead",
-    (".ndjson",): "Labelbox's or Ultralytics' NDJSON, which is not read. Export the data as COCO JSON instead",
-    (".arrow",): "what `save_to_disk` writes, which is not read. Export the data with `to_parquet` instead",
-    (".parquet",): "parquet. That needs pip install 'visionrig[parquet]', a column of images, and `label` or `objects`",
-    (".tar", ".tar.gz", ".tgz", ".zip"): "an archive, and no shard with each image beside its .cls or .json. Unpack it",
-}
-_ADVICE = "Name a file or a folder further in as --data, or give the dataset's ARGS another `split`."
 
 
 def recognise(path: Path, task: str | None = None, name: str = "") -> Layout:
@@ -113,46 +32,18 @@ def recognise(path: Path, task: str | None = None, name: str = "") -> Layout:
         task: the readers to try first, "classification" or "detection". The default is "detection".
         name: the only reader to try, if the user has named one. Its `objection` is then ignored.
     """
-    data, entries = DataFolder(path), READERS.entries()
-    if name and name not in entries:
-        raise UserError(f"No reader is registered as {name!r}. {suggest(name, entries)}")
-    entries = {name: entries[name]} if name else entries
-    for entry in entries.values():
-        if entry.options["task"] not in _READER_TASKS:
-            raise UserError(
-                f"The reader {entry.name!r} ({entry.source}) has task={entry.options['task']!r}. Register it with "
-                'task="classification" if it labels whole images, or with task="detection" if it adds objects.'
-            )
-    layouts: list[Layout] = []
-    objections: list[str] = []
-    # Detection comes first by default, because the image folders of a detection dataset may look like classes.
-    for wanted in dict.fromkeys([task or "detection", *_READER_TASKS]):
-        of_task = [each for each in entries.values() if each.options["task"] == wanted]
-        # Fallback readers come last: a labelling tool's files often stay beside the export that was made from them.
-        for is_fallback in (False, True):
-            layouts = layouts or _try_readers(
-                data, [each for each in of_task if each.options["fallback"] == is_fallback]
-            )
-        if not name:
-            objections += filter(None, (getattr(each.reader, "objection", None) for each in layouts))
-            layouts = [each for each in layouts if not getattr(each.reader, "objection", None)]
-    # If one reader objected and a reader of objects fits, the data is ambiguous, unless detection was asked for.
-    if objections and (not layouts or (layouts[0].has_objects and task != "detection")):
-        boxes = [f"For the boxes, give `{each.entry.name}` there, or a detector's recipe." for each in layouts[:1]]
-        raise UserError(" ".join([objections[0], *boxes]))
-    if len(layouts) > 1:
-        found = [f"  {each.entry.name}: {some_of(dict.fromkeys(each.splits.values()), 3)}" for each in layouts]
-        advice = "Name one of those files as --data, or the layout as DATASETS.FORMAT (for check-data, --format)."
-        raise UserError("\n".join([f"{path} fits {len(layouts)} layouts:", *found, advice]))
-    if not layouts:
-        for suffixes, kind in _UNSUPPORTED_FILES.items():
-            if files := data.files(*suffixes):
-                raise NoLayout(f"{files[0]} looks like {kind}.")
-        expected = [
-            f"  {key}: {(entry.target.__doc__ or '').strip().partition(chr(10))[0]}" for key, entry in entries.items()
-        ]
-        raise NoLayout("\n".join([f"{path} fits no layout. {_describe_contents(data)} The layouts are:", *expected]))
-    return layouts[0]
+    data, entries = DataFolder(path), _readers(name)
+    outputs = predicted.find_predicted(data)
+    if kept := kept_layout(path, lambda: _every_reading(data, outputs, entries)):
+        return kept
+    if not outputs:
+        return _choose(data, entries, task, is_named=bool(name))
+    layout = _choose(_with_corrections(data, outputs, entries), entries, task, is_named=bool(name))
+    unedited = predicted.describe_unedited(layout.data, outputs, layout.splits.values())
+    if unedited and not (name or data.file):
+        _refuse_unread_corrections(predicted.without_predictions(layout.data, outputs), layout)
+    warnings = [*unedited, *_describe_overruled(layout, outputs)]
+    return replace(layout, notes=(*layout.notes, *((text, True) for text in warnings)))
 
 
 def refuse_two_readings(layout: Layout) -> None:
@@ -164,9 +55,85 @@ def refuse_two_readings(layout: Layout) -> None:
         recognise(root, "classification")
 
 
-def _try_readers(data: DataFolder, entries: list[Entry]) -> list[Layout]:
-    readers = [(entry, entry.target(data)) for entry in entries]
-    return [Layout(data, entry, reader, dict(data.stamps)) for entry, reader in readers if reader.splits]
+def _readers(name: str) -> list[Entry]:
+    entries = READERS.entries()
+    if name and name not in entries:
+        raise UserError(f"No reader is registered as {name!r}. {suggest(name, entries)}")
+    readers = [entries[name]] if name else list(entries.values())
+    for entry in readers:
+        if entry.options["task"] not in _READER_TASKS:
+            raise UserError(
+                f"The reader {entry.name!r} ({entry.source}) has task={entry.options['task']!r}. Register it with "
+                'task="classification" if it labels whole images, or with task="detection" if it adds objects.'
+            )
+    return readers
+
+
+def _choose(data: DataFolder, entries: Sequence[Entry], task: str | None, is_named: bool) -> Layout:
+    layouts: list[Layout] = []
+    passed_over: list[Layout] = []
+    objections: list[str] = []
+    guesses: list[Layout] = []
+    # Detection comes first by default, because the image folders of a detection dataset may look like classes.
+    for wanted in dict.fromkeys([task or "detection", *_READER_TASKS]):
+        found, passed_over = by_priority(data, [each for each in entries if each.options["task"] == wanted])
+        guesses += [each for each in found if each.is_guess]
+        layouts = [each for each in found if not each.is_guess]
+        if not is_named:
+            objections += filter(None, (getattr(each.reader, "objection", None) for each in layouts))
+            layouts = [each for each in layouts if not getattr(each.reader, "objection", None)]
+        if layouts:
+            break
+    # If one reader objected and a reader of objects fits, the data is ambiguous, unless detection was asked for.
+    if objections and not layouts:
+        raise UserError(describe_unread_format(data) or objections[0])
+    if objections and layouts[0].has_objects and task != "detection":
+        boxes = f"give `{layouts[0].entry.name}` as DATASETS.FORMAT (for check-data, --format), or a detector's recipe"
+        raise UserError(f"{objections[0]} For the boxes, {boxes}.")
+    if layouts:
+        return as_one(layouts, passed_over)
+    if known := describe_unread_format(data) or describe_packed_data(data):
+        raise NoLayout(known)
+    if guesses:
+        return guesses[0]
+    expected = [f"  {each.name}: {(each.target.__doc__ or '').strip().partition(chr(10))[0]}" for each in entries]
+    problem = f"{data.file or data.root} fits no layout. {_describe_contents(data)} The layouts are:"
+    raise NoLayout("\n".join([problem, *expected]))
+
+
+def _with_corrections(data: DataFolder, outputs: Sequence[Predicted], entries: Sequence[Entry]) -> DataFolder:
+    """Returns the data without the predictions that another source overrules, and without `predict`'s pictures."""
+    detectors = [each for each in entries if each.options["task"] == "detection"]
+    data = predicted.without_pictures(data, outputs)
+    return predicted.without_overruled(data, outputs, lambda view: bool(try_readers(view, detectors)))
+
+
+def _refuse_unread_corrections(rest: DataFolder, layout: Layout) -> None:
+    """Raises if predictions would be read although `rest` has what may be their corrections."""
+    if unread := describe_unread_format(rest) or describe_zipped_labels(rest):
+        raise UserError(
+            f"{unread} To read the model's predictions as they are, give `{layout.entry.name}` as DATASETS.FORMAT "
+            "(for check-data, --format)."
+        )
+
+
+def _describe_overruled(layout: Layout, outputs: Sequence[Predicted]) -> list[str]:
+    overruled = [each for each in outputs if each.is_corrected or layout.data.hidden.intersection(each.unedited_labels)]
+    indexes = [index for name in layout.splits if overruled and (index := read_quietly(layout, name))]
+    return [text for each in overruled if indexes and (text := predicted.describe_left_out(layout.data, each, indexes))]
+
+
+def _every_reading(data: DataFolder, outputs: Sequence[Predicted], entries: Sequence[Entry]) -> list[Layout]:
+    """Returns the layouts that a run may have begun with, before further files were put into its data."""
+    views = [data]
+    if outputs:
+        views.append(predicted.without_additions(data, outputs))
+        views += [predicted.without_pictures(each, outputs) for each in views]
+        with suppress(UserError):
+            views.append(_with_corrections(data, outputs, entries))
+    layouts = [each for view in views for each in try_readers_quietly(view, entries)]
+    layouts += [each for layout in layouts for each in with_each_rival_alone(layout)]
+    return layouts
 
 
 def _describe_contents(data: DataFolder) -> str:

@@ -17,7 +17,7 @@ from framework.annotations.findings import Findings
 from framework.annotations.headers import check_headers
 from framework.annotations.image_lookup import locate_images
 from framework.annotations.index import Index, PackedBytes
-from framework.annotations.layouts import Layout
+from framework.annotations.layout import Layout
 from framework.annotations.left_out import warn_of_unread_validation
 from framework.annotations.masks import scaled_polygon
 from framework.annotations.readers.tags import tag_separator
@@ -44,7 +44,10 @@ def read_split(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None
             data.watch(inspect.getfile(entry.target))
     path = data.file or data.root
     key = (entry.source, entry.options["version"], str(path), os.path.abspath(path), split, dataclasses.astuple(wanted))
-    return cache.load_or_read(repr(key), data, lambda: _read(layout, split, wanted))
+    view = sorted(map(str, data.hidden)), data.uncorrected, layout.copies
+    index, findings = cache.load_or_read(repr((key, view)), data, lambda: _read(layout, split, wanted))
+    findings.repairs[:0] = layout.notes
+    return index, findings
 
 
 def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Findings]:

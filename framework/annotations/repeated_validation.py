@@ -7,7 +7,7 @@ import numpy as np
 from framework.annotations.builder import Wanted
 from framework.annotations.content import image_hashes
 from framework.annotations.holdout import Split
-from framework.annotations.layouts import Layout
+from framework.annotations.layout import Layout
 from framework.annotations.reading import read_split
 from framework.annotations.splits import matching_splits
 

@@ -268,8 +268,8 @@ def test_a_folder_that_fits_two_layouts_names_both_and_either_can_be_chosen():
 
 
 def test_two_files_for_one_split_are_named():
-    for name in ("a", "b"):
-        write_coco(f"d/train/{name}.json", "d/train")
+    for name, images in (("a", IMAGES), ("b", IMAGES[:1])):
+        write_coco(f"d/train/{name}.json", "d/train", images)
     with pytest.raises(UserError, match=r"any of train/a.json.*train/b.json.* could be the split 'train'"):
         boxes_in()
 

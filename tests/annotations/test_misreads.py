@@ -1,6 +1,7 @@
 """Data is read as its owner means it, or refused with how to choose."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -87,7 +88,8 @@ def test_classes_with_suspicious_names_are_classes(classes):
 def test_folders_whose_names_give_them_away_are_no_classes(folders):
     for name in folders:
         cases.picture(D / name / f"{name}.jpg")
-    assert "To read the folders as classes" in checked()[1]
+    assert re.search("photos and their masks|If it is a split", checked()[1])
+    assert checked(layout="folders")[0].classes == sorted(folders)
 
 
 def test_a_name_that_is_spelt_differently_in_its_place_is_no_disagreement():

@@ -34,11 +34,11 @@ class ClassFolders:
         self.splits = {name: folder for name, folder in splits.items() if self._has_classes(folder, 1)}
         self._top, self._extra = top, [name for name in nonempty if name not in self.splits]
         if not self.splits and self._has_classes(top, 2) and not all(map(role_of, nonempty)):
-            self.objection = _objection(data, top, nonempty)
+            self.objection = why_not_classes(data, top, nonempty)
             lists = find_split_lists(data, nonempty)
             self.splits, self._extra, self._has_split_lists = lists or {"all": top}, [], bool(lists)
         elif training := [folder for name, folder in self.splits.items() if role_of(name) == "train"]:
-            self.objection = _objection(data, training[0], self._image_folders(training[0]))
+            self.objection = why_not_classes(data, training[0], self._image_folders(training[0]))
 
     def read(self, split: str, index: IndexBuilder) -> None:
         index.folder = folder = self._top if self._has_split_lists else self.splits[split]
@@ -110,9 +110,3 @@ class ClassFolders:
         is_other_layout = len(parts) > 1 or (parts and all(name.lower() in parts or role_of(name) for name in nonempty))
         is_wrapper = nonempty == [folder.name]  # train/train/, from an archive of images that a table labels
         return bool(nonempty) and len(self._data.subfolders(folder)) >= minimum and not (is_other_layout or is_wrapper)
-
-
-def _objection(data: DataFolder, top: Path, nonempty: list[str]) -> str | None:
-    advice = "To read the folders as classes, give `folders` as DATASETS.FORMAT (for check-data, --format)."
-    reason = why_not_classes(data, top, nonempty)
-    return reason and f"{reason} {advice}"

@@ -13,6 +13,7 @@ from framework.annotations.folder import IMAGE_SUFFIXES
 from framework.annotations.readers.coco.fields import class_name
 from framework.annotations.readers.geometry import Point, ellipse, rectangle, rotate_points, shape
 from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader, without_untagged
+from framework.annotations.readers.xml_file import FROM_XML_SAFE
 from framework.annotations.uploads import UPLOAD_PREFIX, uploaded_names
 from framework.errors import some_of
 from framework.registry import READERS
@@ -65,7 +66,8 @@ class LabelStudio(ToolReader):
     in_fractions = True
 
     def files(self) -> list[Path]:
-        return self.sniff([".json"], b'"result"', b'"original_width"')
+        predicted = self.sniff([".json"], b'"result"', b'"model_version": "visionrig"')  # perhaps with no region
+        return sorted({*predicted, *self.sniff([".json"], b'"result"', b'"original_width"')})
 
     def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         tasks: list[_Task] = self.read_json(file, list[_Task])
@@ -113,7 +115,9 @@ class LabelStudio(ToolReader):
                 if len(labels) > 1 or min(size) <= 0:
                     raise ValueError("a region has several labels, or no `original_width` and `original_height`")
                 item.size, is_outline = size, value.width is None or bool(value.rotation)
-                item.shapes.append(shape(next(iter(labels), None), _points(value, size), is_outline))
+                item.shapes.append(
+                    shape(labels[0].translate(FROM_XML_SAFE) if labels else None, _points(value, size), is_outline)
+                )
             elif not is_region and each.type.endswith("labels"):
                 item.notes.append(f"regions of the kind {kind!r} are not read, and were left out")
 
@@ -153,7 +157,7 @@ def _image_of(task: _Task, originals: dict[str, set[str]]) -> str:
         url = urlsplit(value if isinstance(value, str) else "")
         path = parse_qs(url.query).get("d", [unquote(url.path)])[0]  # local storage has it in the query
         if path.lower().endswith(IMAGE_SUFFIXES):
-            return _original(os.path.basename(path), originals) if "/upload/" in path else path.lstrip("/")
+            return _original(os.path.basename(path), originals) if "/upload/" in url.path else path.lstrip("/")
     raise ValueError("a task names no image file in its `data`")
 
 

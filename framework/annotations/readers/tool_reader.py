@@ -150,8 +150,10 @@ class ToolReader:
         """Returns the path from the root of the image with that stem. If there are several, the nearest to `file`."""
         own = file.parent.relative_to(self.data.root).parts
 
-        def nearness(image: Path) -> tuple[bool, int]:
-            return image.parent.parts == own, len(set(own) & set(image.parent.parts))
+        def nearness(image: Path) -> tuple[bool, int, bool]:
+            # An export that is put beside predictions may bring its own copy of an image.
+            is_predicted = any(map((self.data.root.absolute() / image).is_relative_to, self.data.uncorrected))
+            return image.parent.parts == own, len(set(own) & set(image.parent.parts)), not is_predicted
 
         images = sorted(self._by_stem.get(stem, ()), key=nearness, reverse=True)
         if len(images) > 1 and nearness(images[0]) == nearness(images[1]):

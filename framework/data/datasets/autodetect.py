@@ -1,11 +1,11 @@
 """Choosing another dataset where `--data` is in a layout that the recipe's own does not read."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from framework.annotations.layouts import NoLayout, recognise
 from framework.annotations.splits import role_of
 from framework.config.node import Config
+from framework.errors import UserError
 from framework.registry import DATASETS
 from framework.registry.component import Component
 from framework.runtime.log import logger
@@ -51,7 +51,10 @@ def _choose(own: Component, general: str, root: Path, layout: str) -> str:
             return entry.name
     if own.entry.name == general or not own.takes("root"):
         return general
-    with suppress(NoLayout):  # then the config's dataset says best what is missing
+    try:
         recognise(root, None, layout)
-        return general
-    return own.entry.name
+    except NoLayout:  # the config's dataset says best what is missing
+        return own.entry.name
+    except UserError:  # the general one reports it, unless a resumed run keeps one of several sources
+        pass
+    return general

@@ -13,7 +13,7 @@ from framework.annotations.ground_truth import GroundTruth
 from framework.annotations.holdout import Split, describe_holdout
 from framework.annotations.index import Index
 from framework.annotations.label_counts import require_one_label
-from framework.annotations.layouts import Layout
+from framework.annotations.layout import Layout
 from framework.annotations.reading import read_split
 from framework.annotations.repeated_validation import drop_repeated_validation
 from framework.annotations.splits import is_role_name, role_of

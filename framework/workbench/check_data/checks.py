@@ -15,7 +15,8 @@ from framework.annotations.holdout import Split, describe_holdout, describe_over
 from framework.annotations.image_files import read_image
 from framework.annotations.index import Index
 from framework.annotations.label_counts import describe_tags, require_annotations, require_one_label
-from framework.annotations.layouts import Layout, recognise, refuse_two_readings
+from framework.annotations.layout import Layout
+from framework.annotations.layouts import recognise, refuse_two_readings
 from framework.annotations.packs import Member
 from framework.annotations.reading import read_split
 from framework.annotations.repeated_validation import drop_repeated_validation

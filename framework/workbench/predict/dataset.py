@@ -11,12 +11,13 @@ from PIL import Image
 
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.image_files import opened, shown_size
+from framework.annotations.predicted import IMAGES
 from framework.annotations.prediction_ledger import Original, digest_of, read_ledger, write_ledger
 from framework.errors import UserError, some_of
 from framework.runtime.log import logger
 from framework.tasks.commands import Record
 from framework.tasks.task import Task
-from framework.workbench.predict.formats import IMAGES, WRITERS, FormatWriter
+from framework.workbench.predict.formats import WRITERS, FormatWriter
 
 _STAGING = ".predicted.partial"
 
@@ -33,6 +34,7 @@ class DatasetWriter:
 
     def add(self, name: str, image: Path | Image.Image, records: Sequence[Record], source: Path) -> None:
         """Adds an image file, or a frame of the video `source`."""
+        name = self._writer.name_for_copy(name) if self._copies else name
         stem, suffix = os.path.splitext(name)
         if isinstance(image, Path):
             with opened(image) as header:

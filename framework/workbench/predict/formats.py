@@ -11,14 +11,14 @@ from xml.etree import ElementTree
 import yaml
 
 from framework import rle
+from framework.annotations.predicted import IMAGES, ORIGIN
+from framework.annotations.readers.xml_file import XML_SAFE
+from framework.annotations.readers.yolo import IMAGE_FOLDERS
+from framework.runtime.log import logger
 from framework.tasks.commands import Record
 from framework.tasks.vocabulary import Vocabulary
 
-IMAGES = "images"
-
 Size = tuple[int, int]  # height and width
-
-_ORIGIN = "Model-labelled: predicted by Visionrig"
 
 
 class FormatWriter:
@@ -37,6 +37,11 @@ class FormatWriter:
         self._label_of = {name: label for label, name in enumerate(vocabulary.classes)}
         self._list: TextIO | None = None
         self._items = 0
+
+    def name_for_copy(self, name: str) -> str:
+        """Returns the path inside images/ at which the format's readers can use a copy of the image."""
+        *folders, file = name.replace("\\", "_").split("/")  # they take a backslash for Windows' separator
+        return "/".join([*folders, f"_{file}" if file.startswith(".") else file])
 
     def add(self, name: str, size: Size, records: Sequence[Record]) -> None:
         raise NotImplementedError
@@ -57,7 +62,7 @@ class FormatWriter:
 
 class CocoWriter(FormatWriter):
     outputs, fields = ("annotations.json",), ("mask", "keypoints")
-    _START = f'{{"info": {{"description": "{_ORIGIN}"}}, "annotations": ['
+    _START = f'{{"info": {{"description": "{ORIGIN}"}}, "annotations": ['
 
     def __init__(self, folder: Path, vocabulary: Vocabulary, files: ExitStack) -> None:
         super().__init__(folder, vocabulary, files)
@@ -82,6 +87,7 @@ class CocoWriter(FormatWriter):
             "bbox": [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)],
             "area": round((x2 - x1) * (y2 - y1), 3),
             "iscrowd": 0,
+            "segmentation": [],  # CVAT's importer needs the key
             "score": record["score"],
         }
         if "mask" in record and (area := rle.area(dict(record["mask"]))):
@@ -95,8 +101,17 @@ class CocoWriter(FormatWriter):
 
 class YoloWriter(FormatWriter):
     outputs = ("data.yaml", "labels")
+    _has_warned = False
+
+    def name_for_copy(self, name: str) -> str:
+        """Also renames any folder `images`, since the last of that name in a path is replaced to find the labels."""
+        *folders, file = super().name_for_copy(name).split("/")
+        return "/".join([*(f"{each}_" if each.lower() in IMAGE_FOLDERS else each for each in folders), file])
 
     def add(self, name: str, size: Size, records: Sequence[Record]) -> None:
+        if IMAGES in name.split("/") and not self._has_warned:
+            self._has_warned = True
+            logger.warning(f"Ultralytics will not find the labels of {IMAGES}/{name}. Rename the inner `{IMAGES}`.")
         rows = []
         for record in records:
             x1, y1, x2, y2 = _as_fractions(record["box"], size)
@@ -107,9 +122,10 @@ class YoloWriter(FormatWriter):
         file.write_text("".join(rows))
 
     def finish(self) -> None:
-        project = {"train": IMAGES, "names": dict(enumerate(self._vocabulary.classes))}
+        # Ultralytics needs a `val`. One that names the training images counts here as none.
+        project = {"train": IMAGES, "val": IMAGES, "names": dict(enumerate(self._vocabulary.classes))}
         text = yaml.safe_dump(project, allow_unicode=True, sort_keys=False)
-        (self._folder / "data.yaml").write_text(f"# {_ORIGIN}\n{text}", encoding="utf-8")
+        (self._folder / "data.yaml").write_text(f"# {ORIGIN}\n{text}", encoding="utf-8")
 
 
 class LabelStudioWriter(FormatWriter):
@@ -132,7 +148,7 @@ class LabelStudioWriter(FormatWriter):
                     "original_height": size[0],
                     "image_rotation": 0,
                     "score": record["score"],
-                    "value": value | {"rectanglelabels": [record["label"]]},
+                    "value": value | {"rectanglelabels": [record["label"].translate(XML_SAFE)]},
                 }
             )
         url = f"/data/local-files/?d={quote(f'{IMAGES}/{name}', errors='surrogateescape')}"
@@ -146,7 +162,7 @@ class LabelStudioWriter(FormatWriter):
         ElementTree.SubElement(view, "Image", name="image", value="$image")
         labels = ElementTree.SubElement(view, "RectangleLabels", name="label", toName="image")
         for name in self._vocabulary.classes:
-            ElementTree.SubElement(labels, "Label", value=name)
+            ElementTree.SubElement(labels, "Label", value=name.translate(XML_SAFE))
         ElementTree.indent(view)
         ElementTree.ElementTree(view).write(self._folder / self.outputs[1], encoding="utf-8")
 
