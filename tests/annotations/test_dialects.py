@@ -99,10 +99,11 @@ def test_decimal_commas(table):
     assert boxes_in()["a"][2] == [("x", 1.5, 15, 30, 60)]
 
 
-def test_a_comma_that_may_mark_thousands_is_the_only_error():
+@pytest.mark.parametrize(("xmin", "xmax"), [("1", "1,500"), ("1,5", "1.500")])
+def test_a_mark_that_may_separate_thousands_is_the_only_error(xmin, xmax):
     write_image("d/a.png", 100, 60)
-    write("d/boxes.csv", 'filename,class,xmin,xmax,ymin,ymax\na.png,x,1,"1,500",15,60')
-    with pytest.raises(UserError, match=r"^[^\n]*line 2: has the xmax '1,500', whose comma may mark[^\n]*$"):
+    write("d/boxes.csv", f'filename,class,xmin,xmax,ymin,ymax\na.png,x,"{xmin}","{xmax}",15,60')
+    with pytest.raises(UserError, match=rf"^[^\n]*line 2: has the xmax '{xmax}', which may be decimals[^\n]*$"):
         boxes_in()
 
 

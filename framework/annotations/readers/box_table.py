@@ -36,7 +36,7 @@ _OPTIONAL = {
 }
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _WITH_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 @READERS.register("box_table", task="detection", tracks_files=True, fallback=True)
@@ -92,20 +92,17 @@ class BoxTable(ToolReader):
         @functools.cache
         def has_decimal_commas() -> bool:
             cells = (record[name] for _, record in self._records(file) for name in _CORNERS)
-            return self.in_fractions or any(
-                _WITH_COMMA.fullmatch(each) and not _MAYBE_THOUSANDS.fullmatch(each) for each in cells
-            )
+            return any(_WITH_COMMA.fullmatch(each) and not _MAYBE_THOUSANDS.fullmatch(each) for each in cells)
 
         def read_number(record: dict[str, str], name: str, default: str = "") -> float:
             text = record.get(name) or default
-            if "," not in text or not _WITH_COMMA.fullmatch(text):
-                return number(text, name)
-            if _MAYBE_THOUSANDS.fullmatch(text) and (name not in _CORNERS or not has_decimal_commas()):
+            # In pixels, 1,500 or 1.500 is a decimal number only if its mark is the one that the other numbers have.
+            if not self.in_fractions and _MAYBE_THOUSANDS.fullmatch(text) and ("," in text) != has_decimal_commas():
                 raise ValueError(
-                    f"has the {name} {text!r}, whose comma may mark decimals or thousands. "
-                    "Save the table's numbers without commas"
+                    f"has the {name} {text!r}, which may be decimals or thousands. Save the table's numbers with "
+                    "decimal points, and with no separator of thousands"
                 )
-            return number(text.replace(",", "."), name)
+            return number(text.replace(",", ".") if _WITH_COMMA.fullmatch(text) else text, name)
 
         images: dict[tuple[str, str], AnnotatedImage] = {}
         for line, record in self._records(file, keeps):
