@@ -10,23 +10,27 @@ _EXPORTS = {
     "BATCH_TRANSFORMS": "registry",
     "DATASETS": "registry",
     "EVALUATORS": "registry",
-    "HEADS": "registry",
+    "HEADS": "detection.keys",
     "HOOKS": "registry",
-    "ANCHOR_GENERATORS": "registry",
-    "MATCHERS": "registry",
-    "BOX_SAMPLERS": "registry",
-    "BOX_CODERS": "registry",
-    "BOX_LOSSES": "registry",
-    "ROI_POOLERS": "registry",
-    "ROI_STAGES": "registry",
+    "ANCHOR_GENERATORS": "detection.keys",
+    "MATCHERS": "detection.keys",
+    "BOX_SAMPLERS": "detection.keys",
+    "BOX_CODERS": "detection.keys",
+    "BOX_LOSSES": "detection.keys",
+    "ROI_POOLERS": "detection.keys",
+    "ROI_STAGES": "detection.keys",
     "LR_SCHEDULERS": "registry",
     "MODELS": "registry",
-    "NECKS": "registry",
+    "NECKS": "detection.keys",
     "OPTIMIZERS": "registry",
     "READERS": "registry",
     "STEPS": "registry",
     "TASKS": "registry",
     "TRANSFORMS": "registry",
+    "Key": "config.keys",
+    "Part": "config.declared",
+    "Registry": "registry",
+    "declare_keys": "config.declared",
     "Secret": "registry",
     "Supplied": "registry",
     "Checkpointer": "checkpoint.checkpointer",
@@ -88,6 +92,9 @@ if TYPE_CHECKING:
     from framework.annotations.layouts import recognise as recognise
     from framework.annotations.readers.coco.results import read_coco_results as read_coco_results
     from framework.checkpoint.checkpointer import Checkpointer as Checkpointer
+    from framework.config.declared import Part as Part
+    from framework.config.declared import declare_keys as declare_keys
+    from framework.config.keys import Key as Key
     from framework.config.node import get_cfg as get_cfg
     from framework.data.datasets.holdout import HoldOut as HoldOut
     from framework.data.datasets.indexed import IndexedDataset as IndexedDataset
@@ -99,6 +106,15 @@ if TYPE_CHECKING:
     from framework.data.transforms.geometric import crop_sample as crop_sample
     from framework.data.transforms.geometric import pad_sample as pad_sample
     from framework.data.transforms.geometric import resize_sample as resize_sample
+    from framework.detection.keys import ANCHOR_GENERATORS as ANCHOR_GENERATORS
+    from framework.detection.keys import BOX_CODERS as BOX_CODERS
+    from framework.detection.keys import BOX_LOSSES as BOX_LOSSES
+    from framework.detection.keys import BOX_SAMPLERS as BOX_SAMPLERS
+    from framework.detection.keys import HEADS as HEADS
+    from framework.detection.keys import MATCHERS as MATCHERS
+    from framework.detection.keys import NECKS as NECKS
+    from framework.detection.keys import ROI_POOLERS as ROI_POOLERS
+    from framework.detection.keys import ROI_STAGES as ROI_STAGES
     from framework.engine.hook import Hook as Hook
     from framework.engine.runner import Runner as Runner
     from framework.engine.train_step import train_step as train_step
@@ -109,29 +125,21 @@ if TYPE_CHECKING:
     from framework.io.files import atomic_write as atomic_write
     from framework.io.files import write_text as write_text
     from framework.io.safe_pickle import read_pickled_dict as read_pickled_dict
-    from framework.registry import ANCHOR_GENERATORS as ANCHOR_GENERATORS
     from framework.registry import BACKBONES as BACKBONES
     from framework.registry import BATCH_TRANSFORMS as BATCH_TRANSFORMS
-    from framework.registry import BOX_CODERS as BOX_CODERS
-    from framework.registry import BOX_LOSSES as BOX_LOSSES
-    from framework.registry import BOX_SAMPLERS as BOX_SAMPLERS
     from framework.registry import DATASETS as DATASETS
     from framework.registry import EVALUATORS as EVALUATORS
     from framework.registry import FILE_SCORERS as FILE_SCORERS
-    from framework.registry import HEADS as HEADS
     from framework.registry import HOOKS as HOOKS
     from framework.registry import LR_SCHEDULERS as LR_SCHEDULERS
-    from framework.registry import MATCHERS as MATCHERS
     from framework.registry import MODELS as MODELS
-    from framework.registry import NECKS as NECKS
     from framework.registry import OPTIMIZERS as OPTIMIZERS
     from framework.registry import READERS as READERS
-    from framework.registry import ROI_POOLERS as ROI_POOLERS
-    from framework.registry import ROI_STAGES as ROI_STAGES
     from framework.registry import STEPS as STEPS
     from framework.registry import TASKS as TASKS
     from framework.registry import TRANSFORMS as TRANSFORMS
     from framework.registry import WEIGHT_CONVERTERS as WEIGHT_CONVERTERS
+    from framework.registry import Registry as Registry
     from framework.registry import Secret as Secret
     from framework.registry import Supplied as Supplied
     from framework.runtime.log import logger as logger

@@ -11,7 +11,9 @@ from framework.checkpoint.provenance import describe_data
 from framework.checkpoint.provenance_file import write_provenance
 from framework.checkpoint.resume import saved_config
 from framework.checkpoint.splits import split_of_weights
+from framework.config.declared import find_key, find_part
 from framework.config.derived import checkpoint_dir, output_dir
+from framework.config.keys import Choices, Key
 from framework.config.node import Config, stored_cfg
 from framework.config.values import plain
 from framework.data.datasets.build import build_training_set
@@ -23,7 +25,6 @@ from framework.io.credentials import mask_noted, mask_secrets, note_secrets, res
 from framework.metric_directions import write_directions
 from framework.modeling.build import build_starting_model, build_trained_model
 from framework.modeling.class_names import pair_names
-from framework.registry import PARTS
 from framework.registry.recorded_config import declared_secrets, recorded_config
 from framework.resolve import resolve_config
 from framework.runtime import log
@@ -33,12 +34,12 @@ from framework.training import log_setting, start_process
 from framework.weights.pixel_statistics import adopt_pixel_statistics
 from framework.weights.weight_file import Weights, read_weights
 
-_COMPONENTS = ("MODEL", "MODEL.BACKBONE", *(f"MODEL.{part}" for part in PARTS))
-# The other keys that change what the same weights predict.
+_COMPONENTS = ("MODEL", "MODEL.BACKBONE")
+# The core's other keys that change what the same weights predict.
 _AS_TRAINED = (
-    *(f"MODEL.{name}" for name in ("PIXEL_MEAN", "PIXEL_STD", "NUM_CLASSES", "MASK_ON", "KEYPOINT_ON")),
+    *(f"MODEL.{name}" for name in ("PIXEL_MEAN", "PIXEL_STD", "NUM_CLASSES")),
     *(f"INPUT.{name}" for name in ("SIZE", "MIN_SIZE_TEST", "MAX_SIZE_TEST", "TEST_TRANSFORMS")),
-    *(f"INPUT.{name}" for name in ("PIXEL_RANGE", "TRANSPARENCY", "KEYPOINT_OFFSET")),
+    *(f"INPUT.{name}" for name in ("PIXEL_RANGE", "TRANSPARENCY")),
 )
 
 
@@ -127,8 +128,9 @@ def _adopt_trained_settings(given: Config, cfg: Config, weights: Weights) -> Con
     if not given.DATASETS.is_typed("HOLDOUT", file):
         cfg.DATASETS.HOLDOUT = trained.DATASETS.HOLDOUT
     cfg.DATASETS.HOLDOUT_SEED = trained.DATASETS.HOLDOUT_SEED
-    settings: list[tuple[Any, ...]] = [(*key.split("."), plain(trained.at(key))) for key in _AS_TRAINED]
-    for section in _COMPONENTS:
+    parts, values = _plugin_keys_of_weights([*trained.plugin_keys(), *cfg.plugin_keys()])
+    settings: list[tuple[Any, ...]] = [(*key.rsplit(".", 1), plain(trained.at(key))) for key in (*_AS_TRAINED, *values)]
+    for section in (*_COMPONENTS, *parts):
         theirs, ours, choice = trained.at(section), given.at(section), cfg.at(section)
         is_same = ours.NAME == theirs.NAME
         if is_same or not ours.is_typed("NAME", file):
@@ -152,6 +154,19 @@ def _adopt_trained_settings(given: Config, cfg: Config, weights: Weights) -> Con
                 shown = mask_noted(value)
                 logger.info(f"{key} is {shown}, as the weights were trained. The command line can override it.")
     return cfg
+
+
+def _plugin_keys_of_weights(names: list[str]) -> tuple[list[str], list[str]]:
+    """Returns those of the plugins' keys that change what weights predict: the single parts, and the other values."""
+    parts, values = [], []
+    for name in dict.fromkeys(names):
+        key, is_of_model = find_key(name), name.startswith("MODEL.")
+        if isinstance(key, Key) and not (name.endswith(".NAME") and find_part(name.removesuffix(".NAME"))):
+            if key.as_trained or (is_of_model and not key.free):
+                values.append(name)
+        elif is_of_model and find_part(name):
+            (values if isinstance(key, Choices) else parts).append(name)
+    return parts, values
 
 
 def _is_stored_as(own: Any, stored: Any) -> bool:

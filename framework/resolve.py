@@ -17,7 +17,7 @@ from framework.io.credentials import has_credentials, is_masked, note_secrets
 from framework.modeling.cpu_kernels import default_cpu_kernels
 from framework.registry.component import Component
 from framework.registry.plugins import import_plugins
-from framework.registry.recorded_config import choices_of, declared_secrets
+from framework.registry.recorded_config import choices_of, declared_secrets, list_used_keys
 from framework.runtime.log import logger
 from framework.weights.sources import is_local
 
@@ -27,6 +27,7 @@ def resolve_config(cfg: Config) -> Config:
     cfg = cfg.thawed()
     cfg.PLUGINS = [locate_plugin(str(plugin)) for plugin in cfg.PLUGINS]
     import_plugins(cfg.PLUGINS)
+    list_used_keys(cfg)
     note_secrets(cfg.to_dict(), declared_secrets(cfg))
     if cfg.DATASETS.HOLDOUT >= 1:
         raise UserError(f"{cfg.DATASETS.where('HOLDOUT')} is a share of the images, from 0 to under 1, such as 0.2.")

@@ -10,10 +10,10 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-from framework import registry
+from framework.config import declared
 from framework.distributed.environment import _CLUSTER_VARIABLES
 from framework.registry.plugins import import_plugins
-from framework.registry.registry import Registry
+from framework.registry.registry import registries
 from tests import simulated_cuda
 from tests.block_files import write_blocks
 from tests.coco_files import write_split
@@ -73,7 +73,8 @@ def _in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def _forgets_its_plugins(tmp_path_factory):
     """Undoes what a test registers, so that two tests can use one name in any order."""
-    tables = [(each._plugins, dict(each._plugins)) for each in vars(registry).values() if isinstance(each, Registry)]
+    declared.import_built_in_keys()
+    tables = [(each._plugins, dict(each._plugins)) for each in (declared, *registries().values())]
     imported = set(sys.modules)
     yield
     for table, before in tables:

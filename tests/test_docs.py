@@ -12,7 +12,7 @@ import framework
 from benchmarks.speed.comparison import page as comparison_page
 from framework import get_cfg, make_data_loader, train
 from framework.config.aliases import ALIASES
-from framework.config.keys import flat_keys
+from framework.config.declared import all_keys
 from framework.resolve import resolve_config
 from tests.dataset_files import write_image
 from tests.photos import write_photos
@@ -153,11 +153,11 @@ def test_the_detection_examples_name_real_components():
 def test_the_reference_has_every_key_with_its_default_and_whether_it_may_change():
     rows = re.findall(r"^\| `([A-Z0-9_.]+)` \| `(.*?)` \| (✓?)", (DOCS / "config.md").read_text(encoding="utf-8"), re.M)
     assert {name: bool(mark) for name, _, mark in rows} == {
-        name: getattr(key, "free", False) for name, key in flat_keys().items()
+        name: getattr(key, "free", False) for name, key in all_keys().items()
     }
     documented = get_cfg()
     documented.merge_from_list([word for name, default, _ in rows for word in (name, default)])
-    assert documented == get_cfg()
+    assert [documented.at(name) for name in all_keys()] == [get_cfg().at(name) for name in all_keys()]
 
 
 def test_every_alias_is_documented():

@@ -53,6 +53,12 @@ def test_registering_wrongly_is_an_error():
         MODELS.register(nn.Linear)
 
 
+def test_subclassing_a_registered_function_is_refused_with_what_to_do():
+    with pytest.raises(UserError, match=r"test_registry.py:\d+: the optimizer 'adam' is a function.* calls it"):
+
+        class Mine(OPTIMIZERS.get("adam")): ...
+
+
 def write_plugin(path, name, extra=""):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text(f"from framework import MODELS\n{extra}\n@MODELS.register({name!r})\ndef make(): ...")

@@ -5,11 +5,10 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
-from hotcoco import mask as rle_codec
 from numpy.typing import NDArray
 
 from framework.annotations.index import PackedBytes
-from framework.rle import Rle, from_polygons
+from framework.rle import Rle, codec, from_polygons
 
 _POLYGONS, _RLE = b"P", b"R"
 _SIZE = struct.Struct("<II")
@@ -60,7 +59,7 @@ def _pack_rle(rle: Rle) -> bytes:
     total = sum(counts) if isinstance(counts, list) else _count_pixels(counts)
     if total != height * width:
         raise ValueError(f"its runs add up to {total}, not to {height} × {width}")
-    compressed = rle_codec.merge([{"size": [height, width], "counts": counts}])
+    compressed = codec().merge([{"size": [height, width], "counts": counts}])
     return _RLE + _SIZE.pack(height, width) + compressed["counts"]
 
 
@@ -127,7 +126,7 @@ def extent(packed: bytes) -> tuple[list[float], float]:
     """Returns the bounding box (x, y, width, height) and the area of a packed, non-empty mask."""
     if size := rle_size(packed):
         rle = as_rle(packed, size)
-        return rle_codec.to_bbox(rle).tolist(), float(rle_codec.area(rle))
+        return codec().to_bbox(rle).tolist(), float(codec().area(rle))
     polygons = [np.reshape(polygon, (-1, 2)) for polygon in polygons_of(packed)]
     points = np.concatenate(polygons)
     area = sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in (polygon.T for polygon in polygons))

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from framework.config.keys import Key, flat_keys
+from framework.config.declared import imported_keys
+from framework.config.keys import Key
 from framework.io.credentials import is_masked
 from framework.io.files import write_text
 from framework.io.secret_names import is_password_name, names_headers
@@ -71,7 +72,7 @@ def differing_digests(one: Mapping[str, str], other: Mapping[str, str]) -> list[
 
 def training_values(config: Mapping[str, Any], optional_hooks: Collection[str]) -> dict[str, Any]:
     """Returns the values of a plain config that a resume may not change, by dotted key. A list's items are numbered."""
-    skipped = [f"{name}." for name, key in flat_keys().items() if isinstance(key, Key) and key.free]
+    skipped = [f"{name}." for name, key in imported_keys().items() if isinstance(key, Key) and key.free]
     values = dict(leaves(config))
     for key, value in values.items():
         if re.fullmatch(r"(DEFAULT_)?HOOKS\.\d+\.NAME", key) and value in optional_hooks:

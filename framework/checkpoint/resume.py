@@ -55,7 +55,7 @@ def saved_config(folder: Path) -> Config | None:
     """Returns a run's config.yaml, or None if it has none that can be read."""
     cfg = get_cfg()
     try:
-        cfg.merge_from_file(folder / CONFIG)
+        cfg.merge_from_file(folder / CONFIG, imports_plugins=False)
     except UserError:
         return None
     cfg.OUTPUT_DIR = folder

@@ -3,11 +3,13 @@
 import argparse
 import inspect
 
+from framework.config.declared import import_built_in_keys
 from framework.config.node import get_cfg
 from framework.config.sources import recipes
-from framework.registry import REGISTRIES, Entry, Registry
+from framework.registry import Entry, Registry
 from framework.registry.component import Signature
 from framework.registry.plugins import import_plugins
+from framework.registry.registry import registries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,12 +22,13 @@ def run(args: argparse.Namespace) -> int:
     if args.config:
         cfg.merge_from_file(args.config)
     cfg.merge_from_list(["PLUGINS", args.plugins])
+    import_built_in_keys()
     import_plugins(cfg.PLUGINS)
 
     print("Recipes")
     for name, path in recipes().items():
         print(f"  {name}\n      {path.read_text(encoding='utf-8').splitlines()[0].lstrip('# ')}")
-    for title, registry in REGISTRIES.items():
+    for title, registry in registries().items():
         print(f"\n{title}")
         for name, entry in sorted(registry.entries().items()):
             summary = inspect.cleandoc(entry.target.__doc__ or "(no docstring)").partition("\n")[0]

@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _reads_processor(model: str) -> bool:
     """Tells whether the model replaces a script that reads the environment variable PROCESSOR."""
-    return model in MODELS and MODELS.entries()[model].options["reads_processor"]
+    return model in MODELS and MODELS.entry(model).options["reads_processor"]
 
 
 def count_processes(asked: int | None, cfg: Config) -> int:

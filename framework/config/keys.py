@@ -1,4 +1,4 @@
-"""Every config key, with its type and default. docs/config.md describes them."""
+"""The core's config keys, with their types and defaults. docs/config.md describes them."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +18,8 @@ class Key:
         minimum: the lowest allowed number, or lowest allowed item of a list.
         free: the key may change on resume, because it sets the run's length or does not affect what is learnt.
         earlier: the value for configs stored before the key existed, if that is not the default.
+        as_trained: `--eval-only` takes a plugin's key from the weights. Under MODEL, it takes all that are not `free`.
+        secret: whether a plugin's key holds a secret, if its name does not tell.
     """
 
     kind: Any
@@ -25,6 +27,8 @@ class Key:
     minimum: float | None = None
     free: bool = False
     earlier: Any = None
+    as_trained: bool = False
+    secret: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -79,37 +83,6 @@ KEYS: dict[str, Any] = {
             "FREEZE_AT": Key(int, 0, minimum=0),
             "FROZEN_BN": Key(bool, False),
         },
-        "NECK": choice_keys("fpn"),
-        "ANCHORS": choice_keys("grid"),
-        "NMS": choice_keys("nms"),
-        "RPN_HEAD": choice_keys("rpn"),
-        "RPN_MATCHER": choice_keys("iou"),
-        "RPN_SAMPLER": choice_keys("random"),
-        "RPN_BOX_CODER": choice_keys("deltas"),
-        "RPN_BOX_LOSS": choice_keys("smooth_l1"),
-        "ROI_STAGE": choice_keys("standard"),
-        "ROI_POOLER": choice_keys("roi_align"),
-        "ROI_MATCHER": choice_keys("iou"),
-        "ROI_SAMPLER": choice_keys("random"),
-        "ROI_BOX_CODER": choice_keys("deltas"),
-        "ROI_CLASS_LOSS": choice_keys("cross_entropy"),
-        "ROI_BOX_LOSS": choice_keys("smooth_l1"),
-        "ROI_BOX_HEAD": choice_keys("two_fc"),
-        "ROI_MASK_HEAD": choice_keys("conv_mask"),
-        "ROI_KEYPOINT_HEAD": {**choice_keys("conv_keypoint"), "MIN_KEYPOINTS_PER_IMAGE": Key(int, 0, minimum=0)},
-        "ROI_BRANCHES": Choices(choice_keys()),
-        "RETINANET_HEAD": choice_keys("retinanet_towers"),
-        "RETINANET_MATCHER": choice_keys("iou"),
-        "RETINANET_BOX_CODER": choice_keys("deltas"),
-        "RETINANET_CLASS_LOSS": choice_keys("focal"),
-        "RETINANET_BOX_LOSS": choice_keys("l1"),
-        "FCOS_HEAD": choice_keys("fcos_towers"),
-        "FCOS_MATCHER": choice_keys("center"),
-        "FCOS_BOX_CODER": choice_keys("distances"),
-        "FCOS_CLASS_LOSS": choice_keys("focal"),
-        "FCOS_BOX_LOSS": choice_keys("giou"),
-        "MASK_ON": Key(bool | None, None),
-        "KEYPOINT_ON": Key(bool | None, None),
         "WEIGHTS": Key(str, ""),
         "NUM_CLASSES": Key(int, 0, minimum=0),
         "DEVICE": Key(str, "auto", free=True),
@@ -143,8 +116,6 @@ KEYS: dict[str, Any] = {
         "MAX_SIZE_TRAIN": Key(int, 1333, minimum=1),
         "MIN_SIZE_TEST": Key(int, 800, minimum=1),
         "MAX_SIZE_TEST": Key(int, 1333, minimum=1),
-        "KEYPOINT_FLIP_PAIRS": Key(list[list[str]] | None, None),
-        "KEYPOINT_OFFSET": Key(float, 0.0),
         "CLASS_FLIP_PAIRS": Key(list[list[str]] | None, None),
         "PIXEL_RANGE": Key(list[float] | None, None, earlier=[]),
         "TRANSPARENCY": Key(Literal["grey", "drop"] | None, None, earlier="drop"),
@@ -210,8 +181,6 @@ KEYS: dict[str, Any] = {
         "BEST_METRIC": Key(str, ""),
         "BEST_MODE": Key(Literal["min", "max"] | None, None, free=True),
         "IMS_PER_BATCH": Key(int, 32, minimum=1, free=True),
-        "DETECTIONS_PER_IMAGE": Key(int | None, None, minimum=1),
-        "KEYPOINT_OKS_SIGMAS": Key(list[float], [], minimum=1e-6),
     },
     "DISTRIBUTED": {
         "STRATEGY": Key(Literal["ddp", "fsdp"], "ddp", free=True),
@@ -227,8 +196,12 @@ KEYS: dict[str, Any] = {
 }
 
 
-def flat_keys(keys: dict[str, Any] = KEYS, prefix: str = "") -> dict[str, Key | Args | Choices | Sections]:
-    """Returns the keys by their dotted names."""
+def flat_keys(keys: dict[str, Any] | None = None, prefix: str = "") -> dict[str, Key | Args | Choices | Sections]:
+    """Returns a section's keys by their dotted names: by default, all of the core's and the imported plugins'."""
+    if keys is None:
+        from framework.config.declared import imported_keys
+
+        return imported_keys()
     flat: dict[str, Key | Args | Choices | Sections] = {}
     for name, key in keys.items():
         flat |= flat_keys(key, f"{prefix}{name}.") if type(key) is dict else {prefix + name: key}

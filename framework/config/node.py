@@ -4,19 +4,25 @@ import copy
 import functools
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from yacs.config import CfgNode
 
+from framework.config.declared import all_keys, declared_keys, find_key
 from framework.config.dump import dump_yaml
 from framework.config.keys import KEYS, Args, Choices, Key, Sections, choice_keys, flat_keys
-from framework.config.migration import migrate_key
+from framework.config.migration import kernels_after_winograd, without_idle_keys
+from framework.config.plugins import import_plugins
 from framework.config.sources import find_config, locate_plugin, read_with_bases, run_name
 from framework.config.values import convert, guess, plain
 from framework.config.yaml_text import MAX_DEPTH, Text, as_key
 from framework.errors import UserError, suggest
+
+
+class UnknownKey(UserError):
+    """Raised for a key that neither the core nor an imported plugin has."""
 
 
 def get_cfg() -> "Config":
@@ -25,36 +31,40 @@ def get_cfg() -> "Config":
 
 
 def stored_cfg(stored: Mapping[str, Any]) -> "Config":
-    """Loads the config stored in a checkpoint or weight file. Keys added since then keep that run's behaviour."""
-    cfg = get_cfg()
-    for name, key in flat_keys().items():
+    """Loads the config stored in a checkpoint or weight file. Keys added since then keep that run's behaviour.
+
+    It imports none of its PLUGINS, and leaves out the keys of those that are not imported.
+    """
+    cfg = Config(KEYS, is_stored=True)
+    for name, key in flat_keys(KEYS).items():
         if isinstance(key, Key) and key.earlier is not None:
             cfg._merge_value(name, key.earlier, "")
-    cfg.merge_from_other_cfg(stored)
+    cfg._merge_written(without_idle_keys(stored), "", only_known=True)
     return cfg
 
 
 class Config(CfgNode):
     """A config, or one section of it. It remembers each key's origin: the `file:line` that set it.
 
+    It starts with the core's keys. One that a plugin declares joins them when it is first read or set.
+
     Args:
-        keys: this section's part of `KEYS`, or None if any key is allowed, as in ARGS.
+        keys: this section's part of `KEYS`; `{}` for a plugin's section; or None if any key is allowed, as in ARGS.
         prefix: this section's dotted name, with a final dot.
+        is_stored: a plugin's key starts at its `earlier` value.
 
     Attributes:
         dropped_args: the ARGS that were dropped when NAME changed.
         attached_run: on `train`'s own config, the `Run` that it has set up. A copy has none.
     """
 
-    def __init__(self, keys: Mapping[str, Any] | None = None, prefix: str = "") -> None:
+    def __init__(self, keys: Mapping[str, Any] | None = None, prefix: str = "", is_stored: bool = False) -> None:
         super().__init__()
-        self.__dict__.update(_keys=keys, _prefix=prefix, _origins={}, dropped_args={}, attached_run=None)
-        for name, key in (keys or {}).items():
-            if isinstance(key, dict | Args):
-                default: Any = Config(key if isinstance(key, dict) else None, f"{prefix}{name}.")
-            else:
-                default = self.choices(name, key.default) if isinstance(key, Choices) else copy.copy(key.default)
-            dict.__setitem__(self, name, default)
+        self.__dict__.update(_keys=keys, _prefix=prefix, _is_stored=is_stored, _origins={})
+        self.__dict__.update(dropped_args={}, attached_run=None)
+        is_of_plugin = self._has_fixed_keys() and not keys
+        for name in self._names_in(declared_keys(prefix)) if is_of_plugin else keys or ():
+            self._add_default(name, self._key(name))
 
     def where(self, name: str) -> str:
         """Returns `file:line: FULL.KEY` for use in messages, or only the full key if no file set it."""
@@ -97,11 +107,42 @@ class Config(CfgNode):
         """Returns the value of a dotted key, such as "SOLVER.BASE_LR"."""
         return functools.reduce(operator.getitem, dotted.split("."), self)
 
-    def merge_from_file(self, cfg_filename: str | os.PathLike[str]) -> None:
+    def plugin_keys(self) -> Iterator[str]:
+        """Yields the dotted names of the plugins' keys and sections that the config lists."""
+        for name, value in list(self.items()) if self._has_fixed_keys() else ():
+            if name not in self._keys:
+                yield self.key_of(name)
+            if isinstance(value, Config):
+                yield from value.plugin_keys()
+
+    def list_plugin_keys(self, dotted: Sequence[str]) -> None:
+        """Makes these the plugins' keys that the config lists, in this order."""
+        held = {name: dict.pop(self, name) for name in list(self) if name not in self._keys}
+        for name in self._names_in(dotted):
+            # A default is looked up again, since a plugin may have declared the key anew.
+            if name in held and (name in self._origins or isinstance(held[name], list | Config)):
+                dict.__setitem__(self, name, held[name])
+            elif name not in self:
+                self._add_default(name, self._key(name))
+        for section in self.values():
+            if isinstance(section, Config) and section._has_fixed_keys():
+                section.list_plugin_keys(dotted)
+
+    def merge_from_file(self, cfg_filename: str | os.PathLike[str], imports_plugins: bool = True) -> None:
         """Merges a YAML file or a shipped recipe, after its `_BASE_` files."""
         path = find_config(os.fspath(cfg_filename))
-        for section in read_with_bases(path):
-            self._merge(section, str(path))
+        sections = read_with_bases(path)
+        plugins = [plugin for section in sections for plugin in section.get("PLUGINS") or ()]
+        for section in sections:
+            # A run's config.yaml lists every key. A default in it matters only against a value that is set already.
+            is_of_run = {"VERSION", "DEFAULT_HOOKS", "HOOKS"} <= section.keys() and not any(self.plugin_keys())
+            merge = functools.partial(
+                self._merge_written, without_idle_keys(section) if is_of_run else section, str(path)
+            )
+            if imports_plugins:
+                self._merge_with_plugins(merge, plugins)
+            else:
+                merge()
         self.rewrite("OUTPUT_DIR", self.OUTPUT_DIR or str(Path("output", run_name(path))))
 
     def merge_from_list(self, cfg_list: Sequence[Any]) -> None:
@@ -111,11 +152,12 @@ class Config(CfgNode):
             words = [word if str(word).partition(".")[0].upper() in self else "..." for word in cfg_list]
             raise UserError(f"Overrides come as KEY VALUE pairs, but one of these lacks its other half: {words}")
         pairs = zip(cfg_list[::2], cfg_list[1::2], strict=True)
-        for name, value in sorted(pairs, key=lambda pair: _names_first(pair[0])):
-            self._merge_value(name, Text(value) if isinstance(value, str) else value, "")
+        for name, value in sorted(pairs, key=lambda pair: _merging_order(pair[0])):
+            parsed = Text(value) if isinstance(value, str) else value
+            self._merge_with_plugins(functools.partial(self._merge_value, name, parsed, ""))
 
     def merge_from_other_cfg(self, cfg_other: Mapping[str, Any]) -> None:
-        self._merge(cfg_other, "")
+        self._merge_with_plugins(lambda: self._merge(cfg_other, ""))
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self)
@@ -125,13 +167,27 @@ class Config(CfgNode):
 
     def choices(self, name: str, items: Sequence[Any]) -> list["Config"]:
         """Converts names or mappings to `{NAME, ARGS}` sections, as assigning them to the key `name` would."""
-        return _make_choices(items, self._keys[name], self._prefix + name, "")
+        return _make_choices(items, self._key(name), self._prefix + name, "")
 
     def thawed(self) -> "Config":
         """Returns an unfrozen copy."""
         thawed = self.clone()
         thawed.defrost()
         return thawed
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self or self._declared(name) is not None else default
+
+    def __missing__(self, name: str) -> Any:
+        if (key := self._declared(name)) is None:
+            raise KeyError(name)
+        self._add_default(name, key)
+        return self[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self or (name.isupper() and self._declared(name) is not None):
+            return self[name]
+        raise AttributeError(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
@@ -161,9 +217,72 @@ class Config(CfgNode):
                 if isinstance(item, Config):
                     item._immutable(is_immutable)
 
+    def _has_fixed_keys(self) -> bool:
+        return type(self._keys) is dict
+
+    def _key(self, name: str) -> Any:
+        """Returns the entry of the table of keys for one of this section's names, or None."""
+        return self._keys[name] if self._keys is not None and name in self._keys else self._declared(name)
+
+    def _declared(self, name: str) -> Any:
+        is_unknown = self._has_fixed_keys() and name not in self._keys and "." not in str(name)
+        return find_key(self.key_of(name)) if is_unknown else None
+
+    def _names_in(self, dotted: Iterable[str]) -> list[str]:
+        """Returns the names that these dotted keys, or their sections, have in this section."""
+        inner = (each.removeprefix(self._prefix) for each in dotted if each.startswith(self._prefix))
+        return list(dict.fromkeys(each.partition(".")[0] for each in inner))
+
+    def _add_default(self, name: str, key: Any) -> None:
+        default: Any
+        if isinstance(key, dict | Args):
+            default = Config(key if isinstance(key, dict) else None, f"{self._prefix}{name}.", self._is_stored)
+        elif isinstance(key, Choices):
+            default = self.choices(name, key.default)
+        else:
+            default = copy.copy(key.earlier if self._is_stored and key.earlier is not None else key.default)
+        dict.__setitem__(self, name, default)
+        if self.is_frozen():
+            self.freeze()
+
     def _check_writable(self, name: str) -> None:
         if self.is_frozen():
             raise AttributeError(f"{self._prefix}{name} cannot be changed: the config is frozen.")
+
+    def _merge_with_plugins(self, merge: Callable[[], None], plugins: Sequence[str] = ()) -> None:
+        """Calls `merge`. Only if it meets an unknown key are the plugins imported, since most of them import torch."""
+        try:
+            merge()
+            return
+        except UnknownKey:
+            pass
+        import_plugins([*self.get("PLUGINS", ()), *plugins])
+        merge()
+
+    def _merge_written(self, values: Mapping[str, Any], origin: str, only_known: bool = False) -> None:
+        """Merges a file's content or a stored config, either of which may have the earlier key MODEL.WINOGRAD."""
+        rest: Any = copy.copy(values)
+        winograd = rest.pop("MODEL.WINOGRAD", None)
+        if isinstance(model := rest.get("MODEL"), dict) and "WINOGRAD" in model:
+            rest["MODEL"] = copy.copy(model)
+            winograd = rest["MODEL"].pop("WINOGRAD")
+        self._merge(self._known(rest) if only_known else rest, origin)
+        if winograd is not None:
+            try:
+                kernels = kernels_after_winograd(self.MODEL.CPU_KERNELS, winograd)
+            except ValueError as error:
+                raise _error(origin, f"MODEL.WINOGRAD: {error}") from None
+            self.MODEL._assign("CPU_KERNELS", kernels, origin)
+
+    def _known(self, values: Any) -> Any:
+        """Returns a stored value of this section without the keys that nothing declares."""
+        if not (self._has_fixed_keys() and isinstance(values, Mapping)):
+            return values
+        return {
+            name: own._known(value) if isinstance(own := self[name], Config) else value
+            for name, value in values.items()
+            if self._key(name) is not None
+        }
 
     def _merge(self, values: Mapping[str, Any], origin: str) -> None:
         origins = getattr(values, "origins", {})
@@ -172,7 +291,7 @@ class Config(CfgNode):
             if name in seen:
                 raise UserError(f"{origin}: {self._prefix}{name} is given twice, once with dots. Keep one.")
             seen.add(name)
-        for name in sorted(values, key=_names_first):
+        for name in sorted(values, key=_merging_order):
             # Inside ARGS the keys are the user's own, and a dot in one (a layer's name, say) is just a dot.
             is_open = self._keys is None
             self._merge_value(
@@ -184,7 +303,7 @@ class Config(CfgNode):
         self._check_writable(dotted)
         first, _, rest = dotted.partition(".") if split else (dotted, "", "")
         name: Any = as_key(first) if split and self._keys is None else first
-        if rest and name not in self:
+        if rest and name not in self and self._declared(name) is None:
             self._assign(name, {}, origin, f".{rest}")
         current = self.get(name)
         if rest and isinstance(current, Config):
@@ -222,15 +341,11 @@ class Config(CfgNode):
     def _assign(self, name: str, value: Any, origin: str, rest: str = "") -> None:
         self._check_writable(name)
         full = f"{self._prefix}{name}"
-        try:
-            name, value = migrate_key(self, self._prefix, name, value)
-        except ValueError as error:
-            raise _error(origin, f"{full}: {error}") from None
-        if self._keys is not None and name not in self._keys:
-            raise _error(origin, f"{full}{rest} is not a key. {self._suggestion(name, rest)}")
+        key = self._key(name)
+        if self._keys is not None and key is None:
+            raise UnknownKey(*_error(origin, f"{full}{rest} is not a key. {self._suggestion(name, rest)}").args)
         if full.count(".") > MAX_DEPTH:
             raise _error(origin, f"{full} is nested more than {MAX_DEPTH} deep, the limit for a config.")
-        key = None if self._keys is None else self._keys[name]
         try:
             if isinstance(key, Key):
                 value = _convert_for_key(value, key)
@@ -250,18 +365,22 @@ class Config(CfgNode):
         meaning = guess(value)
         if meaning is None or isinstance(meaning, Mapping):
             return meaning or {}
-        if "NAME" in list(self._keys or ()) and isinstance(value, str) and ":" not in value:
+        names = list(self) if self._has_fixed_keys() else []
+        if "NAME" in names and isinstance(value, str) and ":" not in value:
             return {"NAME": value}
-        example = f"{next(iter(self._keys or ['name']))}: ..."
+        example = f"{next(iter(names), 'name')}: ..."
         # Arguments that did not parse may hold a secret.
         shown = "" if ".ARGS." in self._prefix or "ARGS" in str(value) else f" {plain(value)!r}"
         raise _error(origin, f"{self._prefix[:-1]} holds keys, as in {{{example}}}, not the value{shown or ' given'}.")
 
     def _suggestion(self, name: str, rest: str) -> str:
-        elsewhere = [key for key in flat_keys() if key.endswith(f".{(name + rest).upper()}")]
-        if elsewhere and name.upper() not in self:
+        elsewhere = [key for key in all_keys() if key.endswith(f".{(name + rest).upper()}")]
+        if elsewhere and self._key(name.upper()) is None:
             return f"Did you mean {' or '.join(elsewhere)}?"
-        return suggest(name + rest, flat_keys(self._keys) if rest else self._keys, self._prefix)
+        # An entry of a list has keys that the flat table lacks.
+        dotted = [*flat_keys(self._keys, self._prefix), *all_keys()]
+        inner = [each.removeprefix(self._prefix) for each in dotted if each.startswith(self._prefix)]
+        return suggest(name + rest, inner if rest else self._names_in(dotted), self._prefix)
 
 
 def _restore(items: dict[str, Any], attributes: dict[str, Any]) -> Config:
@@ -275,9 +394,9 @@ def _error(origin: str, problem: str) -> UserError:
     return UserError(f"{origin}: {problem}" if origin else problem)
 
 
-def _names_first(key: object) -> bool:
-    """Sorts ARGS last. A new NAME drops the old ARGS, so it must be set before the ARGS that come with it."""
-    return ".ARGS." in f".{key}."
+def _merging_order(key: object) -> tuple[bool, bool]:
+    """Sorts PLUGINS first, as they may declare the other keys, and ARGS last, as a new NAME drops the old ARGS."""
+    return key != "PLUGINS", ".ARGS." in f".{key}."
 
 
 def _leaf_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Finds a config file, and reads its chain of `_BASE_` files."""
+"""Finds a config file, and reads it with its `_BASE_` files."""
 
 import os
 from pathlib import Path
@@ -39,23 +39,30 @@ def find_config(name: str, folder: Path = Path(), where: str = "") -> Path:
 
 
 def read_with_bases(path: Path) -> list[Section]:
-    """Returns the contents of a file and of its bases in merging order, with the file itself last."""
-    chain: list[Path] = []
-    sections: list[Section] = []
-    while True:
-        chain.append(path)
-        section = _read_config_file(path)
-        sections.insert(0, section)
-        base = _get_converted(section, "_BASE_", str)
+    """Returns the contents of a file and of its bases in merging order, with the file itself last.
+
+    A list of bases is merged from left to right. A file that several of them build on comes once, at its first place,
+    so that it does not undo what an earlier base has changed.
+    """
+    sections: dict[Path, Section] = {}
+
+    def read(chain: list[Path]) -> None:
+        section = _read_config_file(chain[-1])
+        bases = _get_converted(section, "_BASE_", list[str]) or []
         section.pop("_BASE_", None)
-        if not base:
-            return sections
-        where = f"{section.origins['_BASE_']}: _BASE_: "
-        path = find_config(base, path.parent, where)
-        if any(path.resolve() == earlier.resolve() for earlier in chain):
-            raise UserError(f"{where}the bases form a cycle: {' -> '.join(map(str, [*chain, path]))}.")
-        if len(chain) > MAX_BASES:
-            raise UserError(f"{where}more than {MAX_BASES} bases, the limit.")
+        for name in filter(None, bases):
+            where = f"{section.origins['_BASE_']}: _BASE_: "
+            base = find_config(name, chain[-1].parent, where)
+            if any(base.resolve() == earlier.resolve() for earlier in chain):
+                raise UserError(f"{where}the bases form a cycle: {' -> '.join(map(str, [*chain, base]))}.")
+            if base.resolve() not in sections:
+                if len(chain) + len(sections) > MAX_BASES:
+                    raise UserError(f"{where}more than {MAX_BASES} bases, the limit.")
+                read([*chain, base])
+        sections[chain[-1].resolve()] = section
+
+    read([path])
+    return list(sections.values())
 
 
 def locate_plugin(plugin: str, folder: Path = Path()) -> str:

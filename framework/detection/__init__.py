@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 _MODULES = {
-    "framework.registry": (
+    ".keys": (
         *("NECKS", "HEADS", "ANCHOR_GENERATORS", "MATCHERS", "BOX_SAMPLERS", "BOX_CODERS", "BOX_LOSSES"),
         *("CLASS_LOSSES", "SUPPRESSORS", "ROI_POOLERS", "ROI_STAGES", "ROI_BRANCHES"),
     ),
@@ -24,19 +24,18 @@ _EXPORTS = {name: module for module, names in _MODULES.items() for name in names
 __all__ = [*_EXPORTS]
 
 if TYPE_CHECKING:
-    from framework.registry import ANCHOR_GENERATORS as ANCHOR_GENERATORS
-    from framework.registry import BOX_CODERS as BOX_CODERS
-    from framework.registry import BOX_LOSSES as BOX_LOSSES
-    from framework.registry import BOX_SAMPLERS as BOX_SAMPLERS
-    from framework.registry import CLASS_LOSSES as CLASS_LOSSES
-    from framework.registry import HEADS as HEADS
-    from framework.registry import MATCHERS as MATCHERS
-    from framework.registry import NECKS as NECKS
-    from framework.registry import ROI_BRANCHES as ROI_BRANCHES
-    from framework.registry import ROI_POOLERS as ROI_POOLERS
-    from framework.registry import ROI_STAGES as ROI_STAGES
-    from framework.registry import SUPPRESSORS as SUPPRESSORS
-
+    from .keys import ANCHOR_GENERATORS as ANCHOR_GENERATORS
+    from .keys import BOX_CODERS as BOX_CODERS
+    from .keys import BOX_LOSSES as BOX_LOSSES
+    from .keys import BOX_SAMPLERS as BOX_SAMPLERS
+    from .keys import CLASS_LOSSES as CLASS_LOSSES
+    from .keys import HEADS as HEADS
+    from .keys import MATCHERS as MATCHERS
+    from .keys import NECKS as NECKS
+    from .keys import ROI_BRANCHES as ROI_BRANCHES
+    from .keys import ROI_POOLERS as ROI_POOLERS
+    from .keys import ROI_STAGES as ROI_STAGES
+    from .keys import SUPPRESSORS as SUPPRESSORS
     from .models.detector import Detector as Detector
     from .models.detector import Pyramid as Pyramid
     from .models.one_stage.one_stage import OneStage as OneStage

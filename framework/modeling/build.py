@@ -1,20 +1,19 @@
 """Building a model from a config, with its first weights."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from framework.config.node import Config, get_cfg
+from framework.config.declared import Part, declared_keys
+from framework.config.node import Config
 from framework.config.values import plain
 from framework.errors import UserError
 from framework.modeling.backbones.freezing import freeze
 from framework.modeling.head_transfer import match_by_name
 from framework.modeling.parallelize import prepare_model
-from framework.registry import ALL_PARTS, BACKBONES, MODELS, Registry, maker_name
+from framework.registry import BACKBONES, MODELS
 from framework.registry.component import Component
-from framework.registry.recorded_config import part_choices
+from framework.registry.recorded_config import changed_plugin_keys, keys_taken
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import build_task
@@ -78,14 +77,14 @@ def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool, archi
         for name in getattr(Component(MODELS, cfg.MODEL).entry.target, "starting_args", ()):
             cfg.MODEL.ARGS.pop(name, None)  # it is not needed, and a weight file may have masked its path
     component = Component(MODELS, cfg.MODEL)
+    component.check_args()
     reseed(cfg.SEED, "model")
     supplied: dict[str, object] = {
         "architecture": architecture,
         "num_classes": cfg.MODEL.NUM_CLASSES or len(vocabulary.classes),
         "classes": vocabulary.classes,
         "num_keypoints": len(vocabulary.keypoints) or None,
-        "detections_per_image": cfg.TEST.DETECTIONS_PER_IMAGE,
-        **_makers(cfg, component),
+        **_parts_left_out(cfg, component),
     }
     if component.takes("backbone") and "backbone" not in component.args:
         supplied["backbone"] = _build_backbone(cfg, pretrained)
@@ -101,7 +100,7 @@ def _with_settings(cfg: Config, weights: Weights) -> Config:
     """Returns the config with the settings that another library's tensors imply, for the parts that the model has."""
     model, cfg = Component(MODELS, cfg.MODEL), cfg.thawed()
     for key, value in weights.settings.items():
-        if model.takes(maker_name(key.split(".")[1])):
+        if any(f"{key}.".startswith(f"{part}.") for part in model.signature.parts.values()):
             cfg.merge_from_list([key, value])
     return cfg
 
@@ -114,50 +113,27 @@ def _probe(cfg: Config, vocabulary: Vocabulary, architecture: Any) -> nn.Module:
         return construct_model(cfg, vocabulary, pretrained=False, architecture=architecture)
 
 
-def _makers(cfg: Config, model: Component) -> dict[str, Any]:
-    """Returns the constructors of the neck and the heads, as only the model can give those their shapes."""
-    task, defaults = build_task(cfg), get_cfg().MODEL
-    switched_on = {"ROI_MASK_HEAD": "masks" in task.fields, "ROI_KEYPOINT_HEAD": "keypoints" in task.fields}
-    makers: dict[str, Any] = {}
-    unused = []
-    _check_args(model)
-    for key, registry in ALL_PARTS.items():
-        if switched_on.get(key, True) and model.takes(maker_name(key)):
-            own = [_maker(cfg, Component(registry, choice), key) for choice in part_choices(cfg, key)]
-            makers[maker_name(key)] = own[0] if isinstance(cfg.MODEL[key], Config) else own
-        elif switched_on.get(key) and getattr(model.entry.target, "boxes_only", False):
-            raise UserError(f"{model} predicts boxes alone. MODEL.MASK_ON and MODEL.KEYPOINT_ON are for the R-CNNs.")
-        elif not _is_default(registry, cfg.MODEL[key], defaults[key]):
-            unused.append(f"MODEL.{key}")
-    if unused:
+def _parts_left_out(cfg: Config, model: Component) -> dict[str, None]:
+    """Returns the model's parameters whose parts are switched off, and warns of chosen parts that nothing takes."""
+    fields, taken = build_task(cfg).fields, keys_taken(cfg)
+    parts = {key: part for key, part in declared_keys("MODEL.").items() if isinstance(part, Part)}
+    is_asked_for_more = any(part.for_field in fields and key not in taken for key, part in parts.items())
+    if is_asked_for_more and getattr(model.entry.target, "boxes_only", False):
+        raise UserError(f"{model} predicts boxes alone. MODEL.MASK_ON and MODEL.KEYPOINT_ON are for the R-CNNs.")
+    off = {key for key, part in parts.items() if part.for_field and part.for_field not in fields}
+    changed = changed_plugin_keys(cfg)
+    idle = [key for key in changed if key in parts and (key in off or key not in taken)]
+    if unused := [key for key in idle if not _spells_out_default(cfg, key, parts[key], changed)]:
         logger.warning(f"{model} has no use for {', '.join(unused)}.")
-    return makers
+    return {name: None for name, key in model.signature.parts.items() if key in off}
 
 
-def _maker(cfg: Config, part: Component, key: str) -> Callable[..., Any]:
-    if (slot := part.entry.options.get("part") or key) != key:
-        raise UserError(f"{part.choice.where('NAME')}: {part} is for MODEL.{slot}.")
-    _check_args(part)
-    return functools.partial(part.build, cfg)
-
-
-def _is_default(registry: Registry, choice: Any, default: Any) -> bool:
-    """Tells whether a part is as it is by default. A run's stored config spells out the defaults of its ARGS."""
-    if choice == default or not isinstance(choice, Config):
-        return bool(choice == default)
-    if any(choice[name] != default[name] for name in choice if name != "ARGS"):
+def _spells_out_default(cfg: Config, key: str, part: Part, changed: list[str]) -> bool:
+    """Tells whether a part only lists the defaults of its default's ARGS, as a run's stored config does."""
+    if [each for each in changed if each.startswith(f"{key}.")] != [f"{key}.ARGS"]:
         return False
-    return plain(choice.ARGS).items() <= Component(registry, default).signature.defaults().items()
-
-
-def _check_args(component: Component) -> None:
-    """Passes each of the component's ARGS to the `check_arg` function that it was registered with, if any."""
-    if check := component.entry.options["check_arg"]:
-        for name, value in component.args.items():
-            try:
-                check(name, value)
-            except ValueError as error:
-                raise UserError(f"{component.choice.ARGS.where(name)} {error}") from None
+    choice = cfg.at(key)
+    return plain(choice.ARGS).items() <= Component(part.registry, choice).signature.defaults().items()
 
 
 def _is_changed_after_weights(backbone: Config) -> bool:

@@ -8,7 +8,7 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
-from framework.config.keys import flat_keys
+from framework.config.declared import Part, all_keys, find_key, find_part
 from framework.config.node import Config, make_choice
 from framework.config.values import guess, plain
 from framework.errors import UserError, suggest
@@ -44,13 +44,12 @@ class Component:
 
     def __init__(self, registry: Registry, choice: Config, built_in: bool = False) -> None:
         self.registry, self.choice = registry, choice
-        entries = registry.entries(built_in)
-        if choice.NAME not in entries:
+        if (entry := registry.find(choice.NAME, built_in)) is None:
             raise UserError(
                 f"{choice.where('NAME')}: no {registry.kind} is registered as {choice.NAME!r}. "
-                f"{suggest(choice.NAME, entries)} One of your own needs its file in PLUGINS."
+                f"{suggest(choice.NAME, registry.names())} One of your own needs its file in PLUGINS."
             )
-        self.entry = entries[choice.NAME]
+        self.entry = entry
         self.signature = Signature(registry, self.entry)
         if not self.signature.fits_call:
             raise UserError(f"{self.entry.source}, {self}, has to start with ({', '.join(registry.called_with)}).")
@@ -104,16 +103,35 @@ class Component:
 
     def _supplied_value(self, name: str, cfg: Config | None, supplied: dict[str, Any]) -> Any:
         mark = self.signature.supplied[name]
-        if name in supplied and (not mark.key or mark is self.registry.supplied.get(name)):
+        if name in supplied and (
+            not mark.key or mark is self.registry.supplied.get(name) or name in self.signature.parts
+        ):
             value = supplied[name]
             return value(self) if isinstance(value, PerComponent) else value
         if cfg is None:
             return None
         if not mark.key:
             return self.registry.providers[name](cfg, self) if name in self.registry.providers else None
-        if mark.key not in (keys := flat_keys()):
+        if part := find_part(mark.key):
+            makers = [
+                functools.partial(_choose_part(part, mark.key, each).build, cfg) for each in chosen(cfg, mark.key)
+            ]
+            return makers[0] if isinstance(part.default, str) else makers
+        if (key := find_key(mark.key)) is None or type(key) is dict:
+            keys = all_keys()
             raise UserError(f"{self.entry.source} asks for {mark.key}, which is not a key. {suggest(mark.key, keys)}")
+        if mark.key in cfg.plugin_keys():
+            require_unmasked(cfg.at(mark.key), mark.key)
         return plain(cfg.at(mark.key))
+
+    def check_args(self) -> None:
+        """Passes each of its ARGS to the `check_arg` function that the component was registered with, if any."""
+        if check := self.entry.options.get("check_arg"):
+            for name, value in self.args.items():
+                try:
+                    check(name, value)
+                except ValueError as error:
+                    raise UserError(f"{self.choice.ARGS.where(name)} {error}") from None
 
     def _check(self, name: str, value: Any) -> Any:
         where = self.choice.ARGS.where(name)
@@ -162,6 +180,23 @@ class Component:
                 if name == self.registry.per_call:
                     hint = f" The framework gives `{name}` at each call: make it a parameter of `__call__`."
                 raise UserError(f"{self.choice.where('ARGS')} lacks `{name}`, which {self} needs.{hint}")
+
+
+def chosen(cfg: Config, key: str) -> list[Config]:
+    """Returns the `NAME` and `ARGS` of each component that a `Part`'s key holds."""
+    value = cfg.at(key)
+    return value if isinstance(value, list) else [value]
+
+
+def _choose_part(part: Part, key: str, choice: Config) -> Component:
+    """Returns a part's component. One that is registered for another `part` than the key's default is refused."""
+    component = Component(part.registry, choice)
+    default = part.registry.find(part.default) if isinstance(part.default, str) else None
+    own, section = component.entry.options.get("part"), key.rpartition(".")[0]
+    if own and f"{section}.{own}" != key and not (default and default.options["part"] == own):
+        raise UserError(f"{choice.where('NAME')}: {component} is for {section}.{own}.")
+    component.check_args()
+    return component
 
 
 class PerComponent(functools.partial[Any]):

@@ -11,6 +11,7 @@ from inspect import Parameter
 from types import SimpleNamespace, UnionType
 from typing import Any
 
+from framework.config.declared import find_part
 from framework.config.values import convert, guess, plain
 from framework.registry import Entry, Registry, Secret, Supplied
 
@@ -20,6 +21,7 @@ class Signature:
 
     Attributes:
         supplied: the parameters that the framework fills in, by name.
+        parts: those of them that take a `Part`, each with its key.
         nested: the parameters that take other components, each with their registry and how deep in lists they are.
         secrets: whether a parameter is a secret, for those that say so by a mark or a type and do not go by their name.
         takes_any: the component accepts arguments that it does not list.
@@ -60,6 +62,9 @@ class Signature:
         self.nested: dict[str, tuple[Registry, int]] = {}
         self.secrets = _secret_marks(entry.target)
         for name in self.parameters:
+            key = f"{registry.parts_in}.{name.removeprefix('make_').upper()}"
+            if registry.parts_in and name.startswith("make_") and find_part(key):
+                self.supplied[name] = Supplied(key)
             if _is_choice(self.annotation(name)):
                 self.secrets.setdefault(name, False)
             for mark, depth in _marks(self.annotation(name, with_marks=True)):
@@ -67,6 +72,11 @@ class Signature:
                     self.nested[name], self.secrets[name] = (mark, depth), False
                 elif mark is Supplied or isinstance(mark, Supplied):
                     self.supplied[name] = Supplied(mark.key)
+        self.parts = {name: key for name, key in self.config_keys().items() if find_part(key)}
+
+    def config_keys(self) -> dict[str, str]:
+        """Returns the parameters that take a config key, each with that key."""
+        return {name: mark.key for name, mark in self.supplied.items() if mark.key and name in self.parameters}
 
     def annotation(self, name: str, with_marks: bool = False) -> Any:
         """Returns a parameter's type: `Any` if it has none, or one that is imported only for type checkers."""
@@ -133,7 +143,7 @@ def _is_choice(annotation: Any) -> bool:
 
 
 def _built_in_base(registry: Registry, target: Callable[..., Any]) -> Entry | None:
-    by_class = {entry.target: entry for entry in registry.entries(only_built_in=True).values()}
+    by_class = {entry.target: entry for entry in registry.imported(only_built_in=True).values()}
     return next((by_class[base] for base in getattr(target, "__mro__", ())[1:] if base in by_class), None)
 
 

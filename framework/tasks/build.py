@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from framework.config.node import Config, make_choice
 from framework.errors import UserError, suggest
-from framework.registry import ALL_PARTS, BACKBONES, MODELS, TASKS, TRANSFORMS, Registry, maker_name
+from framework.registry import BACKBONES, MODELS, TASKS, TRANSFORMS, Registry
 from framework.registry.component import Component
-from framework.registry.recorded_config import part_choices
+from framework.registry.recorded_config import parts_at
 from framework.tasks.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def build_task(cfg: Config, vocabulary: Vocabulary | None = None) -> Task:
     if (name := model.entry.options["task"]) not in TASKS:
         raise UserError(
             f"{cfg.MODEL.where('NAME')}: {model} is for the task {name!r}, which is not registered. "
-            f"{suggest(str(name), TASKS.entries())} One of your own needs its file in PLUGINS."
+            f"{suggest(str(name), TASKS.names())} One of your own needs its file in PLUGINS."
         )
     task = Component(TASKS, make_choice(name, "the task")).build(cfg, model_options=model.entry.options)
     if not isinstance(task, Task):
@@ -41,9 +41,8 @@ def needed_to_predict(cfg: Config) -> Iterator[tuple[Registry, str]]:
     yield from ((each.registry, each.entry.name) for each in list(model.walk())[1:])
     if model.takes("backbone") and "backbone" not in model.args:
         yield BACKBONES, cfg.MODEL.BACKBONE.NAME
-    for key, registry in ALL_PARTS.items():
-        if model.takes(maker_name(key)):
-            yield from ((registry, choice.NAME) for choice in part_choices(cfg, key))
+    for key in model.signature.parts.values():
+        yield from ((registry, choice.NAME) for registry, choice in parts_at(cfg, key))
     yield from ((TRANSFORMS, choice.NAME) for choice in cfg.INPUT.TEST_TRANSFORMS)
 
 

@@ -58,11 +58,12 @@ def load_trained(
     never those that a weight file names.
     """
     source, cfg = os.fspath(source), get_cfg()
-    if config is not None:
-        cfg.merge_from_file(config)
     named = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     with preserve_random_state():
-        import_plugins([*(locate_plugin(os.fspath(plugin)) for plugin in named), *cfg.PLUGINS])
+        import_plugins(locate_plugin(os.fspath(plugin)) for plugin in named)
+        if config is not None:
+            cfg.merge_from_file(config)
+            import_plugins(cfg.PLUGINS)
         if classes := _recognise(source, cfg, has_recipe=config is not None):
             cfg.merge_from_list(overrides)
             adopt_pixel_statistics(cfg)
@@ -90,7 +91,9 @@ def _recognise(source: str, cfg: Config, has_recipe: bool) -> list[str] | None:
 
     With a recipe, only its model is asked, and its other settings stay. It returns the checkpoint's classes.
     """
-    for name, entry in MODELS.entries().items():
+    # No built-in model recognises a single file, so none is imported to be asked about one.
+    is_file = os.path.isfile(os.path.expanduser(source))
+    for name, entry in (MODELS.imported() if is_file else MODELS.entries()).items():
         recognises = entry.options["recognises"]
         if recognises and (name == cfg.MODEL.NAME or not has_recipe) and (found := recognises(source)):
             settings, classes = found

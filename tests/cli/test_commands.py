@@ -7,7 +7,7 @@ import pytest
 import framework
 from framework import train
 from framework.cli import main
-from framework.registry import REGISTRIES
+from framework.registry.registry import registries
 from tests.runs import REPOSITORY, TOY, config, losses, metrics, python, results, train_net
 
 QUICK = ["MODEL.BACKBONE.WEIGHTS", "", "INPUT.SIZE", "32", "MODEL.DEVICE", "cpu"]
@@ -31,7 +31,7 @@ def test_help_and_a_config_mistake_answer_without_torch(arguments, status):
 def test_list_shows_every_name_with_its_arguments_and_help(capsys):
     assert main(["list", "--config", str(TOY)]) == 0
     printed = capsys.readouterr().out
-    assert all(f"\n  {name}(" in printed for registry in REGISTRIES.values() for name in registry.entries())
+    assert all(f"\n  {name}(" in printed for registry in registries().values() for name in registry.entries())
     assert "  toy(length: int = 21, num_labels: int = 3, seed: int = 0)\n      Noise whose brightness" in printed
     assert "coco_r18" in printed
 

@@ -183,3 +183,15 @@ def test_a_damaged_recipe_loads_or_gives_a_message(data):
     except UserError as error:
         outcome = str(error)
     assert "a.yaml" in outcome
+
+
+def test_a_list_of_bases_is_merged_from_left_to_right_and_a_shared_one_once():
+    write("bases/shared.yaml", "SEED: 1\nLOG_INTERVAL: 1\nSOLVER: {MAX_ITER: 1, BASE_LR: 1}")
+    write("bases/left.yaml", "_BASE_: shared.yaml\nSEED: 2\nLOG_INTERVAL: 2")
+    write("right.yaml", "_BASE_: [bases/shared.yaml]\nLOG_INTERVAL: 3\nSOLVER: {MAX_ITER: 3}")
+    cfg = config(write("a.yaml", "SOLVER: {MAX_ITER: 4}\n_BASE_:\n  - bases/left.yaml\n  - right.yaml"))
+    assert (cfg.SOLVER.BASE_LR, cfg.SEED, cfg.LOG_INTERVAL, cfg.SOLVER.MAX_ITER) == (1, 2, 3, 4)
+    assert config(write("b.yaml", "_BASE_: []")).SEED == 0
+    write("right.yaml", "_BASE_: [coco_r18, a.yaml]")
+    with pytest.raises(UserError, match=r"right.yaml:1: _BASE_: the bases form a cycle: a.yaml -> right.yaml -> a"):
+        config("a.yaml")

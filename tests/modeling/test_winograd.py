@@ -108,7 +108,7 @@ def test_the_layer_still_works_with_the_rest_of_pytorch():
         assert layer(maps).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("key", [None, "MODEL.CPU_KERNELS", "MODEL.WINOGRAD", "MODEL.CHANNELS_LAST"])
+@pytest.mark.parametrize("key", [None, "MODEL.CPU_KERNELS", "MODEL.CHANNELS_LAST"])
 def test_a_built_model_trains_with_it_unless_a_key_is_off_and_predicts_without(key):
     cfg = vr.get_cfg()
     cfg.merge_from_file("coco_r18")

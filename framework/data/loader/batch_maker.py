@@ -145,6 +145,6 @@ def _batched_form(transform: Any) -> Any:
     # A batch transform leaves the labels.
     if not name or not transform.is_steady or transform.arguments.get("mirrored_labels"):
         return None
-    entry = BATCH_TRANSFORMS.entries(only_built_in=True).get(name) or BATCH_TRANSFORMS.entries()[name]
+    entry = BATCH_TRANSFORMS.prefer_built_in().entry(name)
     own = {key: value for key, value in transform.arguments.items() if key not in ("mirrored_labels", "task")}
     return functools.partial(entry.target, **own)

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from framework.config.keys import Args, Key, flat_keys
+from framework.config.declared import all_keys
+from framework.config.keys import Args, Key
 from framework.config.values import plain
 from framework.config.yaml_text import read_yaml
 from framework.errors import UserError
@@ -12,7 +13,7 @@ from framework.io.credentials import mask_paths, mask_secrets
 
 
 def default_settings() -> dict[str, Any]:
-    keys = {name: key for name, key in flat_keys().items() if not isinstance(key, Args)}
+    keys = {name: key for name, key in all_keys().items() if not isinstance(key, Args)}
     return {name: key.default if isinstance(key, Key) else [] for name, key in keys.items()}
 
 

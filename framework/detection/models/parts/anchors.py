@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from framework.registry import ANCHOR_GENERATORS
+from framework.detection.keys import ANCHOR_GENERATORS
 
 from ...ops.boxes import to_device
 

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from framework.registry import BOX_CODERS
+from framework.detection.keys import BOX_CODERS
 
 from .sizes import check_size
 

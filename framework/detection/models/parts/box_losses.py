@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from framework.registry import BOX_LOSSES
+from framework.detection.keys import BOX_LOSSES
 
 from ...ops.boxes import box_area
 from .box_coders import BoxCoder

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import sigmoid_focal_loss
 
-from framework.registry import CLASS_LOSSES
+from framework.detection.keys import CLASS_LOSSES
 
 from .call_parameters import asks_for
 from .sizes import check_size

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from framework.registry import MATCHERS
+from framework.detection.keys import MATCHERS
 
 from ...ops.boxes import box_area, pairwise_iou
 from .ground_truth import BACKGROUND, IGNORED

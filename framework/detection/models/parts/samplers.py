@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from framework.registry import BOX_SAMPLERS
+from framework.detection.keys import BOX_SAMPLERS
 
 from .ground_truth import BACKGROUND
 from .sizes import check_size

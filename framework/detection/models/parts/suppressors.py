@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision import ops
 
 from framework import UserError
-from framework.registry import SUPPRESSORS
+from framework.detection.keys import SUPPRESSORS
 
 from ...ops.boxes import grouped_nms
 from ...ops.soft_nms import soft_nms

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchvision.models.detection.roi_heads import maskrcnn_inference
 
 from framework import UserError, rle
-from framework.registry import ROI_BRANCHES
+from framework.detection.keys import ROI_BRANCHES
 from framework.structures import host_copy
 
 from ...ops.boxes import to_device

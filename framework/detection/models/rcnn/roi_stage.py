@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from framework import UserError
-from framework.registry import ROI_STAGES
+from framework.detection.keys import ROI_STAGES
 
 from ...ops.boxes import Sizes, clip_boxes, is_at_least, take
 from ..detector import Maker
