@@ -25,6 +25,7 @@ from framework.config.node import Config
 from framework.data.datasets.digests import digest_test_set, digest_training_set
 from framework.data.datasets.joined import Dataset
 from framework.distributed import comm
+from framework.distributed.keep_alive import wait_for_slow_hosts
 from framework.errors import UserError
 from framework.weights.sources import is_local, locate
 
@@ -33,11 +34,14 @@ _WEIGHT_SUFFIXES = (".pth", ".pt", ".safetensors", ".bin", ".ckpt", ".pkl")
 
 def describe_data(training: Dataset | None, tests: Mapping[str, Dataset]) -> Provenance:
     """Returns the digests of a training set, and of test sets by their prefix. Only rank 0 computes and needs them."""
-    if comm.rank():
-        return Provenance()
-    test_sets = {prefix: digest_test_set(each) for prefix, each in tests.items()}
-    seeded = [prefix for prefix, each in tests.items() if any(part.is_seeded for part in each.parts)]
-    return Provenance(training=digest_training_set(training) if training else {}, test_sets=test_sets, seeded=seeded)
+    with wait_for_slow_hosts():  # it may read every test image
+        if comm.rank():
+            return Provenance()
+        return Provenance(
+            training=digest_training_set(training) if training else {},
+            test_sets={prefix: digest_test_set(each) for prefix, each in tests.items()},
+            seeded=[prefix for prefix, each in tests.items() if any(part.is_seeded for part in each.parts)],
+        )
 
 
 def record_start(folder: Path, cfg: Config, record: RunRecord, length: int, is_resumed: bool) -> None:

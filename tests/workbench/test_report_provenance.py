@@ -12,7 +12,7 @@ from framework.data.datasets.build import build_training_set
 from framework.data.datasets.digests import digest_test_set
 from tests.block_files import edit_blocks, write_blocks
 from tests.digits import command, on_digits, write_digits
-from tests.runs import config
+from tests.runs import TOY, config
 from tests.workbench.test_report_seeds import BASE, groups, printed, seeds
 
 Toy, ToyNet = DATASETS.get("toy"), MODELS.get("toy_net")
@@ -72,6 +72,34 @@ def test_a_plugins_test_set_with_one_other_label_or_pixel_is_another(field, toy,
         if folder == "mine":
             Path("edit").touch()
         train(toy("OUTPUT_DIR", folder, "DATASETS.TEST", "edited", "SOLVER.MAX_ITER", 1))
+    lines = printed(capsys, "base", "same", "mine")
+    assert [line for line in lines if line.startswith("WARNING")] == [f"WARNING: mine: {NOT_COMPARED}"]
+
+
+@pytest.mark.parametrize("holds_paths", [True, False])
+def test_eval_only_tells_other_pixels_in_the_files_that_a_plugins_dataset_lists(holds_paths, capsys):
+    @DATASETS.register("listed")
+    class Listed:
+        def __init__(self, root: Path):
+            self.root, self.classes = root, Toy().classes
+            files = sorted(root.glob("*/*.png"))
+            self.items = [(file if holds_paths else str(file.relative_to(root)), 0) for file in files]
+
+        def __len__(self):
+            return len(self.items)
+
+        def __getitem__(self, index):
+            name, label = self.items[index]
+            return Image.open(self.root / name).convert("RGB"), label
+
+    write_digits(count=2)
+    for copy in ("moved", "edited"):
+        shutil.copytree("digits", copy)
+    invert("edited/c/0_1.png")
+    for folder, data in (("base", "digits"), ("same", "moved"), ("mine", "edited")):
+        test_set = ("DATASETS.TEST", f"{{NAME: listed, ARGS: {{root: {data}}}}}")
+        assert command("train", "--eval-only", "--config", TOY, "OUTPUT_DIR", folder, *test_set) == 0
+    capsys.readouterr()
     lines = printed(capsys, "base", "same", "mine")
     assert [line for line in lines if line.startswith("WARNING")] == [f"WARNING: mine: {NOT_COMPARED}"]
 

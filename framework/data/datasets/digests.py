@@ -8,12 +8,15 @@ neither fault. A test set's `masks` and `keypoints` are apart from it, since onl
 import hashlib
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from framework.annotations.content import file_hashes
+from framework.annotations.folder import IMAGE_SUFFIXES
 from framework.data.datasets.indexed import IndexedDataset
 from framework.data.datasets.joined import Dataset, Part, hashes_of_files
 
@@ -34,7 +37,7 @@ def digest_training_set(dataset: Dataset) -> dict[str, str]:
 
 
 def digest_test_set(dataset: Dataset) -> dict[str, str]:
-    facts: dict[str, list[Any]] = {"content": [fact for part in dataset.parts for fact in _unindexed(part)]}
+    facts = {"content": [fact for part in dataset.parts for fact in _unindexed(part, reads_images=True)]}
     for index, hashes in zip(dataset.indexes, dataset.hashes, strict=True):
         facts["content"] += [hashes, index.starts, index.category_ids, sorted(index.categories.items())]
         if shapes := index.shapes:
@@ -46,8 +49,11 @@ def digest_test_set(dataset: Dataset) -> dict[str, str]:
     return {"fingerprint": dataset.fingerprint} | {name: _digest(each) for name, each in facts.items()}
 
 
-def _unindexed(part: Part) -> Iterator[Any]:
-    """Yields what identifies the datasets in a part that have no index. No sample is loaded."""
+def _unindexed(part: Part, reads_images: bool = False) -> Iterator[Any]:
+    """Yields what identifies the datasets in a part that have no index. No sample is loaded.
+
+    With `reads_images`, the paths in a dataset that has no `file_name` count by their files' content too.
+    """
     datasets = (part.samples, *part.nested)
     for samples in datasets:
         if isinstance(samples, IndexedDataset):
@@ -55,29 +61,41 @@ def _unindexed(part: Part) -> Iterator[Any]:
         if fingerprint := getattr(samples, "fingerprint", ""):
             yield fingerprint
         else:
-            yield from (len(samples), hashes_of_files(samples))
-            yield from _attributes(samples, set(map(id, datasets)), 0)
+            held, hashes = list(_attributes(samples, set(map(id, datasets)), 0)), hashes_of_files(samples)
+            yield len(samples)
+            yield _hash_named_images(samples, held) if reads_images and not len(hashes) else hashes
+            yield from (os.path.basename(each) if isinstance(each, str) else each for each in held)  # data may move
+
+
+def _hash_named_images(samples: Any, held: list[Any]) -> Any:
+    """Returns the hashes of the image files among `held`. Their paths may start from a folder that the dataset has."""
+    names = [each for each in held if isinstance(each, str) and each.lower().endswith(IMAGE_SUFFIXES)]
+    folders = [each for each in getattr(samples, "__dict__", {}).values() if isinstance(each, str | PurePath)]
+    for folder in (*folders, "") if names else ():
+        if os.path.isfile(first := os.path.join(folder, names[0])):
+            return file_hashes([os.path.abspath(os.path.join(folder, name)) for name in names], first)
+    return b""
 
 
 def _attributes(samples: Any, seen: set[int], depth: int) -> Iterator[Any]:
     """Yields the data in a dataset's arrays, lists and dicts. Its single values are options, which the config has."""
     for value in getattr(samples, "__dict__", {}).values():
-        if not isinstance(value, str | int | float):
+        if not isinstance(value, str | PurePath | int | float):
             yield from _held(value, seen, depth)
 
 
 def _held(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
     if isinstance(value, int | float | bytes | np.generic):
         yield value
-    elif isinstance(value, str):
-        yield os.path.basename(value)  # data may move
+    elif isinstance(value, str | PurePath):
+        yield str(value)
     elif depth > _MOST_DEPTH or id(value) in seen:
         return
     elif isinstance(value, torch.Tensor):
         if value.layout == torch.strided and value.is_cpu and value.numel():
             yield _sampled(torch.atleast_1d(value.detach())).contiguous().flatten().view(torch.uint8).numpy()
     elif isinstance(value, Image.Image):
-        yield (getattr(value, "filename", "") and os.path.basename(value.filename)) or value.tobytes()  # type: ignore[attr-defined]
+        yield getattr(value, "filename", "") or value.tobytes()
     elif isinstance(value, np.ndarray) and value.dtype.kind not in "OU":
         yield _sampled(np.atleast_1d(value))
     elif isinstance(value, np.ndarray) or hasattr(type(value), "iloc"):  # of text or objects, or pandas'
