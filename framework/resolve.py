@@ -7,6 +7,7 @@ from framework.config.derived import output_dir, training_datasets, training_tra
 from framework.config.node import Config
 from framework.config.open_keys import FOUND
 from framework.config.opt_level import precision_name
+from framework.config.plugins import import_plugins
 from framework.config.sources import locate_plugin
 from framework.config.values import convert, plain
 from framework.data.datasets.autodetect import fit_datasets_to
@@ -16,7 +17,6 @@ from framework.errors import UserError, some_of
 from framework.io.credentials import has_credentials, is_masked, note_secrets
 from framework.modeling.cpu_kernels import default_cpu_kernels
 from framework.registry.component import Component
-from framework.registry.plugins import import_plugins
 from framework.registry.recorded_config import choices_of, declared_secrets, list_used_keys
 from framework.runtime.log import logger
 from framework.weights.sources import is_local

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from framework.config import declared
+from framework.config.plugins import import_plugins
 from framework.distributed.environment import _CLUSTER_VARIABLES
-from framework.registry.plugins import import_plugins
 from framework.registry.registry import registries
 from tests import simulated_cuda
 from tests.block_files import write_blocks

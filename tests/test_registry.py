@@ -4,9 +4,9 @@ import pytest
 from torch import nn
 
 from framework import MODELS, UserError, train
+from framework.config.plugins import import_plugins
 from framework.registry import OPTIMIZERS, Registry
 from framework.registry.component import Component
-from framework.registry.plugins import import_plugins
 from tests.runs import TOY, config
 
 

@@ -7,8 +7,9 @@ from typing import Any
 from framework.checkpoint.plugin_source import changed_files
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, PLUGIN_SOURCE, RunRecord
 from framework.checkpoint.store import CheckpointStore
+from framework.config.declared import imported_keys
 from framework.config.derived import checkpoint_dir, output_dir, scaled, training_datasets
-from framework.config.keys import Key, flat_keys
+from framework.config.keys import Key
 from framework.config.node import Config, stored_cfg
 from framework.config.open_keys import OPEN_KEYS, is_open, keep_as_saved
 from framework.config.values import plain
@@ -17,7 +18,7 @@ from framework.errors import UserError, some_of
 from framework.io.credentials import MASK, restore_masked
 from framework.registry import HOOK_LISTS, LR_SCHEDULERS
 from framework.registry.component import Component
-from framework.registry.recorded_config import recorded_config
+from framework.registry.recorded_config import given_values, recorded_config
 from framework.runtime.log import logger
 
 _ABSENT = "(not set)"
@@ -31,7 +32,7 @@ def continue_config(cfg: Config, saved: RunRecord | None, first_world_size: int)
     if changes := list_changes(cfg, saved.config, saved.optional_hooks):
         own = f"To continue it with its own settings, give --config {output_dir(cfg) / 'config.yaml'}"
         raise UserError("\n".join([f"{output_dir(cfg)} holds a run with other settings:", *changes, own, advice(cfg)]))
-    for warning in restore_masked(saved.config, cfg.to_dict())[1]:
+    for warning in restore_masked(saved.config, given_values(cfg))[1]:
         logger.warning(warning)
     cfg = cfg.clone()
     keep_as_saved(cfg, saved.config)
@@ -56,11 +57,12 @@ def list_changes(cfg: Config, saved: dict[str, Any], optional_hooks: Collection[
     `optional_hooks` did not affect the saved run's training. Their plugins may no longer be there to say so.
     """
     left_open = tuple(key for key in OPEN_KEYS if is_open(cfg, key))
-    saved, _ = restore_masked(saved, cfg.to_dict())  # only by what is given, and never by a default
+    saved, _ = restore_masked(saved, given_values(cfg))  # only by what is given, and never by a default
     # An argument that the run has not recorded counts as being at today's default.
     earlier, cfg = (stored_cfg(recorded_config(each)) for each in (stored_cfg(saved), cfg))
     for key, registry in HOOK_LISTS.items():
-        entries = registry.entries()
+        listed = {choice.NAME for each in (earlier, cfg) for choice in each[key]}
+        entries = {name: registry.entry(name) for name in listed if name in registry}
         optional = {name for name, entry in entries.items() if not entry.options["affects_training"]}
         optional |= set(optional_hooks) - entries.keys()
         for each in (earlier, cfg):
@@ -124,7 +126,7 @@ def advice(cfg: Config) -> str:
 
 def _settings(cfg: Config) -> Iterator[tuple[str, Any]]:
     """Yields every value that bears on what is learnt, by its dotted key."""
-    for name, key in flat_keys().items():
+    for name, key in imported_keys().items():
         if not (isinstance(key, Key) and key.free):
             yield from _flatten(name, plain(cfg.at(name)))
 

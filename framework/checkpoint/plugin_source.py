@@ -8,8 +8,8 @@ from pathlib import Path
 
 from framework.checkpoint.provenance_file import digest_of_source
 from framework.checkpoint.record import PLUGIN_SOURCE
+from framework.config.plugins import files_of_folder
 from framework.io.files import atomic_write
-from framework.registry.plugins import files_of_folder
 
 
 def read_plugins(plugins: Iterable[str]) -> dict[str, bytes]:

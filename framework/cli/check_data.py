@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framework.config.node import Config, get_cfg
+from framework.config.plugins import import_plugins
 from framework.config.values import convert
 from framework.errors import UserError
 from framework.io.files import PICTURE_MARK, is_own_picture, require_ours
-from framework.registry.plugins import import_plugins
 from framework.runtime import log
 
 if TYPE_CHECKING:

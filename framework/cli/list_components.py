@@ -5,10 +5,10 @@ import inspect
 
 from framework.config.declared import import_built_in_keys
 from framework.config.node import get_cfg
+from framework.config.plugins import import_plugins
 from framework.config.sources import recipes
 from framework.registry import Entry, Registry
 from framework.registry.component import Signature
-from framework.registry.plugins import import_plugins
 from framework.registry.registry import registries
 
 

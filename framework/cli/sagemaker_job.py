@@ -11,6 +11,7 @@ from pathlib import Path
 from framework.config.aliases import ALIASES
 from framework.config.derived import output_dir
 from framework.config.node import Config
+from framework.config.plugins import import_plugins
 from framework.data.datasets.location import uses_root
 from framework.distributed.environment import placement
 from framework.distributed.platforms import sagemaker
@@ -19,7 +20,6 @@ from framework.io.archives import is_archive, unpack_in_place
 from framework.io.credentials import mask_text
 from framework.registry import DATASETS
 from framework.registry.component import Component
-from framework.registry.plugins import import_plugins
 
 _FLAGS = {
     flag[2:].replace("_", "-"): flag for flag in ("--config", "--data", "--num-procs", *(a.flag for a in ALIASES))

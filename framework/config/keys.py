@@ -196,12 +196,8 @@ KEYS: dict[str, Any] = {
 }
 
 
-def flat_keys(keys: dict[str, Any] | None = None, prefix: str = "") -> dict[str, Key | Args | Choices | Sections]:
-    """Returns a section's keys by their dotted names: by default, all of the core's and the imported plugins'."""
-    if keys is None:
-        from framework.config.declared import imported_keys
-
-        return imported_keys()
+def flat_keys(keys: dict[str, Any], prefix: str = "") -> dict[str, Key | Args | Choices | Sections]:
+    """Returns a section's keys by their dotted names."""
     flat: dict[str, Key | Args | Choices | Sections] = {}
     for name, key in keys.items():
         flat |= flat_keys(key, f"{prefix}{name}.") if type(key) is dict else {prefix + name: key}

@@ -12,11 +12,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from framework.config.derived import base_lr, run_length
 from framework.config.node import Config
 from framework.config.opt_level import precision_name
+from framework.config.plugins import import_plugins
 from framework.distributed import comm
 from framework.errors import UserError
 from framework.registry import LR_SCHEDULERS, OPTIMIZERS
 from framework.registry.component import Component
-from framework.registry.plugins import import_plugins
 from framework.solver.clipping import Clipping
 from framework.solver.combined import CombinedOptimizer
 from framework.solver.lr_scheduler import Scheduler

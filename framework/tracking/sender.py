@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, TextIO
 
 from filelock import FileLock
 
-from framework.registry.plugins import import_plugins
+from framework.config.plugins import import_plugins
 from framework.tracking.tracker import TrackedRun, Tracker
 
 Line = dict[str, float]

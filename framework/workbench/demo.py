@@ -7,13 +7,13 @@ from pathlib import Path
 from framework.checkpoint.folder import claim_for_training
 from framework.config.derived import output_dir
 from framework.config.node import Config, get_cfg
+from framework.config.plugins import import_plugins
 from framework.config.sources import recipes
 from framework.data.datasets.generated import generate_sample
 from framework.data.datasets.location import DATASETS_VARIABLE, datasets_folder, is_nowhere
 from framework.distributed.environment import is_cluster_launch
 from framework.registry import DATASETS
 from framework.registry.component import Component
-from framework.registry.plugins import import_plugins
 from framework.runtime import log
 from framework.runtime.log import logger
 from framework.training import train

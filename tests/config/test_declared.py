@@ -81,6 +81,14 @@ def test_only_free_keys_may_change_on_resume_and_a_secret_one_is_masked(toy, cap
     assert "hi from a gate of 7" in printed
 
 
+def test_a_masked_key_is_never_replaced_by_its_default(toy):
+    declare_keys({"MINE.RARE_TOKEN": Key(str, "sks")})
+    train(toy(*SHORT, "MINE.RARE_TOKEN", "ohwx"))
+    with pytest.raises(UserError, match=r"add MINE\.RARE_TOKEN VALUE"):
+        train(toy("SOLVER.MAX_ITER", 3))
+    assert train(toy("SOLVER.MAX_ITER", 3, "MINE.RARE_TOKEN", "ohwx"))
+
+
 def test_weights_bring_their_plugins_keys(toy, capsys):
     results = train(toy(*GATED, "MODEL.SHIFT", 1, "MODEL.GATE.ARGS.factor", -2, "MODEL.MORE_GATES", "scale"))
     assert evaluate(toy(*GATED)) == results

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoImageProcessor, DetrForObjectDetection
 
 from framework import MODELS, ImageBatch, build_model, train
+from framework.config.plugins import import_plugins
 from framework.eval_only import evaluate
-from framework.registry.plugins import import_plugins
 from tests.hf_checkpoints import NAMES, SIDE, write_checkpoint
 from tests.runs import REPOSITORY, config, losses
 

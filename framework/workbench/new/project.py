@@ -13,11 +13,11 @@ import jinja2
 from PIL import Image
 
 from framework.config.node import get_cfg, make_choice
+from framework.config.plugins import import_plugins
 from framework.config.sources import locate_plugin
 from framework.errors import UserError
 from framework.registry import DATASETS, TASKS
 from framework.registry.component import Component
-from framework.registry.plugins import import_plugins
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _SAMPLES = 4

@@ -69,7 +69,7 @@ class Checker:
             if key not in self._records:
                 self._records[key] = _read_data(cfg, None)
         data, of_data = self._records[key].data, self._records[key].provenance
-        hooks = [registry.entries()[each.NAME] for name, registry in HOOK_LISTS.items() for each in cfg[name]]
+        hooks = [registry.entry(each.NAME) for name, registry in HOOK_LISTS.items() for each in cfg[name]]
         of_inputs = digest_inputs(cfg, recorded, [hook.name for hook in hooks if not hook.options["affects_training"]])
         of_inputs["DATASETS.TRAIN"] = of_data.training["content"]
         of_inputs["DATASETS.TEST"] = " ".join(each["content"] for each in of_data.test_sets.values())
