@@ -258,6 +258,17 @@ def test_an_untrained_fcos_head_starts_from_its_first_distance(blocks, distance)
     assert head([torch.randn(1, 32, 8, 8)])["bbox_regression"].mean().item() == pytest.approx(distance, abs=0.25)
 
 
+def test_fcos_without_centerness_has_torchvisions_boxes_and_scores_by_class_alone(blocks):
+    usual, model = (build_model(blocks("MODEL.FCOS_HEAD.ARGS.centerness", each)) for each in (True, False))
+    skipped = model.load_state_dict(usual.state_dict(), strict=False)
+    assert not skipped.missing_keys
+    assert {key.split(".")[-2] for key in skipped.unexpected_keys} == {"bbox_ctrness"}
+    maps = [torch.randn(2, model.channels, 3, 5), torch.randn(2, model.channels, 2, 3)]
+    expected, outputs = usual.head(maps), model.head(maps)
+    torch.testing.assert_close(outputs["bbox_regression"], expected["bbox_regression"])
+    torch.testing.assert_close(model.scores(outputs), expected["cls_logits"].sigmoid())
+
+
 @pytest.mark.parametrize(("drops_empty_first", "kept"), [(True, False), (False, True)])
 def test_a_sliver_of_a_proposal_is_dropped_as_in_torchvision_or_kept_as_in_detectron2(blocks, drops_empty_first, kept):
     model = build_model(blocks("MODEL.NAME", "faster_rcnn", "MODEL.ARGS.drops_empty_first", drops_empty_first))

@@ -53,11 +53,15 @@ class Fcos(OneStage):
         )
 
     def foreground_losses(self, outputs: Objects, anchors: Tensor, objects: Tensor) -> Objects:
+        losses = super().foreground_losses(outputs, anchors, objects)
+        if "bbox_ctrness" not in outputs:
+            return losses
         # A plugin's matcher may choose a position outside its object, whose centre-ness is then 0.
         before, after = DistanceCoder().encode(objects, anchors).clamp(min=0).chunk(2, 1)
         centerness = (before.minimum(after) / before.maximum(after)).prod(1).sqrt()
         loss = functional.binary_cross_entropy_with_logits(outputs["bbox_ctrness"][:, 0], centerness, reduction="none")
-        return super().foreground_losses(outputs, anchors, objects) | {"bbox_ctrness": loss}
+        return losses | {"bbox_ctrness": loss}
 
     def scores(self, outputs: Objects) -> Tensor:
-        return (super().scores(outputs) * outputs["bbox_ctrness"].sigmoid()).sqrt()
+        scores = super().scores(outputs)
+        return (scores * outputs["bbox_ctrness"].sigmoid()).sqrt() if "bbox_ctrness" in outputs else scores

@@ -77,6 +77,17 @@ class _Towers(nn.Module):
         return outputs | {"bbox_regression": boxes}
 
 
+class _Distances(nn.Module):
+    """FCOS's box tower without its centre-ness. Its weights keep their names."""
+
+    def __init__(self, tower: fcos.FCOSRegressionHead) -> None:
+        super().__init__()
+        self.conv, self.bbox_reg = tower.conv, tower.bbox_reg
+
+    def forward(self, maps: list[Tensor]) -> Tensor:
+        return torch.cat([self.bbox_reg(self.conv(each)).relu().flatten(2).mT for each in maps], 1)
+
+
 @HEADS.register("retinanet_towers", part="RETINANET_HEAD", check_arg=check_size)
 def retinanet_head(
     in_channels: int, num_anchors: int, num_outputs: int, convs: int = 4, norm: Norm = "none"
@@ -92,15 +103,21 @@ def retinanet_head(
 
 @HEADS.register("fcos_towers", part="FCOS_HEAD", check_arg=check_size)
 def fcos_head(
-    in_channels: int, num_outputs: int, convs: int = 4, norm: Norm = "group", first_distance: float = 0.0
+    in_channels: int,
+    num_outputs: int,
+    convs: int = 4,
+    norm: Norm = "group",
+    first_distance: float = 0.0,
+    centerness: bool = True,
 ) -> nn.Module:
     """For MODEL.FCOS_HEAD: one tower of convolutions for classes, and one for boxes and centre-ness.
 
     An untrained box's sides are `first_distance` strides away. Targets reach 8, which is far from 0 for a short run.
+    Without `centerness`, a detection's score is that of its class alone.
     """
     norm_layer = NORM_LAYERS[norm] or nn.Identity
     head = fcos.FCOSHead(in_channels, 1, num_outputs, num_convs=0)  # its own towers have no choice of norm
     head.classification_head = fcos.FCOSClassificationHead(in_channels, 1, num_outputs, convs, norm_layer=norm_layer)
     head.regression_head = fcos.FCOSRegressionHead(in_channels, 1, convs, norm_layer)
     nn.init.constant_(head.regression_head.bbox_reg.bias, first_distance)
-    return _Towers(head.classification_head, head.regression_head)
+    return _Towers(head.classification_head, head.regression_head if centerness else _Distances(head.regression_head))
