@@ -50,10 +50,10 @@ _EXPORTS = {
     "UserError": "errors",
     "Validator": "evaluation.validator",
     "atomic_write": "io.files",
-    "build_hooks": "training",
-    "build_model": "training",
+    "build_hooks": "by_hand",
+    "build_model": "by_hand",
     "get_cfg": "config.node",
-    "make_data_loader": "training",
+    "make_data_loader": "by_hand",
     "make_lr_scheduler": "solver.build",
     "make_optimizer": "solver.build",
     "suggest": "errors",
@@ -91,6 +91,9 @@ if TYPE_CHECKING:
     from framework.annotations.layouts import NoLayout as NoLayout
     from framework.annotations.layouts import recognise as recognise
     from framework.annotations.readers.coco.results import read_coco_results as read_coco_results
+    from framework.by_hand import build_hooks as build_hooks
+    from framework.by_hand import build_model as build_model
+    from framework.by_hand import make_data_loader as make_data_loader
     from framework.checkpoint.checkpointer import Checkpointer as Checkpointer
     from framework.config.declared import Part as Part
     from framework.config.declared import declare_keys as declare_keys
@@ -155,9 +158,6 @@ if TYPE_CHECKING:
     from framework.tasks.vocabulary import Vocabulary as Vocabulary
     from framework.tracking.tracker import TrackedRun as TrackedRun
     from framework.tracking.tracker import Tracker as Tracker
-    from framework.training import build_hooks as build_hooks
-    from framework.training import build_model as build_model
-    from framework.training import make_data_loader as make_data_loader
     from framework.training import train as train
     from framework.weights.weight_file import Weights as Weights
     from framework.workbench.predict.predictor import Predictor as Predictor

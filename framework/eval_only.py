@@ -32,6 +32,7 @@ from framework.runtime.log import logger
 from framework.tasks.vocabulary import Vocabulary
 from framework.training import log_setting, start_process
 from framework.weights.pixel_statistics import adopt_pixel_statistics
+from framework.weights.starting import StartingWeights
 from framework.weights.weight_file import Weights, read_weights
 
 _COMPONENTS = ("MODEL", "MODEL.BACKBONE")
@@ -63,11 +64,12 @@ def evaluate(given: Config, config_file: Path | None = None) -> Results:
         with log.to_file(folder, comm.rank()):
             log_setting(cfg, device)
             weights = comm.run_on_rank0(lambda: _choose_weights(cfg, run, given.MODEL.is_typed("WEIGHTS")))
+            starting = StartingWeights(cfg, weights)
             if weights and weights.config:
                 cfg = resolve_config(_adopt_trained_settings(given, cfg, weights))
             else:
-                adopt_pixel_statistics(cfg, weights)
-            return _score(cfg, weights, folder)
+                adopt_pixel_statistics(cfg, starting)
+            return _score(cfg, starting, folder)
 
 
 def _choose_weights(cfg: Config, run: Path | None, is_asked_for: bool) -> Weights | None:
@@ -91,14 +93,15 @@ def _is_start_of(run: Path, weights: str) -> bool:
     return own is None or len({Path(mask_secrets(each)).parts[-2:] for each in (weights, own.MODEL.WEIGHTS)}) == 1
 
 
-def _score(cfg: Config, weights: Weights | None, folder: Path) -> Results:
+def _score(cfg: Config, starting: StartingWeights, folder: Path) -> Results:
+    weights = starting.model
     vocabulary = weights.vocabulary if weights and weights.vocabulary.classes else _training_vocabulary(cfg)
     split = replace(split_of_weights(weights, cfg), is_evaluated=True)
     evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder, split)
     if weights:
         model = build_trained_model(cfg, vocabulary, weights)
     else:
-        model = build_starting_model(cfg, vocabulary)
+        model = build_starting_model(cfg, vocabulary, starting)
         known = getattr(model, "pretrained_classes", ())
         if not known or None in pair_names(vocabulary.classes, known):
             logger.warning(

@@ -2,9 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 
 import torch
 from torch import nn
@@ -12,14 +11,11 @@ from torch import nn
 from framework.checkpoint.checkpointer import Checkpointer
 from framework.checkpoint.config_diff import continue_config, is_over
 from framework.checkpoint.lock import lock_run_folders
-from framework.checkpoint.resume import first_world_size, record_in, saved_record
-from framework.checkpoint.store import CheckpointStore
-from framework.config.derived import checkpoint_dir, global_batch_size, output_dir, run_length
+from framework.checkpoint.resume import first_world_size, saved_record
+from framework.config.derived import global_batch_size, output_dir, run_length
 from framework.config.node import Config, get_cfg, stored_cfg
-from framework.config.open_keys import keep_as_saved
 from framework.config.opt_level import describe_opt_level
 from framework.data.build import log_transform_ends, make_training_loader
-from framework.data.datasets.build import build_training_set
 from framework.data.datasets.joined import Dataset
 from framework.data.loader.loaders import TrainingLoader
 from framework.data.loader.prefetcher import Prefetcher
@@ -31,15 +27,13 @@ from framework.distributed.process_group import process_group
 from framework.engine.hook import Hook, priority_value
 from framework.engine.runner import Runner
 from framework.engine.train_step import build_step
-from framework.errors import UserError, naming_a_full_disk
+from framework.errors import naming_a_full_disk
 from framework.evaluation.summary import Results
-from framework.modeling.build import build_blank_model, load_starting_model, needs_training_set
+from framework.modeling.build import build_blank_model, load_starting_model
 from framework.modeling.class_counts import fill_class_counts
-from framework.modeling.head_fitting import fit_head, labels_to_fit
 from framework.modeling.parallelize import prepare_model
 from framework.registry import HOOK_LISTS
 from framework.registry.component import Component
-from framework.registry.plugins import import_plugins
 from framework.registry.recorded_config import dropped_arguments
 from framework.resolve import resolve_config
 from framework.run import Run
@@ -50,9 +44,8 @@ from framework.runtime.memory import tune_malloc
 from framework.runtime.seeding import reseed
 from framework.solver.build import make_lr_scheduler, make_optimizer
 from framework.solver.cudnn import configure_kernels
-from framework.tasks.vocabulary import Vocabulary
 from framework.weights.pixel_statistics import adopt_pixel_statistics
-from framework.weights.weight_file import read_weights
+from framework.weights.starting import StartingWeights
 
 
 def train(cfg: Config) -> Results:
@@ -60,82 +53,53 @@ def train(cfg: Config) -> Results:
 
     Under torchrun, every process calls this. `cfg` itself is left unchanged.
     """
-    with _set_up_run(cfg) as (cfg, device):
+    with _set_up_run(cfg) as (run, device):
         # In a function of its own, so that the model is garbage when the block ends and collects it.
-        return _assemble_and_run(cfg, device)
+        return _assemble_and_train(run, device)
 
 
-def _assemble_and_run(cfg: Config, device: torch.device) -> Results:
-    loader = make_data_loader(cfg)
-    hooks = build_hooks(cfg, loader.dataset)
-    model = build_model(cfg, loader.classes)
+def _assemble_and_train(run: Run, device: torch.device) -> Results:
+    cfg, loader = run.cfg, make_loader(run)
+    hooks = make_hooks(run, loader.dataset)
+    model = make_model(run)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer, loader.iters_per_epoch)
     runner = Runner(model, build_step(cfg, loader.classes, device), cfg, device, optimizer, scheduler)
     for hook in hooks:
         runner.register_hook(hook, hook.priority)
     _log_plan(cfg, loader, runner.precision.name)
-    runner.run(Prefetcher(loader, device), loader.iters_per_epoch)
+    runner.train(Prefetcher(loader, device), loader.iters_per_epoch)
     return runner.results
 
 
-def make_data_loader(cfg: Config) -> TrainingLoader:
-    """Returns the loader of DATASETS.TRAIN. Its workers start with the first batch.
-
-    Its hold-out is that of the run in OUTPUT_DIR, or else of MODEL.WEIGHTS. The pixel statistics and the range that
-    it finds are written into `cfg`, so that the weights are stored with them.
-    """
-    run = cfg.attached_run or _look_up_run(cfg)
-    dataset = run.dataset
+def make_loader(run: Run) -> TrainingLoader:
+    """Returns the training loader. The pixel statistics and the range that it finds are written into the config."""
+    cfg, dataset = run.cfg, run.dataset
     if not run.saved:
-        adopt_pixel_statistics(cfg, run.weights)
+        adopt_pixel_statistics(cfg, StartingWeights(cfg, run.weights))
     loader = make_training_loader(cfg, dataset)
     before = stored_cfg(run.saved.config) if run.saved else cfg
     log_transform_ends(cfg, *(run_length(each, loader.iters_per_epoch) for each in (cfg, before)))
     return loader
 
 
-def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
-    """Returns the model to train, on its device, with MODEL.WEIGHTS or else the backbone's weights.
+def make_model(run: Run) -> nn.Module:
+    """Returns the model on its device: with its starting weights and a fitted head, or blank for a checkpoint."""
+    cfg, vocabulary = run.cfg, run.dataset.vocabulary
+    if run.saved:
+        return fill_class_counts(build_blank_model(cfg, vocabulary, run.saved.architecture), lambda: run.dataset)
+    starting, run.weights = StartingWeights(cfg, run.weights), None  # so that the run does not hold the files' tensors
+    model = fill_class_counts(load_starting_model(cfg, vocabulary, starting), lambda: run.dataset)
+    if hasattr(model, "fit_head"):
+        from framework.modeling.head_fitting import fit_head, labels_to_fit
 
-    It reads the training set if the model needs its keypoints, or its classes and these are not given. A new run's
-    model also fits its head to that set, if it has `fit_head` and its starting weights lack some of the classes.
-    """
-    if (run := cfg.attached_run) and not run.has_model:
-        weights, vocabulary = run.weights, run.dataset.vocabulary
-        run.weights, run.has_model = None, True  # frees the file's tensors
-        if run.saved:
-            return fill_class_counts(build_blank_model(cfg, vocabulary, run.saved.architecture), lambda: run.dataset)
-        model = fill_class_counts(load_starting_model(cfg, vocabulary, weights), lambda: run.dataset)
-        if labels := labels_to_fit(model, vocabulary.classes, weights):
+        if labels := labels_to_fit(model, vocabulary.classes, starting.model):
             fit_head(cfg, model, run.dataset, labels)
-        return prepare_model(cfg, model)
-    import_plugins(cfg.PLUGINS)
-    set_current_device(cfg)
-    found = build_training_set(cfg).vocabulary if needs_training_set(cfg, classes is not None) else Vocabulary()
-    vocabulary = replace(found, classes=list(classes or found.classes))
-    weights = read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS") if cfg.MODEL.WEIGHTS else None
-    model = fill_class_counts(load_starting_model(cfg, vocabulary, weights), lambda: (run or _look_up_run(cfg)).dataset)
-    if not run and cfg.DATASETS.TRAIN and (labels := labels_to_fit(model, vocabulary.classes, weights)):
-        _fit_head_by_hand(cfg, model, vocabulary, labels)
     return prepare_model(cfg, model)
 
 
-def _fit_head_by_hand(cfg: Config, model: nn.Module, vocabulary: Vocabulary, labels: list[int]) -> None:
-    """Fits the head as `train` would, unless a checkpoint will fill the model, or its classes are not the data's."""
-    run = _look_up_run(cfg)
-    if not run.saved and run.dataset.classes == vocabulary.classes:
-        adopt_pixel_statistics(cfg, run.weights)
-        fit_head(cfg, model, run.dataset, labels)
-
-
-def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
-    """Returns the hooks of DEFAULT_HOOKS and HOOKS, in the order in which they run, each with its `priority`.
-
-    `dataset` is the training loader's, and saves reading DATASETS.TRAIN again. A config that may not continue the run
-    in its OUTPUT_DIR is refused here.
-    """
-    run = cfg.attached_run or _claim_run(cfg)
+def make_hooks(run: Run, dataset: Dataset | None) -> list[Hook]:
+    """Returns the hooks in the order in which they run. Data that is not the saved run's is refused here."""
     record, validator = run.prepare_hooks(dataset)
     supplied = {
         "output_dir": output_dir(run.cfg),
@@ -160,8 +124,8 @@ def build_hooks(cfg: Config, dataset: Dataset | None = None) -> list[Hook]:
 
 
 @contextmanager
-def _set_up_run(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
-    """Sets up the process, locks the run's folders and opens its log. Yields a config with the `Run` attached."""
+def _set_up_run(cfg: Config) -> Iterator[tuple[Run, torch.device]]:
+    """Sets up the process, locks the run's folders and opens its log."""
     with start_process(cfg) as (given, device), lock_run_folders(given):
         saved = saved_record(given)
         first_size = first_world_size(given, saved)
@@ -176,40 +140,7 @@ def _set_up_run(cfg: Config) -> Iterator[tuple[Config, torch.device]]:
                     f"{given.SOLVER.IMS_PER_BATCH} is per process. The global batch is {cfg.SOLVER.IMS_PER_BATCH}, "
                     f"and the learning rate {cfg.SOLVER.BASE_LR:g}."
                 )
-            cfg.attach_run(Run(cfg, saved, first_size))
-            try:
-                yield cfg, device
-            finally:
-                cfg.attach_run(None)
-
-
-def _look_up_run(cfg: Config) -> Run:
-    """Returns the run for a loader that is made by hand. Unless it has a remote store, no file is written."""
-    import_plugins(cfg.PLUGINS)
-    set_current_device(cfg)
-    if cfg.CHECKPOINT.REMOTE:
-        saved = saved_record(resolve_config(cfg))
-    else:
-        store = CheckpointStore(checkpoint_dir(cfg))
-        saved = comm.run_on_rank0(lambda: record_in(store.load_newest(only_header=True)))
-    if saved:
-        keep_as_saved(cfg, saved.config)
-    return Run(cfg, saved, comm.world_size())
-
-
-def _claim_run(cfg: Config) -> Run:
-    """Returns the run for hooks that are built by hand, once its folder is claimed and its config checked."""
-    cfg, folder = resolve_config(cfg), output_dir(cfg)
-    set_current_device(cfg)
-    saved = saved_record(cfg)
-    first_size = saved.first_world_size if saved else comm.world_size()
-    if cfg.SOLVER.SCALE_WITH_WORLD_SIZE != "none" and first_size != comm.world_size():
-        # The loader and the optimizer have been made for the present number already.
-        raise UserError(
-            f"The run in {folder} was scaled for {first_size} processes. "
-            f"To resume it on {comm.world_size()}, use {folder / 'config.yaml'} as the config."
-        )
-    return Run(continue_config(cfg, saved, first_size), saved, first_size)
+            yield Run(cfg, saved, first_size), device
 
 
 def _log_plan(cfg: Config, loader: TrainingLoader, precision: str) -> None:

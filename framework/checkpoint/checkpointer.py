@@ -62,8 +62,7 @@ class Checkpointer:
 
     def restore(self, runner: Runner) -> None:
         """Loads the newest good checkpoint into the runner, if there is one."""
-        if not runner.cfg.attached_run:  # `train` holds the lock already
-            self._lock.enter_context(lock_run_folders(self._cfg))
+        self._lock.enter_context(lock_run_folders(self._cfg))
         # Rank 0 wrote it, and the other hosts may not see its disk.
         checkpoint = load_from_rank0(runner, self._store.load_newest)
         if checkpoint is None:
@@ -73,6 +72,7 @@ class Checkpointer:
         except RuntimeError as error:
             raise UserError(f"The model's code no longer fits the run in {self._folder}. {error}") from None
         restore_training_state(runner, checkpoint["training"])
+        runner.saved_in = checkpoint["config"]["OUTPUT_DIR"]
         self._saved_plugins = checkpoint["training"]["plugins"]
         self._has_final_weights = comm.run_on_rank0(lambda: has_final_weights(self._folder, checkpoint))
         self._fixes = describe_fixes(checkpoint["format"], self._cfg)

@@ -55,13 +55,12 @@ class Config(CfgNode):
 
     Attributes:
         dropped_args: the ARGS that were dropped when NAME changed.
-        attached_run: on `train`'s own config, the `Run` that it has set up. A copy has none.
     """
 
     def __init__(self, keys: Mapping[str, Any] | None = None, prefix: str = "", is_stored: bool = False) -> None:
         super().__init__()
         self.__dict__.update(_keys=keys, _prefix=prefix, _is_stored=is_stored, _origins={})
-        self.__dict__.update(dropped_args={}, attached_run=None)
+        self.__dict__.update(dropped_args={})
         is_of_plugin = self._has_fixed_keys() and not keys
         for name in self._names_in(declared_keys(prefix)) if is_of_plugin else keys or ():
             self._add_default(name, self._key(name))
@@ -98,10 +97,6 @@ class Config(CfgNode):
         """Sets a key that the user left unset, even in a frozen config. The value is not checked."""
         dict.__setitem__(self, name, value)
         self._origins[name] = origin
-
-    def attach_run(self, run: Any) -> None:
-        """Sets `attached_run`, even on a frozen config."""
-        self.__dict__["attached_run"] = run
 
     def at(self, dotted: str) -> Any:
         """Returns the value of a dotted key, such as "SOLVER.BASE_LR"."""
@@ -208,7 +203,7 @@ class Config(CfgNode):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would refill a frozen copy through __setitem__.
-        return _restore, (dict(self), self.__dict__ | {"attached_run": None})
+        return _restore, (dict(self), self.__dict__)
 
     def _immutable(self, is_immutable: bool) -> None:
         super()._immutable(is_immutable)

@@ -51,6 +51,7 @@ class Runner:
             during evaluation and in the weight files, and are saved and restored with the run.
         is_mid_step: the weights are updated, but the step is not yet evaluated and logged. A run can resume there.
         was_finished: the run had nothing left to do when this start restored it.
+        saved_in: the OUTPUT_DIR that the run had when it wrote the restored checkpoint, or None if it is new.
         should_save: some process has asked for a checkpoint of this step.
     """
 
@@ -84,6 +85,7 @@ class Runner:
         self.metric_queue = MetricQueue()
         self.hooks: list[Hook] = []
         self.is_mid_step = self.was_finished = self.should_save = False
+        self.saved_in: str | None = None
 
         self.steps = train_step.parts if isinstance(train_step, NestedSteps) else [train_step]
         self._updater = Updater(strategy, self.steps, optimizer, self.precision, cfg)
@@ -115,12 +117,14 @@ class Runner:
 
     def run(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
         """Trains on the (images, targets) of `iterator`, and goes through it again if it ends."""
+        with naming_a_full_disk(output_dir(self.cfg)), configure_kernels(self.cfg, self.device):
+            self.train(iterator, iters_per_epoch)
+
+    def train(self, iterator: Iterable[Any], iters_per_epoch: int) -> None:
+        """Does what `run` does, in a process that `start_process` has set up."""
         self.iters_per_epoch, self.max_iters = iters_per_epoch, run_length(self.cfg, iters_per_epoch)
         batches = iterator if isinstance(iterator, Prefetcher) else InlinePrefetcher(iterator, self.device)
         with self._contexts, ExitStack() as cleanup:
-            if not self.cfg.attached_run:  # `train` has set these up already
-                self._contexts.enter_context(naming_a_full_disk(output_dir(self.cfg)))
-                self._contexts.enter_context(configure_kernels(self.cfg, self.device))
             self._received = self._contexts.enter_context(record_stop_signals())
             for owner in (batches, *self.hooks):
                 cleanup.callback(getattr(owner, "close", lambda: None))

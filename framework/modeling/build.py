@@ -9,7 +9,6 @@ from framework.config.node import Config
 from framework.config.values import plain
 from framework.errors import UserError
 from framework.modeling.backbones.freezing import freeze
-from framework.modeling.head_transfer import match_by_name
 from framework.modeling.parallelize import prepare_model
 from framework.registry import BACKBONES, MODELS
 from framework.registry.component import Component
@@ -19,7 +18,8 @@ from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import build_task
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.matching import match_weights
-from framework.weights.weight_file import Weights, read_weights
+from framework.weights.starting import StartingWeights
+from framework.weights.weight_file import Weights
 
 
 def needs_training_set(cfg: Config, has_classes: bool) -> bool:
@@ -30,23 +30,24 @@ def needs_training_set(cfg: Config, has_classes: bool) -> bool:
     return (needs_classes and not has_classes) or needs_keypoints
 
 
-def build_starting_model(cfg: Config, vocabulary: Vocabulary, weights: Weights | None = None) -> nn.Module:
-    """Returns the model with the weights that training starts from. `weights` is MODEL.WEIGHTS, if already read."""
-    return prepare_model(cfg, load_starting_model(cfg, vocabulary, weights))
+def build_starting_model(cfg: Config, vocabulary: Vocabulary, starting: StartingWeights | None = None) -> nn.Module:
+    """Returns the model with the weights that training starts from."""
+    return prepare_model(cfg, load_starting_model(cfg, vocabulary, starting or StartingWeights(cfg)))
 
 
-def load_starting_model(cfg: Config, vocabulary: Vocabulary, weights: Weights | None = None) -> nn.Module:
+def load_starting_model(cfg: Config, vocabulary: Vocabulary, starting: StartingWeights) -> nn.Module:
     """Returns that model on the CPU, before `prepare_model`."""
-    if not cfg.MODEL.WEIGHTS:
-        return construct_model(cfg, vocabulary, pretrained=True)
+    if not (weights := starting.model):
+        return construct_model(cfg, vocabulary, starting)
 
-    weights = weights or read_weights(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS")
     saved = weights.architecture
-    model = construct_model(cfg, vocabulary, pretrained=False, architecture=saved)
+    model = construct_model(cfg, vocabulary, architecture=saved)
     match = match_weights(model, weights)
     backbone = "backbone." if isinstance(getattr(model, "backbone", None), nn.Module) else ""
     if cfg.MODEL.BACKBONE.WEIGHTS and any(name.startswith(backbone) for name in match.missing):
-        model = construct_model(cfg, vocabulary, pretrained=True, architecture=saved)
+        model = construct_model(cfg, vocabulary, starting, saved)
+    from framework.modeling.head_transfer import match_by_name
+
     match = match_by_name(match, model, weights.vocabulary, vocabulary, lambda names: _probe(cfg, names, saved))
     match.load_into(model, "the model")
     return model
@@ -54,21 +55,23 @@ def load_starting_model(cfg: Config, vocabulary: Vocabulary, weights: Weights | 
 
 def build_blank_model(cfg: Config, vocabulary: Vocabulary, architecture: Any = None) -> nn.Module:
     """Returns the model that a checkpoint is about to fill."""
-    return prepare_model(cfg, construct_model(cfg, vocabulary, pretrained=False, architecture=architecture))
+    return prepare_model(cfg, construct_model(cfg, vocabulary, architecture=architecture))
 
 
 def build_trained_model(cfg: Config, vocabulary: Vocabulary, weights: Weights) -> nn.Module:
     """Returns the model to evaluate: every one of its tensors comes from `weights`."""
     cfg = _with_settings(cfg, weights)
-    model = construct_model(cfg, vocabulary, pretrained=False, architecture=weights.architecture)
+    model = construct_model(cfg, vocabulary, architecture=weights.architecture)
     match = match_weights(model, weights)
     match.require_complete("Evaluate it with the config and the data that it was trained with.")
     match.load_into(model, "the model")
     return prepare_model(cfg, model)
 
 
-def construct_model(cfg: Config, vocabulary: Vocabulary, pretrained: bool, architecture: Any = None) -> nn.Module:
-    """Builds the model on the CPU. `pretrained` loads MODEL.BACKBONE.WEIGHTS, which other weights make needless.
+def construct_model(
+    cfg: Config, vocabulary: Vocabulary, pretrained: StartingWeights | None = None, architecture: Any = None
+) -> nn.Module:
+    """Builds the model on the CPU. Its backbone gets MODEL.BACKBONE.WEIGHTS from `pretrained`, if that is given.
 
     `architecture` is what the model's `describe_architecture` gave when its weights were saved.
     """
@@ -110,7 +113,7 @@ def _probe(cfg: Config, vocabulary: Vocabulary, architecture: Any) -> nn.Module:
     cfg = cfg.thawed()
     cfg.MODEL.NUM_CLASSES = 0
     with preserve_random_state():
-        return construct_model(cfg, vocabulary, pretrained=False, architecture=architecture)
+        return construct_model(cfg, vocabulary, architecture=architecture)
 
 
 def _parts_left_out(cfg: Config, model: Component) -> dict[str, None]:
@@ -142,14 +145,15 @@ def _is_changed_after_weights(backbone: Config) -> bool:
     return bool(file) and any(backbone.file_of(key) not in (file, None) for key in ("NAME", "ARGS"))
 
 
-def _build_backbone(cfg: Config, pretrained: bool) -> nn.Module:
+def _build_backbone(cfg: Config, pretrained: StartingWeights | None) -> nn.Module:
     choice = cfg.MODEL.BACKBONE
     component = Component(BACKBONES, choice)
     backbone = component.build(cfg)
     if pretrained and choice.WEIGHTS:
         weights = None
         try:
-            weights = read_weights(choice.WEIGHTS, "MODEL.BACKBONE.WEIGHTS")
+            weights = pretrained.backbone
+            assert weights
             # With the prefix, the file of a whole model, as a run writes it, serves for its backbone.
             match = match_weights(backbone, weights, prefix="backbone.")
             match.require_complete(f'Give weights for the backbone {choice.NAME!r}, or "" for random ones.')

@@ -51,7 +51,9 @@ class Signature:
         }
         if self.is_bare_function and is_open(self.parameters.get(registry.per_call)):
             del self.parameters[registry.per_call]
-        if self.takes_any and (base := _built_in_base(registry, entry.target)):
+        nearest = self.takes_any and _registered_base(registry, entry.target, only_built_in=False)
+        self._base = Signature(registry, nearest) if nearest else None  # which gets the **kwargs
+        if self.takes_any and (base := _registered_base(registry, entry.target, only_built_in=True)):
             # Its **kwargs are for the base class, which would otherwise go without its hold-out, say.
             inherited = Signature(registry, base)
             self.parameters = {
@@ -96,6 +98,8 @@ class Signature:
 
     def convert(self, name: str, value: Any) -> Any:
         """Returns a config's value as the parameter's type. It raises a ValueError if the value does not fit."""
+        if self._base and name not in self.parameters:
+            return self._base.convert(name, value)
         annotation = self.annotation(name)
         default = self.parameters[name].default if name in self.parameters else Parameter.empty
         if default is None and guess(value) is None:
@@ -142,8 +146,8 @@ def _is_choice(annotation: Any) -> bool:
     return typing.get_origin(annotation) is typing.Literal or isinstance(annotation, enum.EnumType)
 
 
-def _built_in_base(registry: Registry, target: Callable[..., Any]) -> Entry | None:
-    by_class = {entry.target: entry for entry in registry.imported(only_built_in=True).values()}
+def _registered_base(registry: Registry, target: Callable[..., Any], only_built_in: bool) -> Entry | None:
+    by_class = {entry.target: entry for entry in registry.imported(only_built_in).values()}
     return next((by_class[base] for base in getattr(target, "__mro__", ())[1:] if base in by_class), None)
 
 

@@ -146,8 +146,7 @@ class Tracker(Hook):
 
     def _original(self, runner: Runner, note: Mapping[str, Any]) -> Path | None:
         """Returns the folder that the run was last in, if that still has this tracked run. A moved run has none."""
-        saved = runner.cfg.attached_run and runner.cfg.attached_run.saved
-        if not (before := note.get("folder") or (saved and saved.config["OUTPUT_DIR"])):
+        if not (before := note.get("folder") or runner.saved_in):
             return None
         file = Path(before, self._note_file.name)
         is_own = self._note_file.exists() and os.path.exists(file) and file.samefile(self._note_file)

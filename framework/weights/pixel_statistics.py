@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from framework.registry.component import Component
 from framework.runtime.log import logger
 from framework.weights import hub
 from framework.weights.sources import is_local
-from framework.weights.weight_file import Weights, read_weights
+from framework.weights.starting import StartingWeights
+from framework.weights.weight_file import Weights
 
 Statistics = tuple[list[float], list[float]]  # the mean and the deviation, on the scale of 0 to 255
 
@@ -23,40 +24,38 @@ _KEYS = ("PIXEL_MEAN", "PIXEL_STD")
 _DESCRIPTIONS = ("config.json", "preprocessor_config.json")  # timm's, and transformers'
 
 
-def adopt_pixel_statistics(cfg: Config, weights: Weights | None = None) -> None:
-    """Sets MODEL.PIXEL_MEAN and MODEL.PIXEL_STD to the starting weights' own, in place, unless the config sets one.
-
-    `weights` is MODEL.WEIGHTS, if that has been read already.
-    """
+def adopt_pixel_statistics(cfg: Config, starting: StartingWeights | None = None) -> None:
+    """Sets MODEL.PIXEL_MEAN and MODEL.PIXEL_STD to the starting weights' own, in place, unless the config sets one."""
     if not all(is_open(cfg, f"MODEL.{name}") for name in _KEYS):
         return
     imagenet = get_cfg().MODEL.PIXEL_MEAN, get_cfg().MODEL.PIXEL_STD
-    found = _find_statistics(cfg, weights) or imagenet
+    found = _find_statistics(cfg, starting or StartingWeights(cfg)) or imagenet
     for name, values in zip(_KEYS, found, strict=True):
         cfg.MODEL.settle(name, values, FOUND)
     if found != imagenet:
         logger.info(f"MODEL.PIXEL_MEAN is {found[0]} and MODEL.PIXEL_STD {found[1]}, as the weights were trained.")
 
 
-def _find_statistics(cfg: Config, weights: Weights | None) -> Statistics | None:
+def _find_statistics(cfg: Config, starting: StartingWeights) -> Statistics | None:
     backbone, model = cfg.MODEL.BACKBONE, Component(MODELS, cfg.MODEL)
-    if (declare := model.entry.options["pixel_statistics"]) and not (weights and weights.config):
+    if (declare := model.entry.options["pixel_statistics"]) and not (starting.model and starting.model.config):
         return declare(model.args)
     if cfg.MODEL.WEIGHTS:
-        return _read_statistics(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS", weights)
+        return _read_statistics(cfg.MODEL.WEIGHTS, "MODEL.WEIGHTS", lambda: starting.model)
     if not model.takes("backbone") or "backbone" in model.args:
         return None
     component = Component(BACKBONES, backbone)
     declare = component.entry.options["pixel_statistics"]
     if declare and (declared := declare(component.args, backbone.WEIGHTS)):
         return list(declared[0]), list(declared[1])
-    return _read_statistics(backbone.WEIGHTS, "MODEL.BACKBONE.WEIGHTS") if backbone.WEIGHTS else None
+    if not backbone.WEIGHTS:
+        return None
+    return _read_statistics(backbone.WEIGHTS, "MODEL.BACKBONE.WEIGHTS", lambda: starting.backbone)
 
 
-def _read_statistics(source: str, key: str, weights: Weights | None = None) -> Statistics | None:
+def _read_statistics(source: str, key: str, read: Callable[[], Weights | None]) -> Statistics | None:
     may_have_config = source.endswith(".pth") or not source.startswith(("hf://", "torchvision://"))
-    if may_have_config:
-        weights = weights or read_weights(source, key)
+    if may_have_config and (weights := read()):
         if config := weights.config:
             return list(config["MODEL"]["PIXEL_MEAN"]), list(config["MODEL"]["PIXEL_STD"])
         if weights.library == "detectron2":  # its default, which the zoo's ResNets have

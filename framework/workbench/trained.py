@@ -9,6 +9,7 @@ from torch import nn
 
 from framework.config.node import Config, get_cfg, stored_cfg
 from framework.config.opt_level import precision_name
+from framework.config.plugins import import_plugins
 from framework.config.sources import locate_plugin
 from framework.data.datasets.build import build_training_set
 from framework.data.images.pixel_range import settle_range
@@ -17,7 +18,6 @@ from framework.errors import UserError, some_of
 from framework.io.credentials import note_secrets
 from framework.modeling.build import build_starting_model, build_trained_model, needs_training_set
 from framework.registry import DATASETS, MODELS
-from framework.registry.plugins import import_plugins
 from framework.registry.recorded_config import declared_secrets
 from framework.resolve import resolve_config
 from framework.runtime.log import logger
@@ -26,6 +26,7 @@ from framework.tasks.build import build_task, needed_to_predict
 from framework.tasks.task import Task
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.pixel_statistics import adopt_pixel_statistics
+from framework.weights.starting import StartingWeights
 from framework.weights.weight_file import Weights, read_weights
 
 PathName = str | os.PathLike[str]
@@ -117,7 +118,7 @@ def _fit_recipe(cfg: Config, weights: Weights, overrides: Sequence[Any]) -> Voca
     cfg.merge_from_list(overrides)
     import_plugins(cfg.PLUGINS)
     cfg.MODEL.WEIGHTS = weights.source
-    adopt_pixel_statistics(cfg, weights)
+    adopt_pixel_statistics(cfg, StartingWeights(cfg, weights))
     if weights.vocabulary.classes or not (build_task(cfg).needs_classes or needs_training_set(cfg, False)):
         return weights.vocabulary
     try:

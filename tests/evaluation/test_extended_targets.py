@@ -177,3 +177,13 @@ def test_changed_masks_and_keypoints_are_scored_as_the_dataset_gives_them(score,
 def test_a_wrapper_may_show_each_image_several_times(score):
     once = score(wrapper(), EDITS["union"])
     assert score(wrapper(repeats=2), EDITS["union"])["bbox/AR100"] == pytest.approx(once["bbox/AR100"])
+
+
+def test_a_subclass_with_kwargs_gets_its_bases_paths_as_paths(score):
+    @DATASETS.register("passes_on")
+    class PassesOn(EditsItems):
+        def __init__(self, weather: int = 0, **kwargs):
+            super().__init__(**kwargs)
+
+    files = {"annotations": str(TRUTH), "images": "blocks/val", "weather": 1}
+    assert_scored_as(score({"NAME": "passes_on", "ARGS": files}, EDITS["union"]), reference())

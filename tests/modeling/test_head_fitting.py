@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from framework import MODELS, train
+from framework import HOOKS, MODELS, Hook, build_model, train
 from framework.detection.models.transformers.class_regression import Queries, fit_rows, make_example
 from framework.modeling.class_names import pair_names
 from framework.modeling.head_fitting import choose_images
@@ -55,6 +55,21 @@ def test_a_plugins_model_fits_its_new_classes_once_on_the_training_images(blocks
         train(blocks(*run, "SOLVER.MAX_ITER", steps))
         assert final_weights("output/blocks")["counts"].tolist() == [6, 6, 0]
     assert Path("output/blocks/log.txt").read_text().count("Fitting the head to 'red', 'green', on 10 ") == 1
+
+
+def test_a_script_gets_a_fitted_model_and_a_hook_an_unfitted_one_at_every_start(blocks):
+    seen = []
+
+    @HOOKS.register("builds_a_model")
+    class BuildsAModel(Hook):
+        def before_restore(self, runner):
+            seen.append(build_model(runner.cfg).counts.tolist())
+
+    run = ("MODEL.NAME", "prototypes", "DATASETS.TEST", [], "HOOKS", "builds_a_model")
+    assert build_model(blocks(*run)).counts.tolist() == [6, 6, 0]
+    for steps in (1, 2):
+        train(blocks(*run, "SOLVER.MAX_ITER", steps))
+    assert seen == [[0, 0, 0]] * 2
 
 
 def test_the_sample_is_bounded_and_seeded_and_has_the_rare_classes():

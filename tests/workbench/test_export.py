@@ -80,7 +80,7 @@ def to_floats(sample):
 def save(base, *overrides, file="model.pth"):
     """Random weights, large enough that scores and boxes vary with the image."""
     cfg = config(base, *overrides)
-    model = construct_model(cfg, NAMES, pretrained=False)
+    model = construct_model(cfg, NAMES)
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             nn.init.kaiming_normal_(layer.weight, a=10 if "bbox_" in name else 1)

@@ -35,7 +35,7 @@ def record_of(theirs: dict[str, Any]) -> Record:
 def describe_recipe(family: str, record: Record) -> dict[str, Any]:
     """Returns how a recipe's settings, schedule and initial weights differ from Detectron2's."""
     cfg, settings = ours.config_of(family), record["settings"]
-    model = construct_model(cfg, ours.vocabulary_of(family), pretrained=False)
+    model = construct_model(cfg, ours.vocabulary_of(family))
     count, unlike = compare_settings(cfg, model, settings)
     optimizer = make_optimizer(cfg, model)
     scheduler = make_lr_scheduler(cfg, optimizer, 1)

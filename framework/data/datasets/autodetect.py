@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from framework.annotations.layouts import NoLayout, recognise
 from framework.annotations.splits import role_of
 from framework.config.node import Config
 from framework.errors import UserError
@@ -51,6 +50,8 @@ def _choose(own: Component, general: str, root: Path, layout: str) -> str:
             return entry.name
     if own.entry.name == general or not own.takes("root"):
         return general
+    from framework.annotations.layouts import NoLayout, recognise
+
     try:
         recognise(root, None, layout)
     except NoLayout:  # the config's dataset says best what is missing

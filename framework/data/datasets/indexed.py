@@ -1,31 +1,36 @@
 """The base class of the datasets that are read through an index of their annotations."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from framework.annotations.builder import Wanted
 from framework.annotations.content import Hashes, image_hashes
-from framework.annotations.ground_truth import GroundTruth
 from framework.annotations.holdout import Split, describe_holdout
 from framework.annotations.index import Index
 from framework.annotations.label_counts import require_one_label
 from framework.annotations.layout import Layout
-from framework.annotations.reading import read_split
-from framework.annotations.repeated_validation import drop_repeated_validation
 from framework.annotations.splits import is_role_name, role_of
 from framework.data.datasets.holdout import HoldOut
 from framework.data.images.image_file import ImageFile
 from framework.runtime.log import logger
+
+# Every run imports this module, so the code that reads annotations is imported where it is used.
+if TYPE_CHECKING:
+    from framework.annotations.builder import Wanted
+    from framework.annotations.ground_truth import GroundTruth
 
 
 class IndexedDataset:
     """Holds one split of a layout, or one side of its hold-out. A subclass gives `classes` and `target`."""
 
     def __init__(self, layout: Layout, split: str, wanted: Wanted, holdout: HoldOut | None) -> None:
+        from framework.annotations.repeated_validation import drop_repeated_validation
+
         holdout = holdout or HoldOut()
         if is_role_name(split) and role_of(split) != "test":
             layout = drop_repeated_validation(layout, wanted, holdout.earlier)
@@ -53,6 +58,8 @@ class IndexedDataset:
     @functools.cached_property
     def truth(self) -> GroundTruth:
         """The images' classes and objects, with labels numbered from 0."""
+        from framework.annotations.ground_truth import GroundTruth
+
         return GroundTruth(self.index)
 
     def require_one_label(self) -> None:
@@ -90,6 +97,8 @@ class IndexedDataset:
 
 
 def _read(layout: Layout, name: str, wanted: Wanted, logs_repairs: bool) -> Index:
+    from framework.annotations.reading import read_split
+
     index, findings = read_split(layout, name, wanted)
     if not logs_repairs:
         findings.repairs.clear()

@@ -5,6 +5,7 @@ import tempfile
 
 import torch
 
+from framework.checkpoint.lock import lock_run_folders
 from framework.config.derived import scaled
 from framework.config.node import Config
 from framework.data.loader.prefetcher import Prefetcher
@@ -18,7 +19,7 @@ from framework.run import Run
 from framework.runtime import log
 from framework.solver.build import make_optimizer
 from framework.solver.lr_scheduler import Scheduler
-from framework.training import build_hooks, build_model, make_data_loader, start_process
+from framework.training import make_hooks, make_loader, make_model, start_process
 from framework.workbench.find_lr.curve import Curve, has_diverged
 from framework.workbench.find_lr.ramp import Ramp
 
@@ -35,16 +36,15 @@ def run_ramp(cfg: Config, ramp: Ramp) -> Curve | None:
         cfg.OUTPUT_DIR, cfg.SOLVER.MAX_ITER = folder, ramp.steps
         cfg.CHECKPOINT.update(DIR="", REMOTE="", MODEL_FILE="")
         base = cfg.SOLVER.BASE_LR = cfg.SOLVER.BASE_LR or ramp.low
-        cfg = scaled(cfg, comm.world_size())
-        cfg.attach_run(Run(cfg, None, comm.world_size()))
-        curve = _train(cfg, device, ramp, base)
+        with lock_run_folders(cfg):
+            curve = _train(Run(scaled(cfg, comm.world_size()), None, comm.world_size()), device, ramp, base)
         return curve if comm.rank() == 0 else None
 
 
-def _train(cfg: Config, device: torch.device, ramp: Ramp, base_lr: float) -> Curve:
-    loader = make_data_loader(cfg)
-    hooks = build_hooks(cfg, loader.dataset) if cfg.HOOKS or cfg.DEFAULT_HOOKS else []
-    model = build_model(cfg, loader.classes)
+def _train(run: Run, device: torch.device, ramp: Ramp, base_lr: float) -> Curve:
+    cfg, loader = run.cfg, make_loader(run)
+    hooks = make_hooks(run, loader.dataset) if cfg.HOOKS or cfg.DEFAULT_HOOKS else []
+    model = make_model(run)
     optimizer = make_optimizer(cfg, model)
     # A factor, so that the parameter groups keep their proportions.
     scheduler = Scheduler(optimizer, lambda step, _: ramp.learning_rate(step) / base_lr, 0, 1)
@@ -53,7 +53,7 @@ def _train(cfg: Config, device: torch.device, ramp: Ramp, base_lr: float) -> Cur
     for hook in (*hooks, recorder):
         runner.register_hook(hook, hook.priority)
     try:
-        runner.run(Prefetcher(loader, device), loader.iters_per_epoch)
+        runner.train(Prefetcher(loader, device), loader.iters_per_epoch)
     except (ArithmeticError, ValueError) as error:
         # A model may refuse its own outputs once they are not finite, as a matcher of boxes does.
         if comm.world_size() > 1 or not recorder.curve().has_fallen:
