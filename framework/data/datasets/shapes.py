@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from framework.data.datasets.generated import SHAPES, draw_scene
+from framework.data.datasets.generated import SHAPES, Shape, draw_scene
 from framework.errors import UserError
 from framework.registry import DATASETS, Supplied
 from framework.tasks.task import Task
@@ -45,8 +45,11 @@ class Shapes:
     def size_of(self, index: int) -> tuple[int, int]:
         return self._size
 
+    def labels_of(self, index: int) -> list[int]:
+        return [each.label for each in self._draw(index)[1]]
+
     def __getitem__(self, index: int) -> tuple[Image.Image, Any]:
-        image, shapes = draw_scene(self._split, range(len(self))[index], self._size, several=bool(self._fields))
+        image, shapes = self._draw(index)
         if not self._fields:
             return image, shapes[0].label
         columns = {
@@ -56,6 +59,9 @@ class Shapes:
             "keypoints": [self._ring(each.x, each.y, each.side) for each in shapes],
         }
         return image, {key: torch.from_numpy(np.array(columns[key])) for key in self._fields}
+
+    def _draw(self, index: int) -> tuple[Image.Image, list[Shape]]:
+        return draw_scene(self._split, range(len(self))[index], self._size, several=bool(self._fields))
 
     def _ring(self, x: int, y: int, side: int) -> list[tuple[float, float, float]]:
         angles = [2 * math.pi * number / len(self.keypoint_names) for number in range(len(self.keypoint_names))]
