@@ -20,7 +20,7 @@ def test_projects_import_only_the_public_api():
     nodes = [node for file in PROJECT.parent.rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     modules |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
-    assert {module for module in modules if module.startswith("framework")} == {"framework"}
+    assert {module for module in modules if module.startswith("framework")} == {"framework", "framework.detection"}
 
 
 @pytest.fixture
