@@ -83,7 +83,9 @@ class ClassFolders:
     def _listed_images(self, split: str, images: list[str], index: IndexBuilder) -> list[str]:
         file = self.splits[split]
         listed, lost = listed_in(self._data, file, split, images)
-        index.findings.reread(f"{file} puts {len(listed)} of the {len(images)} images into the split `{split}`.")
+        index.findings.reread(
+            f"{file} puts {len(listed)} of the {len(images)} images into the split `{split}`.", since=4
+        )
         if lost:
             index.error(f"{file}: {len(lost)} of its images are not in {self._top}: {some_of(lost)}.")
         return listed

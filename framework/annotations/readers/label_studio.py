@@ -134,8 +134,8 @@ class LabelStudioChoices(LabelStudio):
 
     def _annotate(self, item: AnnotatedImage, results: list[_Result]) -> None:
         # A choice that has the id of a region describes that region.
-        regions = {each.id for each in results if each.type != "choices"} - {None}
-        values = (each.value for each in results if each.value and each.type == "choices" and each.id not in regions)
+        regions = {each.id for each in results if not (each.value and each.value.choices)} - {None}
+        values = (each.value for each in results if each.value and each.id not in regions)
         item.label = list(filter(None, (class_name(name) for value in values for name in value.choices)))
 
 
