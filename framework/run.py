@@ -4,9 +4,10 @@ import math
 import time
 from functools import cached_property, partial
 
-from framework.annotations.holdout import Split, describe_overlap
+from framework.annotations.holdout import Split
 from framework.annotations.kept_layouts import KeptLayouts
 from framework.annotations.label_counts import require_annotations
+from framework.annotations.overlap import describe_near_overlap, describe_overlap
 from framework.annotations.splits import role_of
 from framework.checkpoint.config_diff import refuse_changed_data
 from framework.checkpoint.plugin_source import digests, read_plugins
@@ -27,6 +28,8 @@ from framework.registry.recorded_config import recorded_config
 from framework.runtime.log import logger
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import Weights, read_weights
+
+_MOST_COMPARED = 5000  # images of each dataset, in the search for near copies at a first start
 
 
 class Run:
@@ -135,7 +138,19 @@ class Run:
         for index, hashes in (pair for each in tests for pair in zip(each.indexes, each.hashes, strict=True)):
             if overlap := describe_overlap(trained, index, hashes):
                 logger.warning(overlap)
+        if training and not self.saved:
+            _warn_of_near_copies(training, tests)
         return fingerprint
+
+
+def _warn_of_near_copies(training: Dataset, tests: list[Dataset]) -> None:
+    """Warns of test images that are near copies of training images. A hold-out has been drawn to avoid those."""
+    trained = [pair for each in training.with_streams for pair in zip(each.indexes, each.hashes, strict=True)]
+    parts = [part for each in tests for part in each.parts if not any(len(h.drawn.held_out) for h in part.holdouts)]
+    with wait_for_slow_hosts():
+        for each in (each for part in parts for each in part.indexed):
+            if overlap := describe_near_overlap(trained, (each.index, each.hashes), most=_MOST_COMPARED):
+                logger.warning(overlap)
 
 
 def _large_size(dataset: Dataset) -> tuple[int, ...] | None:

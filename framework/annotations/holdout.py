@@ -1,11 +1,10 @@
 """Setting images aside for validation, and noticing those that are on both sides."""
 
 import hashlib
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,11 @@ from numpy.typing import NDArray
 
 from framework.annotations.content import Hashes
 from framework.annotations.holdout_by_name import held_out_by_name
+from framework.annotations.image_groups import Group, classes_of, describe_groups, group_copies, group_images
 from framework.annotations.index import Index
 from framework.annotations.layout import Layout
 from framework.annotations.splits import role_of
 from framework.errors import UserError, some_of
-
-_ROBOFLOW_COPY = re.compile(r"(.+)\.rf\.[0-9A-Za-z]+\.\w+")
 
 
 def _no_hashes() -> Hashes:
@@ -34,6 +32,8 @@ class Split:
         by_name: in their place for formats 1 and 2, the fraction and the seed by which the run drew its hold-out.
         is_before_format_7: the run began before format 7, and keeps the rules that its split was drawn by.
         is_evaluated: the weights are only being scored, so data that they have not seen is scored whole.
+        draws: the hold-outs drawn under it so far, as bits in hexadecimal, by a digest of the data. Checkpoints keep
+            them, since another version of a decoder may find other near copies.
     """
 
     trained: Hashes = field(default_factory=_no_hashes)
@@ -41,16 +41,18 @@ class Split:
     by_name: tuple[float, int] | None = None
     is_before_format_7: bool = False
     is_evaluated: bool = False
+    draws: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Split":
         trained, held = (np.frombuffer(bytes.fromhex(stored.get(side, "")), "<i8") for side in ("trained", "held_out"))
-        return cls(trained, held, stored.get("by_name"), stored.get("is_before_format_7", False))
+        is_before_format_7, draws = stored.get("is_before_format_7", False), dict(stored.get("draws", {}))
+        return cls(trained, held, stored.get("by_name"), is_before_format_7, draws=draws)
 
     def stored(self) -> dict[str, Any]:
         """Returns it as plain values, without those that are empty."""
         sides = {side: getattr(self, side).astype("<i8").tobytes().hex() for side in ("trained", "held_out")}
-        rules = {"by_name": self.by_name, "is_before_format_7": self.is_before_format_7}
+        rules = {"by_name": self.by_name, "is_before_format_7": self.is_before_format_7, "draws": dict(self.draws)}
         return {key: value for key, value in (sides | rules).items() if value}
 
     def __or__(self, other: "Split") -> "Split":
@@ -62,69 +64,95 @@ class Split:
         return self.by_name is not None or bool(np.isin(hashes, self.trained).any())
 
 
-def held_out(index: Index, hashes: Hashes, fraction: float, seed: int, earlier: Split) -> NDArray[np.bool_]:
-    """Returns whether each image is held out.
+def held_out(
+    index: Index, hashes: Hashes, fraction: float, seed: int, earlier: Split, note: Callable[[str], object]
+) -> NDArray[np.bool_]:
+    """Returns whether each image is held out. `note` gets a line on any near copies.
 
-    An image stays on the side that `earlier` has it on, and else goes by a hash of its content and the seed. Copies
-    stay together, and a damaged file stays in. Then every class gets an image on each side, if it has two.
+    An image stays on the side that `earlier` has it on, and else goes with its group, by a hash of the group's key and
+    the seed. A damaged file stays in. Then every class gets a group on each side, if it has two.
     """
     if earlier.by_name:
         return held_out_by_name(index, *earlier.by_name)
-    groups = _groups_of_copies(index, hashes)
-    draws = {key: int.from_bytes(hashlib.sha256(f"{seed} {key}".encode()).digest()[:8]) / 2**64 for key in groups}
-    must_train = np.isin(hashes, earlier.trained)
-    must_train[index.damaged] = True
-    was_held, classes = np.isin(hashes, earlier.held_out), {}
-    for key in sorted((key for key, members in groups.items() if not must_train[members].any()), key=draws.__getitem__):
-        classes[key] = _classes_of(index, groups[key])
-    held = {key for key in classes if draws[key] < fraction or was_held[groups[key]].any()}
-
-    in_training = Counter(label for key in groups.keys() - held for label in _classes_of(index, groups[key]))
-    for key in reversed(classes):
-        if key in held and not all(map(in_training.get, classes[key])):
-            held.remove(key)
-            in_training.update(classes[key])
-    validated = {label for key in held for label in classes[key]}
-    for key, labels in classes.items():
-        if not labels <= validated and all(in_training[label] > 1 for label in labels):
-            held.add(key)
-            validated |= labels
-            in_training.subtract(labels)
+    groups = group_copies(index, hashes)
+    must_train, was_held = _fixed_sides(index, hashes, groups, earlier)
+    if not (earlier.is_before_format_7 or (must_train | was_held).all()):
+        groups = group_images(index, hashes, stretches=max(2, round(1 / max(min(fraction, 1 - fraction), 0.01))))
+        if line := describe_groups(index, groups):
+            note(line)
+        groups = [part for group in groups for part in _divide(group, must_train, was_held)]
+    draws = {
+        each.key: int.from_bytes(hashlib.sha256(f"{seed} {each.key}".encode()).digest()[:8]) / 2**64 for each in groups
+    }
+    groups.sort(key=lambda group: draws[group.key])
+    free = [group for group in groups if not must_train[group.positions].any()]
+    held = {
+        each.key for each in free if was_held[each.positions].any() or (draws[each.key] < fraction and not each.is_clip)
+    }
+    held |= _pick_clips(groups, free, held, fraction)
+    _cover_classes(index, groups, free, held)
     if not held:
-        cause = "too few different images of any class to hold one out"
+        cause = "too few different images of any class to hold one out (near copies count as one)"
         cause = "the weights have been trained on its images" if earlier.has_seen(hashes) else cause
         raise UserError(
             f"{index.source} has no validation split, and {cause}. "
             "To train on them all with no evaluation, set DATASETS.TEST []."
         )
-    return np.isin(np.arange(len(index)), [position for key in held for position in groups[key]])
+    return np.isin(
+        np.arange(len(index)), [position for each in free if each.key in held for position in each.positions]
+    )
 
 
-def _classes_of(index: Index, positions: list[int]) -> set[int]:
-    return {label for position in positions for label in index.category_ids[index.rows(position)].tolist()}
+def _fixed_sides(
+    index: Index, hashes: Hashes, copies: list[Group], earlier: Split
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Returns whether each image must be trained on, and whether it must be held out. Its copies share that."""
+    must_train, was_held = np.isin(hashes, earlier.trained), np.isin(hashes, earlier.held_out)
+    must_train[index.damaged] = True
+    for positions in (group.positions for group in copies if len(group.positions) > 1):
+        must_train[positions], was_held[positions] = must_train[positions].any(), was_held[positions].any()
+    return must_train, was_held & ~must_train
 
 
-def _groups_of_copies(index: Index, hashes: Hashes) -> dict[str, list[int]]:
-    """Returns the positions of each photo's copies: equal files, and those that Roboflow has made from one photo.
+def _divide(group: Group, must_train: NDArray[np.bool_], was_held: NDArray[np.bool_]) -> list[Group]:
+    """Divides near copies that an earlier split has on both sides. The new ones go with those that are trained on."""
+    positions = np.array(group.positions)
+    if group.photos == 1 or not (must_train[positions].any() and was_held[positions].any()):
+        return [group]
+    kept, held = (positions[was_held[positions] == side].tolist() for side in (False, True))
+    return [replace(group, positions=kept), replace(group, key=f"{group.key} held out", positions=held)]
 
-    The key is that photo's name, which every export keeps, or else the content's hash.
+
+def _pick_clips(groups: list[Group], free: list[Group], held: set[str], fraction: float) -> set[str]:
+    """Returns the clips, and each long clip's stretches, that bring the held-out frames nearest to `fraction`.
+
+    Clips are too few and too large to be left to chance one by one.
     """
-    parents: dict[str, str] = {}
+    lacking: defaultdict[str, float] = defaultdict(float)
+    for clip in (group for group in groups if group.is_clip):
+        lacking[clip.stretch_of] += len(clip.positions) * (fraction - (clip.key in held))
+    picked = set()
+    for clip in (group for group in free if group.is_clip and group.key not in held):
+        if len(clip.positions) < 2 * lacking[clip.stretch_of]:
+            picked.add(clip.key)
+            lacking[clip.stretch_of] -= len(clip.positions)
+    return picked
 
-    def root(key: str) -> str:
-        while key in parents:
-            key = parents[key]
-        return key
 
-    keys = [f"sha256 {each}" for each in hashes.tolist()]
-    for position, key in enumerate(keys):
-        if copy := _ROBOFLOW_COPY.fullmatch(os.path.basename(index.name(position))):
-            first, *others = sorted({root(f"name {copy[1]!a}"), root(key)})
-            parents |= dict.fromkeys(others, first)
-    groups = defaultdict(list)
-    for position, key in enumerate(keys):
-        groups[root(key)].append(position)
-    return groups
+def _cover_classes(index: Index, groups: list[Group], free: list[Group], held: set[str]) -> None:
+    """Moves `free` groups out of `held` and into it, so that each class is trained on and, if it can be, validated."""
+    classes = {group.key: classes_of(index, group.positions) for group in groups}
+    in_training = Counter(label for key in classes.keys() - held for label in classes[key])
+    for key in (group.key for group in reversed(free)):
+        if key in held and not all(map(in_training.get, classes[key])):
+            held.remove(key)
+            in_training.update(classes[key])
+    validated = {label for key in held for label in classes[key]}
+    for key in (group.key for group in free):
+        if not classes[key] <= validated and all(in_training[label] > 1 for label in classes[key]):
+            held.add(key)
+            validated |= classes[key]
+            in_training.subtract(classes[key])
 
 
 def describe_holdout(layout: Layout, held: int, total: int, is_kept: bool = False) -> str:
@@ -139,17 +167,4 @@ def describe_holdout(layout: Layout, held: int, total: int, is_kept: bool = Fals
     return (
         f"{path} has no validation split, so {held:,} of its {total:,} training images are held out for that, "
         f"{'as for its weights' if is_kept else 'by DATASETS.HOLDOUT and DATASETS.HOLDOUT_SEED'}.{other}"
-    )
-
-
-def describe_overlap(
-    training: Sequence[Hashes], validation: Index, hashes: Hashes, split: str = "validation"
-) -> str | None:
-    """Returns a warning of the validation images that are, byte for byte, also training images."""
-    shared = np.flatnonzero(np.isin(hashes, np.concatenate([_no_hashes(), *training])) & (hashes != 0)).tolist()
-    if not shared:
-        return None
-    return (
-        f"{validation.source}: {len(shared)} of the {len(validation)} {split} images are identical to training "
-        f"images, so the results will be too good: {some_of(map(validation.name, shared))}."
     )

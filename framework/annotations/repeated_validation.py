@@ -31,7 +31,7 @@ def drop_repeated_validation(layout: Layout, wanted: Wanted, earlier: Split) -> 
     if (
         training is None
         or findings.error_count
-        or not np.array_equal(*map(np.unique, (image_hashes(training), hashes)))
+        or not np.array_equal(np.unique(image_hashes(training)), np.unique(hashes))
     ):
         return layout
     # `images` is one split's folder. The other split's may have different images under the same names.

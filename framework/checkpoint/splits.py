@@ -24,11 +24,14 @@ def split_of_starting_weights(weights: Weights | None, cfg: Config) -> Split:
     if weights is None and os.path.isfile(os.path.expanduser(source)):
         with suppress(UserError):  # building the model reports it
             weights = read_weights(source)
-    return replace(split_of_weights(weights, cfg), is_before_format_7=False)
+    split = split_of_weights(weights, cfg)
+    # Such weights have no record of training on all of a `val` that repeats `train`, so none of it may be held out.
+    keeps_rules = weights and split.is_before_format_7 and not len(split.trained) and _is_their_data(weights, cfg)
+    return replace(split, is_before_format_7=bool(keeps_rules))
 
 
 def _is_their_data(weights: Weights, cfg: Config) -> bool:
-    """Tells whether weights before format 3 were trained on this data, by its folder's name or their checkpoint."""
+    """Tells whether weights with no hashes were trained on this data, by its folder's name or their checkpoint."""
     trained = stored_cfg(weights.config or {}).DATASETS
     if not (trained.TRAIN and trained.HOLDOUT):
         return False

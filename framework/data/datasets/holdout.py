@@ -1,5 +1,6 @@
 """The run's hold-out, as a dataset gets it."""
 
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ class HoldOut:
     def select(self, files: Sequence[str | os.PathLike[str]], split: str) -> list[int]:
         """Returns the positions of those `files` that belong to `split`, which is `train` or `val`.
 
-        An image's side goes by its content, so copies stay together and adding files moves none of the others.
+        An image's side goes by its content, so copies and near copies stay together, whatever their names.
         """
         is_validation, index = role_of(split) == "val", _index_of(files)
         hashes = image_hashes(index)
@@ -67,7 +68,11 @@ class HoldOut:
 
     def draw(self, index: Index, hashes: Hashes) -> NDArray[np.bool_]:
         """Returns whether each image of an index is held out."""
-        is_held = held_out(index, hashes, self.share, self.seed, self.earlier)
+        key = hashlib.sha256(f"{self.share} {self.seed} {index.digest}".encode() + hashes.tobytes()).hexdigest()
+        if key not in self.earlier.draws:
+            is_held = held_out(index, hashes, self.share, self.seed, self.earlier, logger.info)
+            self.earlier.draws[key] = np.packbits(is_held).tobytes().hex()
+        is_held = np.unpackbits(np.frombuffer(bytes.fromhex(self.earlier.draws[key]), np.uint8), count=len(index)) > 0
         self.drawn = Split(hashes[~is_held], hashes[is_held])
         return is_held
 

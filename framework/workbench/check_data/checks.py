@@ -11,12 +11,13 @@ from framework.annotations.builder import Wanted
 from framework.annotations.content import image_hashes
 from framework.annotations.findings import Findings
 from framework.annotations.ground_truth import Labels
-from framework.annotations.holdout import Split, describe_holdout, describe_overlap, held_out
+from framework.annotations.holdout import Split, describe_holdout, held_out
 from framework.annotations.image_files import read_image
 from framework.annotations.index import Index
 from framework.annotations.label_counts import describe_tags, require_annotations, require_one_label
 from framework.annotations.layout import Layout
 from framework.annotations.layouts import recognise, refuse_two_readings
+from framework.annotations.overlap import describe_near_overlap, describe_overlap
 from framework.annotations.packs import Member
 from framework.annotations.reading import read_split
 from framework.annotations.repeated_validation import drop_repeated_validation
@@ -144,18 +145,20 @@ def _compare_with_training(report: DataReport, layout: Layout, cfg: Config) -> N
         if unknown := some_of(map(repr, sorted(counts.keys() - declared))):
             text = f"{report.splits[name].source} has classes that training does not declare: {unknown}."
             findings.error(text) if name == "val" else findings.repair(text)
+    hashes = image_hashes(training)
     for name, split in (("val", "validation"), ("test", "test")):
-        if (index := report.splits.get(name)) and (
-            overlap := describe_overlap([image_hashes(training)], index, image_hashes(index), split)
-        ):
-            findings.repair(overlap)
+        if index := report.splits.get(name):
+            own = image_hashes(index)
+            identical = describe_overlap([hashes], index, own, split)
+            for overlap in filter(None, (identical, describe_near_overlap([(training, hashes)], (index, own), split))):
+                findings.repair(overlap)
     if "val" in report.splits:
         if not findings.error_count:
             require_annotations(report.splits["val"])
     elif cfg.DATASETS.HOLDOUT and not findings.error_count:
         try:
             is_held = held_out(
-                training, image_hashes(training), cfg.DATASETS.HOLDOUT, cfg.DATASETS.HOLDOUT_SEED, Split()
+                training, hashes, cfg.DATASETS.HOLDOUT, cfg.DATASETS.HOLDOUT_SEED, Split(), findings.note
             )
             findings.note(describe_holdout(layout, int(is_held.sum()), len(training)))
         except UserError as error:
