@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framework.annotations.builder import Wanted
+from framework.annotations.class_names import describe_untrained, untrained_classes
 from framework.annotations.content import image_hashes
 from framework.annotations.findings import Findings
 from framework.annotations.ground_truth import Labels
@@ -142,7 +143,10 @@ def _compare_with_training(report: DataReport, layout: Layout, cfg: Config) -> N
     elif unused := [repr(name) for name in declared if name not in report.counts["train"]]:
         findings.note(f"{training.source}: {len(unused)} classes have nothing to train on: {some_of(unused)}.")
     for name, counts in report.counts.items():
-        if unknown := some_of(map(repr, sorted(counts.keys() - declared))):
+        is_declared = training.declares_classes or report.splits[name].declares_classes
+        if untrained := [] if is_declared else untrained_classes(declared, counts):
+            findings.repair(describe_untrained(report.splits[name].source, untrained))
+        if unknown := some_of(map(repr, sorted(counts.keys() - declared - set(untrained)))):
             text = f"{report.splits[name].source} has classes that training does not declare: {unknown}."
             findings.error(text) if name == "val" else findings.repair(text)
     hashes = image_hashes(training)
