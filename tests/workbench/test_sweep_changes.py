@@ -130,15 +130,20 @@ sys.exit(main(sys.argv[1:]))
 
 @pytest.mark.slow
 @pytest.mark.git
-def test_a_released_sweep_gets_a_further_seed_and_its_unedited_tables_are_replaced(trained, tmp_path_factory):
+@pytest.mark.parametrize("is_split_anew", [False, True])
+def test_a_released_sweep_gets_a_further_seed_and_new_tables(is_split_anew, trained, tmp_path_factory):
     release = check_out("0da0089", tmp_path_factory.mktemp("release"))
-    write_digits()
+    write_digits("digits/train")
+    write_digits("digits/val", seed=0 if is_split_anew else 1)  # a copy of the training split is no longer scored on
     grid = ("sweep", "--config", "mnist_cnn", "--data", "digits", "--output", "out", "SOLVER.MAX_ITER", 2)
     grid += ("DATALOADER.NUM_WORKERS", 0, "MODEL.DEVICE", "cpu")
     result = python("-c", RELEASED_SWEEP, *grid, "--seeds", 2, env={"PYTHONPATH": str(release)})
     assert result.returncode == 0, result.stdout
     assert command(*grid, "--seeds", 3) == 0
-    assert (trained, seeds_in("out/table.csv")) == (["mnist_cnn/seed_2"], {"mnist_cnn": 3})
+    assert (trained, list(seeds_in("out/table.csv").values())) == (
+        ["mnist_cnn/seed_2"],
+        [2, 1] if is_split_anew else [3],
+    )
     assert not list(Path("out").glob("table_*"))
 
 
