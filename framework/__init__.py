@@ -81,6 +81,12 @@ _EXPORTS = {
     "logger": "runtime.log",
     "write_text": "io.files",
     "read_pickled_dict": "io.safe_pickle",
+    "is_out_of_resources": "errors",
+    "pair_names": "modeling.class_names",
+    "is_sharded": "distributed.dtensor",
+    "host_copy": "structures",
+    "map_tensors": "structures",
+    "round_up": "structures",
 }
 _MODULES = ("comm", "rle")
 __all__ = [*_EXPORTS, *_MODULES]
@@ -118,16 +124,19 @@ if TYPE_CHECKING:
     from framework.detection.keys import NECKS as NECKS
     from framework.detection.keys import ROI_POOLERS as ROI_POOLERS
     from framework.detection.keys import ROI_STAGES as ROI_STAGES
+    from framework.distributed.dtensor import is_sharded as is_sharded
     from framework.engine.hook import Hook as Hook
     from framework.engine.runner import Runner as Runner
     from framework.engine.train_step import train_step as train_step
     from framework.errors import UserError as UserError
+    from framework.errors import is_out_of_resources as is_out_of_resources
     from framework.errors import some_of as some_of
     from framework.errors import suggest as suggest
     from framework.evaluation.validator import Validator as Validator
     from framework.io.files import atomic_write as atomic_write
     from framework.io.files import write_text as write_text
     from framework.io.safe_pickle import read_pickled_dict as read_pickled_dict
+    from framework.modeling.class_names import pair_names as pair_names
     from framework.registry import BACKBONES as BACKBONES
     from framework.registry import BATCH_TRANSFORMS as BATCH_TRANSFORMS
     from framework.registry import DATASETS as DATASETS
@@ -151,6 +160,9 @@ if TYPE_CHECKING:
     from framework.structures import ImageBatch as ImageBatch
     from framework.structures import Spatial as Spatial
     from framework.structures import find_leaves as find_leaves
+    from framework.structures import host_copy as host_copy
+    from framework.structures import map_tensors as map_tensors
+    from framework.structures import round_up as round_up
     from framework.tasks.collate import pad_images as pad_images
     from framework.tasks.commands import Tile as Tile
     from framework.tasks.task import SampleInfo as SampleInfo

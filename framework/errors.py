@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from framework.io.credentials import mask_text
+from framework.credentials.masking import mask_text
 
 
 class UserError(Exception):
@@ -60,6 +60,11 @@ def is_out_of_memory(error: Exception) -> bool:
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named or any(phrase in str(error) for phrase in phrases)
+
+
+def is_out_of_resources(error: Exception) -> bool:
+    """Returns whether the disk or the memory is full. A plugin lets such an error through, for the run to explain."""
+    return is_disk_full(error) or is_out_of_memory(error)
 
 
 @contextmanager

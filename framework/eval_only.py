@@ -16,12 +16,12 @@ from framework.config.derived import checkpoint_dir, output_dir
 from framework.config.keys import Choices, Key
 from framework.config.node import Config, stored_cfg
 from framework.config.values import plain
+from framework.credentials.masking import mask_noted, mask_secrets, note_secrets, restore_masked
 from framework.data.datasets.build import build_training_set
 from framework.distributed import comm
 from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
-from framework.io.credentials import mask_noted, mask_secrets, note_secrets, restore_masked
 from framework.metric_directions import write_directions
 from framework.modeling.build import build_starting_model, build_trained_model
 from framework.modeling.class_names import pair_names

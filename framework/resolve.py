@@ -10,11 +10,11 @@ from framework.config.opt_level import precision_name
 from framework.config.plugins import import_plugins
 from framework.config.sources import locate_plugin
 from framework.config.values import convert, plain
+from framework.credentials.masking import has_credentials, is_masked, note_secrets
 from framework.data.datasets.autodetect import fit_datasets_to
 from framework.data.datasets.location import dataset_root, datasets_in, is_nowhere, path_arguments, uses_root
 from framework.engine.hook import priority_value
 from framework.errors import UserError, some_of
-from framework.io.credentials import has_credentials, is_masked, note_secrets
 from framework.modeling.cpu_kernels import default_cpu_kernels
 from framework.registry.component import Component
 from framework.registry.recorded_config import choices_of, declared_secrets, list_used_keys

@@ -24,7 +24,9 @@ def write_split(root, split="train2017", content=None, images=4):
     (root / split).mkdir(parents=True, exist_ok=True)
     (root / "annotations").mkdir(exist_ok=True)
     for number in range(images):
-        Image.new("RGB", (40, 32), (60 * number, 10 if "train" in split else 90, 200)).save(root / split / f"{number}.jpg")
+        Image.new("RGB", (40, 32), (60 * number, 10 if "train" in split else 90, 200)).save(
+            root / split / f"{number}.jpg"
+        )
     file = root / "annotations" / f"instances_{split}.json"
     file.write_text(json.dumps(content or document()))
     return file

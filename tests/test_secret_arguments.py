@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from framework import Predictor, UserError, get_cfg, train
+from framework.credentials import masking as credentials
+from framework.credentials.masking import mask_secrets
 from framework.eval_only import evaluate
-from framework.io import credentials
-from framework.io.credentials import mask_secrets
 from framework.registry import signature
 from framework.tracking import tracker
 from framework.workbench.export.metadata import _describe_transform

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from framework import HOOKS, MODELS, Hook, Predictor, UserError, train
+from framework.credentials.masking import mask_secrets
 from framework.eval_only import evaluate
-from framework.io.credentials import mask_secrets
 from framework.io.http import fetch
 from tests.digits import command, contents, on_digits, write_digits
 from tests.runs import config, final_weights, sabotage

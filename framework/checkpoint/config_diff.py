@@ -13,9 +13,9 @@ from framework.config.keys import Key
 from framework.config.node import Config, stored_cfg
 from framework.config.open_keys import OPEN_KEYS, is_open, keep_as_saved
 from framework.config.values import plain
+from framework.credentials.masking import MASK, restore_masked
 from framework.data.datasets.location import datasets_in, path_arguments
 from framework.errors import UserError, some_of
-from framework.io.credentials import MASK, restore_masked
 from framework.registry import HOOK_LISTS, LR_SCHEDULERS
 from framework.registry.component import Component
 from framework.registry.recorded_config import given_values, recorded_config

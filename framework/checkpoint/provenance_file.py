@@ -11,9 +11,9 @@ import msgspec
 
 from framework.config.declared import imported_keys
 from framework.config.keys import Key
-from framework.io.credentials import is_masked
+from framework.credentials.masking import is_masked
+from framework.credentials.names import is_password_name, names_headers
 from framework.io.files import write_text
-from framework.io.secret_names import is_password_name, names_headers
 
 PROVENANCE, PROVENANCE_FORMAT = "provenance.json", 1
 

@@ -12,12 +12,12 @@ from framework.config.aliases import ALIASES
 from framework.config.derived import output_dir
 from framework.config.node import Config
 from framework.config.plugins import import_plugins
+from framework.credentials.masking import mask_text
 from framework.data.datasets.location import uses_root
 from framework.distributed.environment import placement
 from framework.distributed.platforms import sagemaker
 from framework.errors import UserError, some_of
 from framework.io.archives import is_archive, unpack_in_place
-from framework.io.credentials import mask_text
 from framework.registry import DATASETS
 from framework.registry.component import Component
 

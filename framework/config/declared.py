@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from framework.config.keys import KEYS, Args, Choices, Key, Sections, choice_keys, flat_keys
 from framework.config.values import convert
+from framework.credentials.masking import MASK
 from framework.errors import UserError
-from framework.io.credentials import MASK
 
 if TYPE_CHECKING:
     from framework.registry import Registry

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework import TASKS, ImageBatch, InverseTransform, SampleInfo, Supplied, UserError, pad_images
+from framework import TASKS, ImageBatch, InverseTransform, SampleInfo, Supplied, UserError, pad_images, round_up
 
 from .commands import DetectionCommands
 from .data import targets
@@ -19,6 +19,8 @@ from .data.keypoints import keypoint_pairs
 from .data.targets import CHECKED_LABELS, Sample, size_of
 from .evaluation.mistakes import DetectorMistakes
 from .predict.postprocess import postprocess
+
+_KEYPOINT_FILTER = ("MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE", "keypoint_count", "too few labelled keypoints")
 
 
 @TASKS.register("detection")
@@ -47,6 +49,7 @@ class Detection(DetectionCommands):
         switches = {"masks": masks, "keypoints": keypoints}
         self._optional = [name for name, is_on in switches.items() if (model_options[name] if is_on is None else is_on)]
         self.fields = ("boxes", "labels", *self._optional)
+        self.image_filters = [_KEYPOINT_FILTER] if "keypoints" in self._optional else []
         self._given_pairs, self._pad_multiple, self._groups_by_aspect = flip_pairs, pad_multiple, groups_by_aspect
         self._flip_pairs: list[tuple[int, int]] = []
         self._keypoint_offset = keypoint_offset
@@ -111,7 +114,7 @@ class Detection(DetectionCommands):
             """Removes the padding that only other images needed."""
             if not isinstance(images, ImageBatch):
                 return tuple(map(trim, images)) if type(images) is tuple else images
-            height, width = (max(sides) + -max(sides) % self._pad_multiple for sides in zip(*images.sizes, strict=True))
+            height, width = (round_up(max(sides), self._pad_multiple) for sides in zip(*images.sizes, strict=True))
             return ImageBatch(images.tensors[..., :height, :width], images.sizes)
 
         images, targets = super().split(images, targets, rows)

@@ -11,8 +11,8 @@ from typing import Any
 from framework.config.declared import Part, all_keys, find_key, find_part
 from framework.config.node import Config, make_choice
 from framework.config.values import guess, plain
+from framework.credentials.masking import has_secrets, is_masked, note_secrets
 from framework.errors import UserError, suggest
-from framework.io.credentials import has_secrets, is_masked, note_secrets
 from framework.registry import Registry
 from framework.registry.signature import Signature, map_nested
 

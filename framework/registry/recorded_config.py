@@ -10,8 +10,8 @@ from framework.config.derived import training_datasets, training_transforms
 from framework.config.keys import Key
 from framework.config.node import Config, get_cfg, make_choice
 from framework.config.values import plain
+from framework.credentials.masking import MASK, has_secrets, mask_secrets
 from framework.errors import UserError
-from framework.io.credentials import MASK, has_secrets, mask_secrets
 from framework.registry import (
     BACKBONES,
     BATCH_TRANSFORMS,

@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from framework.credentials.masking import mask_text
 from framework.errors import Interrupted, UserError, flushed
-from framework.io.credentials import mask_text
 
 logger = logging.getLogger("visionrig")
 

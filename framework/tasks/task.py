@@ -59,6 +59,8 @@ class Task(TaskCommands):
             `tv_tensors` value.
         allows_shortcuts: a target is a number, and the methods up to `collate` only check it. The loader may then take
             whole batches from memory or from its cache. A subclass that overrides one of those has to set it again.
+        image_filters: rules that leave training images out. Each is a config key with the least count, the dataset's
+            method that counts for an index, and what such an image has, for the log.
         name: the name that it is registered under. The framework sets it.
         vocabulary: the model's `classes` and `keypoints`. The framework sets it once it has read the data.
     """
@@ -69,6 +71,7 @@ class Task(TaskCommands):
     fields: Collection[str] = ()
     has_spatial_targets: bool | None = None
     allows_shortcuts: bool = False
+    image_filters: Sequence[tuple[str, str, str]] = ()
     name: str = ""
     vocabulary: Vocabulary = Vocabulary()
 

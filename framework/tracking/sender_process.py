@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framework.io.credentials import without_credentials
+from framework.credentials.masking import without_credentials
 from framework.runtime.log import logger
 
 # multiprocessing would run the user's script again, which need not have a `__main__` guard.

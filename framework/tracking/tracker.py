@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from framework.config.derived import output_dir
+from framework.credentials.masking import mask_paths
 from framework.engine.hook import Hook
 from framework.errors import UserError
-from framework.io.credentials import mask_paths
 from framework.io.files import write_text
 from framework.registry.recorded_config import recorded_config
 from framework.tracking.sender_process import SenderProcess

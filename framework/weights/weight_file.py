@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from framework.annotations.holdout import Split
 from framework.config.node import stored_cfg
+from framework.credentials.masking import mask_paths
 from framework.distributed import comm
 from framework.distributed.dtensor import is_sharded, unshard
 from framework.errors import UserError, some_of
-from framework.io.credentials import mask_paths
 from framework.io.safe_pickle import read_pickled_dict
 from framework.registry import WEIGHT_CONVERTERS
 from framework.registry.component import require_unmasked

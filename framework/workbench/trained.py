@@ -11,11 +11,11 @@ from framework.config.node import Config, get_cfg, stored_cfg
 from framework.config.opt_level import precision_name
 from framework.config.plugins import import_plugins
 from framework.config.sources import locate_plugin
+from framework.credentials.masking import note_secrets
 from framework.data.datasets.build import build_training_set
 from framework.data.images.pixel_range import settle_range
 from framework.distributed.environment import placement
 from framework.errors import UserError, some_of
-from framework.io.credentials import note_secrets
 from framework.modeling.build import build_starting_model, build_trained_model, needs_training_set
 from framework.registry import DATASETS, MODELS
 from framework.registry.recorded_config import declared_secrets

@@ -13,8 +13,8 @@ from typing import Any
 from framework.checkpoint.provenance_file import PROVENANCE
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, RunRecord
 from framework.checkpoint.store import SHARD_FOLDER, step_of
+from framework.credentials.masking import without_credentials
 from framework.errors import UserError, some_of
-from framework.io.credentials import without_credentials
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.sharded_folder import STATE
 from framework.weights.torch_file import check_format

@@ -1,4 +1,4 @@
-"""Leaves out the training images that have no objects, or too few keypoints."""
+"""Leaves out the training images that have no objects, or too little of what the task counts."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,16 +8,13 @@ from framework.data.datasets.joined import Dataset, Part
 from framework.errors import UserError
 from framework.runtime.log import logger
 
-_EMPTY, _KEYPOINTS = "DATALOADER.FILTER_EMPTY_ANNOTATIONS", "MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE"
+_EMPTY = ("DATALOADER.FILTER_EMPTY_ANNOTATIONS", "labels_of", "no objects")
 
 
 def images_to_train_on(cfg: Config, dataset: Dataset) -> NDArray[np.bool_]:
-    """Returns whether each image has as many objects and labelled keypoints as the config asks for."""
+    """Returns whether each image has as many objects, and as much of what the task counts, as the config asks for."""
     kept = np.ones(len(dataset), dtype=bool)
-    rules = [(_EMPTY, "labels_of", "no objects")]
-    if "keypoints" in dataset.task.fields:
-        rules.append((_KEYPOINTS, "keypoint_count", "too few labelled keypoints"))
-    for key, method, lack in rules:
+    for key, method, lack in (_EMPTY, *dataset.task.image_filters):
         if least := int(cfg.at(key)):
             before = kept.sum()
             kept &= np.concatenate([_has_enough(part, key, method, least) for part in dataset.parts])

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.errors import UserError
-from framework.structures import ImageBatch, map_tensors
+from framework import ImageBatch, UserError, map_tensors
 
 from ..weights.torchvision_names import from_torchvision
 from .feature_maps import FeatureSelection, select_feature_maps

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.errors import UserError
+from framework import UserError
 
 _PROBE_SIZE = (128, 192)
 

@@ -7,8 +7,8 @@ from typing import Any
 from framework.annotations.tones import GREY
 from framework.config.node import Config
 from framework.config.values import plain
+from framework.credentials.masking import mask_paths, mask_secrets
 from framework.data.images.pixel_range import tones_of
-from framework.io.credentials import mask_paths, mask_secrets
 from framework.registry import TRANSFORMS
 from framework.registry.component import Component
 from framework.registry.recorded_config import secrets_of

@@ -3,7 +3,7 @@
 from typing import Any
 
 from framework.checkpoint.provenance_file import Digests, differing_digests
-from framework.io.credentials import is_masked, mask_paths
+from framework.credentials.masking import is_masked, mask_paths
 from framework.workbench.report.runs import Run
 
 _LOCATION = ("DATASETS.ROOT", "DATASETS.TEST", "DATASETS.HOLDOUT", "DATASETS.HOLDOUT_SEED")

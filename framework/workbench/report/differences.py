@@ -6,8 +6,8 @@ import numpy as np
 
 from framework.checkpoint.provenance_file import differing_digests, hidden_keys, training_values
 from framework.config.node import Config
+from framework.credentials.masking import is_masked, mask_paths
 from framework.errors import some_of
-from framework.io.credentials import is_masked, mask_paths
 from framework.workbench.report.comparability import has_same_test_set
 from framework.workbench.report.runs import Run
 

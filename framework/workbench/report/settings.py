@@ -8,8 +8,8 @@ from framework.config.declared import all_keys
 from framework.config.keys import Args, Key
 from framework.config.values import plain
 from framework.config.yaml_text import read_yaml
+from framework.credentials.masking import mask_paths, mask_secrets
 from framework.errors import UserError
-from framework.io.credentials import mask_paths, mask_secrets
 
 
 def default_settings() -> dict[str, Any]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from framework.config.values import plain
 from framework.config.yaml_text import Text
+from framework.credentials.masking import is_masked, mask_noted, mask_paths, mask_secrets
 from framework.errors import UserError
-from framework.io.credentials import is_masked, mask_noted, mask_paths, mask_secrets
 
 MOST_RUNS = 10_000
 

@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 from framework.checkpoint.config_diff import list_changes
 from framework.checkpoint.folder import has_saved, holds_run
 from framework.checkpoint.provenance_file import Digests, differing_digests
+from framework.credentials.masking import is_masked
 from framework.errors import UserError
-from framework.io.credentials import is_masked
 from framework.io.files import require_ours, write_text
 from framework.runtime.log import logger
 from framework.workbench.report.differences import LENGTH

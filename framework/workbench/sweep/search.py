@@ -9,8 +9,8 @@ from dataclasses import replace
 from framework.config.node import Config
 from framework.config.values import plain
 from framework.config.yaml_text import Text
+from framework.credentials.masking import is_masked
 from framework.errors import UserError
-from framework.io.credentials import is_masked
 from framework.metric_directions import read_directions
 from framework.runtime.log import logger
 from framework.workbench.report.runs import read_length

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.registry import MODELS
+from framework import MODELS
 
 from ..detector import Maker, Pyramid
 from ..parts.box_coders import DistanceCoder

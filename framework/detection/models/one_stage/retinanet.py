@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from framework.errors import UserError
-from framework.registry import MODELS
+from framework import MODELS, UserError
 
 from ...weights.torchvision_names import from_torchvision_retinanet
 from ..detector import Maker, Pyramid

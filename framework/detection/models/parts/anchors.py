@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from framework.detection.keys import ANCHOR_GENERATORS
-
+from ...keys import ANCHOR_GENERATORS
 from ...ops.boxes import to_device
 
 

@@ -10,8 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from framework.detection.keys import BOX_CODERS
-
+from ...keys import BOX_CODERS
 from .sizes import check_size
 
 _MAX_LOG_SCALE = math.log(1000 / 16)  # keeps an untrained head's boxes finite

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import functional
 
-from framework.detection.keys import BOX_LOSSES
-
+from ...keys import BOX_LOSSES
 from ...ops.boxes import box_area
 from .box_coders import BoxCoder
 from .sizes import check_size

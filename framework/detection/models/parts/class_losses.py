@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import sigmoid_focal_loss
 
-from framework.detection.keys import CLASS_LOSSES
-
+from ...keys import CLASS_LOSSES
 from .call_parameters import asks_for
 from .sizes import check_size
 from .weighing import sum_rows

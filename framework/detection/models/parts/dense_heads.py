@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.detection import fcos, retinanet, rpn
 
-from framework.detection.keys import HEADS
-from framework.distributed.dtensor import is_sharded
+from framework import is_sharded
 
+from ...keys import HEADS
 from ...ops.boxes import to_device
 from ..detector import is_hooked
 from .norms import NORM_LAYERS, Norm

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops.feature_pyramid_network import ExtraFPNBlock, FeaturePyramidNetwork
 
-from framework.detection.keys import NECKS
-
+from ...keys import NECKS
 from .norms import NORM_LAYERS, Norm
 from .sizes import check_size
 

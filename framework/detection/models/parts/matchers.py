@@ -10,8 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from framework.detection.keys import MATCHERS
-
+from ...keys import MATCHERS
 from ...ops.boxes import box_area, pairwise_iou
 from .ground_truth import BACKGROUND, IGNORED
 from .sizes import check_size

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision import ops
 
-from framework.detection.keys import ROI_POOLERS
-
+from ...keys import ROI_POOLERS
 from ...ops.boxes import box_area
 from ...ops.roi_align import roi_align_by_embedding_bag
 from .sizes import check_size

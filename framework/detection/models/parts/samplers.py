@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from framework.detection.keys import BOX_SAMPLERS
-
+from ...keys import BOX_SAMPLERS
 from .ground_truth import BACKGROUND
 from .sizes import check_size
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from framework.config.values import plain
-
 
 def check_size(name: str, value: Any) -> None:
     """Refuses a negative, zero or empty size, which torchvision would accept, only to fail in the first step."""
@@ -12,4 +10,5 @@ def check_size(name: str, value: Any) -> None:
     )
     numbers = [each for each in (value if isinstance(value, tuple) else [value]) if type(each) in (int, float)]
     if value == () or any(number < 0 or (number == 0 and not may_be_zero) for number in numbers):
-        raise ValueError(f"has to be {'at least 0' if may_be_zero else 'above 0'}, not {plain(value)}.")
+        shown = list(value) if isinstance(value, tuple) else value
+        raise ValueError(f"has to be {'at least 0' if may_be_zero else 'above 0'}, not {shown}.")

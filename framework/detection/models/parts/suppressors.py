@@ -11,8 +11,8 @@ from torch import Tensor
 from torchvision import ops
 
 from framework import UserError
-from framework.detection.keys import SUPPRESSORS
 
+from ...keys import SUPPRESSORS
 from ...ops.boxes import grouped_nms
 from ...ops.soft_nms import soft_nms
 from .sizes import check_size

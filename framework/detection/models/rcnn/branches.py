@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framework import UserError
-from framework.structures import map_tensors
+from framework import UserError, map_tensors
 
 from ..detector import in_fp32, to_fp32
 from ..parts.ground_truth import Objects

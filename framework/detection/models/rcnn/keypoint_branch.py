@@ -7,8 +7,8 @@ from torch.nn import functional
 from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
 
 from framework import UserError
-from framework.detection.keys import ROI_BRANCHES
 
+from ...keys import ROI_BRANCHES
 from ..detector import in_fp32
 from ..parts.ground_truth import Objects
 from .branches import RoiBranch

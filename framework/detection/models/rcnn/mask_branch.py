@@ -11,10 +11,9 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.models.detection.roi_heads import maskrcnn_inference
 
-from framework import UserError, rle
-from framework.detection.keys import ROI_BRANCHES
-from framework.structures import host_copy
+from framework import UserError, host_copy, rle
 
+from ...keys import ROI_BRANCHES
 from ...ops.boxes import to_device
 from ..detector import in_fp32
 from ..parts.ground_truth import Objects

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.models.detection.mask_rcnn import MaskRCNNPredictor
 
-from framework.distributed.dtensor import is_sharded
+from framework import is_sharded
 
 from ..detector import is_hooked, to_fp32
 

@@ -6,8 +6,7 @@ from typing import Literal
 from torch import nn
 from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
 
-from framework.detection.keys import HEADS
-
+from ...keys import HEADS
 from ..parts.norms import NORM_LAYERS, Norm
 from ..parts.sizes import check_size
 from .mask_head import MaskHead

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from framework import UserError
-from framework.detection.keys import ROI_STAGES
 
+from ...keys import ROI_STAGES
 from ...ops.boxes import Sizes, clip_boxes, is_at_least, take
 from ..detector import Maker
 from ..parts.box_coders import BoxCoder, num_deltas

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framework.errors import UserError, is_disk_full, is_out_of_memory, some_of
+from framework import UserError, is_out_of_resources, some_of
 
 _OLDEST_TRANSFORMERS = (5, 27)  # earlier ones count D-FINE's denoising queries in its main loss
 _NOT_ARCHITECTURE = re.compile(r"_.*|.*_implementation|auto_map")
@@ -83,7 +83,7 @@ class Checkpoint:
         try:
             yield transformers, location
         except Exception as error:  # what a broken download or file raises depends on the library that reads it
-            if is_disk_full(error) or is_out_of_memory(error):
+            if is_out_of_resources(error):
                 raise
             cause = (str(error).strip() or type(error).__name__).splitlines()[0]
             offline = "" if folder.is_dir() else " Without a network, give a folder with a copy of the repository."

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from framework.structures import round_up
+from framework import round_up
 
 from .class_regression import Queries
 from .family import (

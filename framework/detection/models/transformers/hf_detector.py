@@ -14,13 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import box_convert
 
-from framework.distributed import comm
-from framework.errors import UserError, some_of
-from framework.modeling.class_names import describe_renamed, pair_names
-from framework.modeling.head_fitting import DEFAULT_IMAGES
-from framework.registry import MODELS, Supplied
-from framework.runtime.log import logger
-from framework.structures import ImageBatch
+from framework import MODELS, ImageBatch, Supplied, UserError, comm, logger, pair_names, some_of
 
 from ..parts.detection_filter import DetectionFilter
 from ..parts.ground_truth import Objects
@@ -98,7 +92,7 @@ class HfDetector(nn.Module):
         self,
         classes: Sequence[str],
         pretrained: str = _DEFAULT,
-        fit_images: int = DEFAULT_IMAGES,
+        fit_images: int = 200,
         score_threshold: float = 0.0,
         detections_per_image: int = 100,
         architecture: Annotated[Mapping[str, Any] | None, Supplied()] = None,
@@ -123,7 +117,8 @@ class HfDetector(nn.Module):
         kept = sum(row is not None for row in rows)
         self._build({"transformers": config, "background_rows": len(known) - kept + 1}, len(classes), pretrained)
         self.network.load_state_dict(self._family.adapt_state(checkpoint.read_state(), rows))
-        renamed = describe_renamed(classes, known)
+        taken = {name: known[row] for name, row in zip(classes, rows, strict=True) if row is not None}
+        renamed = [f"{name!r} as {theirs!r}" for name, theirs in taken.items() if theirs != name]
         new = [repr(name) for name, row in zip(classes, rows, strict=True) if row is None]
         logger.info(
             f"{pretrained} knows {kept} of the {len(classes)} classes."

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.distributed import comm
+from framework import comm
 
 from .family import Counts, Family
 

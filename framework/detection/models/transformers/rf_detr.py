@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from framework.structures import round_up
+from framework import round_up
 
 from .class_regression import Queries
 from .family import (

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from framework.io.secret_names import is_password_name, is_secret_name, names_headers
+from framework.credentials.names import is_password_name, is_secret_name, names_headers
 
 MASK = "***"
 

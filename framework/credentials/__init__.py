@@ -1,0 +1,1 @@
+"""Recognises secrets by their names, and keeps them out of messages and shared files."""
