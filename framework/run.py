@@ -76,7 +76,7 @@ class Run:
         if cfg.DATASETS.TEST:
             evaluation, vocabulary = self._build_evaluation(vocabulary, earlier)
             validator, tests = self._make_validator(evaluation), {each.prefix: each.dataset for each in evaluation.sets}
-        hooks = [registry.entries()[choice.NAME] for key, registry in HOOK_LISTS.items() for choice in cfg[key]]
+        hooks = [registry.entry(choice.NAME) for key, registry in HOOK_LISTS.items() for choice in cfg[key]]
         optional = {hook.name for hook in hooks if not hook.options["affects_training"]}
         record = RunRecord(
             config=recorded_config(cfg),

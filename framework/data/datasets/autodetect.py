@@ -5,7 +5,7 @@ from pathlib import Path
 from framework.annotations.splits import role_of
 from framework.config.node import Config
 from framework.errors import UserError
-from framework.registry import DATASETS
+from framework.registry import DATASETS, Entry
 from framework.registry.component import Component
 from framework.runtime.log import logger
 from framework.tasks.build import build_task
@@ -31,7 +31,7 @@ def fit_datasets_to(cfg: Config, root: Path) -> None:
         for choice in stream.DATASETS
         if own.entry.name == choice.NAME and not _has_own_arguments(choice)
     ]
-    validation = DATASETS.entries()[fitting].options["validation_split"]
+    validation = DATASETS.entry(fitting).options["validation_split"]
     for choice in choices:
         split = "train" if role_of(str(choice.ARGS.get("split", "train"))) == "train" else validation
         choice.merge_from_other_cfg({"NAME": fitting, "ARGS": {"split": split}})
@@ -44,9 +44,13 @@ def _has_own_arguments(choice: Config) -> bool:
 
 
 def _choose(own: Component, general: str, root: Path, layout: str) -> str:
-    alternatives = [entry for entry in DATASETS.entries().values() if entry.options["alternative_to"] == general]
-    for entry in (own.entry, *alternatives):
-        if entry.options["recognises"] and entry.options["recognises"](root, layout):
+    def fits(entry: Entry) -> bool:
+        return bool(entry.options["recognises"] and entry.options["recognises"](root, layout))
+
+    if fits(own.entry):  # first, since looking at the others imports every dataset
+        return own.entry.name
+    for entry in DATASETS.entries().values():
+        if entry.options["alternative_to"] == general and fits(entry):
             return entry.name
     if own.entry.name == general or not own.takes("root"):
         return general
