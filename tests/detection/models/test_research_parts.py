@@ -13,6 +13,7 @@ from torchvision import ops
 
 import framework as vr
 from framework import detection as vd
+from framework.eval_only import evaluate
 from tests.block_files import CLASSES
 from tests.detection.models.test_detector_parts import gradients, model_and_batch
 from tests.detection.models.test_detectors import options
@@ -193,6 +194,13 @@ def test_a_branch_gets_its_regions_fields_and_adds_a_row_to_each_detection(block
     for found in model.eval()(images):
         assert len(found["masks"]) == len(found["boxes"]) > 0
         torch.testing.assert_close(found["widths"], found["boxes"][:, 2] - found["boxes"][:, 0])
+
+
+def test_a_runs_weights_bring_their_branches_to_an_evaluation(blocks):
+    register_widths()
+    scores = vr.train(blocks(*options("faster_rcnn"), "MODEL.ROI_BRANCHES", ["widths"], "SOLVER.MAX_ITER", 1))
+    assert final_weights("output/blocks")["roi_heads.branches.0.scale"][0] < 1
+    assert evaluate(blocks("MODEL.WEIGHTS", "output/blocks/model_final.pth", "OUTPUT_DIR", "again")) == scores
 
 
 def test_a_subclass_of_the_mask_branch_takes_its_place(blocks):
