@@ -17,7 +17,7 @@ import sys
 from framework.cli import main
 
 assert main(["train", *sys.argv[1:]]) == 0
-print(sorted(name for name in sys.modules if name.startswith("framework.detection.")))
+print(*{name.split(".")[2] for name in sys.modules if name.startswith("framework.detection.")})
 """
 
 
@@ -49,7 +49,7 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
         sizes = {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64}
         transforms = {"TRAIN_TRANSFORMS": ["flip", "crop", "resize_short_side", f"{prefix}mosaic"]}
         return (
-            *("--config", "mask_rcnn_r18_small", "DATASETS.ROOT", "blocks", "OUTPUT_DIR", f"{prefix}run"),
+            *("--config", "mask_rcnn_r18_small", "--data", "blocks", "OUTPUT_DIR", f"{prefix}run"),
             *("MODEL.NAME", f"{prefix}mask_rcnn", "MODEL.BACKBONE.WEIGHTS", "", "INPUT", sizes | transforms),
             *("DATASETS", {"TRAIN": split("train"), "TEST": split("val")}, "DATALOADER.NUM_WORKERS", 0),
             *("SOLVER", {"MAX_ITER": 2, "IMS_PER_BATCH": 2}, "LOG_INTERVAL", 1),
@@ -59,7 +59,8 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
     train_net(*arguments(""))
     copied = python("-c", TRAIN_AND_LIST_MODULES, "PLUGINS", "my_detection", *arguments("my_"))
     assert copied.returncode == 0, copied.stdout
-    assert copied.stdout.endswith("['framework.detection.keys']\n")  # which the recipe's own keys import
+    # The recipe's keys are looked up, and every dataset is asked whether it reads the folder. No model or task is.
+    assert set(copied.stdout.splitlines()[-1].split()) == {"keys", "data"}
     assert "MY_MATCHER" in Path("my_run/config.yaml").read_text()
     torch.testing.assert_close(final_weights("my_run"), final_weights("run"), atol=0, rtol=0)
     assert (losses("my_run"), results("my_run")) == (losses("run"), results("run"))
