@@ -46,6 +46,7 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
         def split(name):
             return [{"NAME": f"{prefix}detection", "ARGS": {"split": name}}]
 
+        regions = {"candidates": [50, 50], "proposals": [30, 30], "regions_per_image": 16}
         sizes = {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64}
         transforms = {"TRAIN_TRANSFORMS": ["flip", "crop", "resize_short_side", f"{prefix}mosaic"]}
         return (
@@ -53,7 +54,7 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
             *("MODEL.NAME", f"{prefix}mask_rcnn", "MODEL.BACKBONE.WEIGHTS", "", "INPUT", sizes | transforms),
             *("DATASETS", {"TRAIN": split("train"), "TEST": split("val")}, "DATALOADER.NUM_WORKERS", 0),
             *("SOLVER", {"MAX_ITER": 2, "IMS_PER_BATCH": 2}, "LOG_INTERVAL", 1),
-            *("MODEL.ARGS", {"score_threshold": 0.0}, "TEST.DETECTIONS_PER_IMAGE", 5),
+            *("MODEL.ARGS", regions | {"score_threshold": 0.0, "anchor_scale": 4}, "TEST.DETECTIONS_PER_IMAGE", 5),
         )
 
     train_net(*arguments(""))
