@@ -19,8 +19,8 @@ from framework.data.transforms.transform import Transform
 from framework.registry import Entry
 from framework.tasks.build import build_task
 from framework.tasks.vocabulary import Vocabulary
+from tests.detection.data.test_transforms import PIPELINES
 from tests.runs import config
-from tests.tasks.test_detection_transforms import PIPELINES
 
 BUILT_IN = {
     "resize": functools.partial(transforms.resize, input_size=[150, 110]),
