@@ -98,7 +98,7 @@ def test_a_real_dataset_in_several_formats_is_read_as_one(real_data):
 def test_a_tools_json_file_is_read_when_it_is_named_as_the_data(file):
     for tool in (tools.label_studio, tools.via, tools.createml):
         tool(IMAGES)
-    assert boxes_in(f"d/{file}") == boxes_in(annotations=Path("d", file)) == expected_boxes()
+    assert boxes_in(f"d/{file}") == boxes_in(annotations=Path("d", file)) == boxes_in() == expected_boxes()
 
 
 def test_any_other_json_file_is_told_what_coco_needs():

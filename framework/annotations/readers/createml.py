@@ -1,5 +1,6 @@
 """Reads Create ML's JSON: one file for the dataset or, as labelImg writes it, one for each image."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import msgspec
 from framework.annotations.readers.geometry import rectangle, shape
 from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.registry import READERS
+
+_KEYS_OF_OTHERS = re.compile(rb'"(result|images|categories|category_id)"\s*:')
 
 
 class _Box(msgspec.Struct):
@@ -38,8 +41,15 @@ class CreateMl(ToolReader):
     """Create ML's JSON, with `coordinates`"""
 
     def files(self) -> list[Path]:
-        with_objects = self.sniff([".json"], b'"image', b'"annotation', b'"coordinates"')
-        return self.sniff([".json"], b'"image', b'"annotation') if with_objects else []
+        if not self.sniff([".json"], b'"image', b'"annotation', b'"coordinates"'):
+            return []
+        # A file with no objects has no `coordinates`. Label Studio's and COCO's files have the other two words too.
+        alike = self.sniff([".json"], b'"image', b'"annotation')
+        return [
+            file
+            for file, sample in zip(alike, map(self.data.sample, alike), strict=True)
+            if b'"coordinates"' in sample or not _KEYS_OF_OTHERS.search(sample)
+        ]
 
     def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         records: list[_Record] = self.read_json(file, list[_Record])
