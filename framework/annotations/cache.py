@@ -112,8 +112,9 @@ def _load(file: Path, data: DataFolder) -> Reading | None:
         if shapes := fields["shapes"]:
             fields["shapes"] = Shapes(**shapes | {"keypoint_names": tuple(shapes["keypoint_names"])})
         paths = {name: Path(fields[name]) for name in ("source", "folder")}
-        maps = {name: dict(fields[name]) for name in ("categories", "rereadings")}
-        index = Index(**fields | paths | maps | {"headings": frozenset(fields["headings"])})
+        index = Index(
+            **fields | paths | {"categories": dict(fields["categories"]), "headings": frozenset(fields["headings"])}
+        )
     except Exception:  # what a damaged file raises depends on the byte at which it goes wrong
         return None
     with suppress(OSError):

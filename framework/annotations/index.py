@@ -104,7 +104,7 @@ class Index:
         spans: (N, 4) with `packs`: each image's pack number, offset, length and content hash.
         had_corners: the source stored boxes as two corners, in a format that usually has x, y, width, height.
         declares_classes: the source lists its classes. Otherwise they are known only from the labels that it has.
-        rereadings: as in `Findings`.
+        rereadings: the items of `Findings.rereadings`.
         digest: a hash of the file names, sizes, classes and objects.
     """
 
@@ -126,7 +126,7 @@ class Index:
     spans: NDArray[np.int64] | None = None
     had_corners: bool = False
     declares_classes: bool = True
-    rereadings: dict[str, int] = field(default_factory=dict)
+    rereadings: Sequence[tuple[str, int]] = ()
     digest: str = ""
 
     def __len__(self) -> int:

@@ -75,7 +75,7 @@ def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Fin
                 f"{index.source}: its class names look like tags joined by {separator!r}, and each is one class."
             )
         warn_of_similar_classes(index, findings)
-        index = replace(index, digest=_digest(index), rereadings=findings.rereadings)
+        index = replace(index, digest=_digest(index), rereadings=list(findings.rereadings.items()))
     return index, findings
 
 

@@ -83,8 +83,8 @@ def list_changes(cfg: Config, saved: dict[str, Any], optional_hooks: Collection[
     ]
 
 
-def refuse_changed_data(saved: RunRecord, fingerprint: str, cfg: Config, rereadings: Sequence[str]) -> None:
-    """Refuses data with another fingerprint. `rereadings` are repairs that runs before format 4 went without."""
+def refuse_changed_data(saved: RunRecord, fingerprint: str, cfg: Config, rereadings: Sequence[tuple[str, int]]) -> None:
+    """Refuses data with another fingerprint. `rereadings` are repairs, each with the first format that made it."""
     if saved.data == fingerprint:
         return
     training = "DATASETS.TRAIN or DATASETS.STREAMS" if cfg.DATASETS.STREAMS else "DATASETS.TRAIN"
@@ -92,8 +92,7 @@ def refuse_changed_data(saved: RunRecord, fingerprint: str, cfg: Config, rereadi
     pairs = zip(names, saved.data.split(" "), fingerprint.split(" "), strict=False)
     changed = " and ".join(name for name, old, new in pairs if old != new) or "DATASETS"
     problem = f"{output_dir(cfg)} holds a run on other data: the images, labels or classes of {changed} differ."
-    if saved.format < 4 and rereadings:
-        repairs = "".join(f"\n  {text}" for text in dict.fromkeys(rereadings))
+    if repairs := "".join(f"\n  {text}" for text, since in dict(rereadings).items() if saved.format < since):
         raise UserError(f"{problem} Its labels were read without these repairs:{repairs}\n{advice(cfg)}")
     raise UserError(f"{problem} {advice(cfg)}")
 

@@ -67,7 +67,7 @@ def test_difficult_objects_in_shards(suffix):
     write_shard(f"d/a{suffix}", samples(fields))
     index = open_detection(Path("d")).index
     assert index.shapes.difficult.tolist() == [False, True, False]
-    assert index.rereadings == {f"d/a{suffix}: 1 objects are marked `difficult`, and are ignored in scoring.": 7}
+    assert dict(index.rereadings) == {f"d/a{suffix}: 1 objects are marked `difficult`, and are ignored in scoring.": 7}
 
 
 def test_open_images_whole_table_with_a_part_of_its_images(caplog):
