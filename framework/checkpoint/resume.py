@@ -8,7 +8,6 @@ from framework.annotations.holdout import Split
 from framework.checkpoint.config_diff import advice, continue_config, list_changes
 from framework.checkpoint.folder import CONFIG, claim_for_training, has_saved, require_own_model_file
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, RunRecord
-from framework.checkpoint.remote.download import fetch_run
 from framework.checkpoint.store import AllDamaged, CheckpointStore
 from framework.config.derived import checkpoint_dir, output_dir, scaled
 from framework.config.node import Config, get_cfg
@@ -48,6 +47,8 @@ def _fetch_from_remote(cfg: Config, store: CheckpointStore) -> None:
     for file in (output_dir(cfg) / name for name in (FINAL_WEIGHTS, BEST_WEIGHTS)):
         if file.exists() and not (local or _has_same_settings(cfg)):
             raise UserError(f"{file} is another run's, and would be replaced. {advice(cfg)}")
+    from framework.checkpoint.remote.download import fetch_run
+
     fetch_run(cfg, store, local, checkpoint["training"]["iter"] if checkpoint else 0)
 
 

@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from importlib import import_module
 
 from framework import __version__
-from framework.cli import sagemaker_job
 from framework.distributed.platforms import sagemaker
 from framework.errors import print_failure
 
@@ -47,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     name = asked[0] if asked else parser.parse_args(argv).command
     is_job = name == "train" and sagemaker.is_job()
+    if is_job:
+        from framework.cli import sagemaker_job
     try:
         with sagemaker_job.reporting_failure() if is_job else nullcontext():
             # Flags may come between the KEY VALUE pairs, which argparse allows only in a parser with no subcommands.

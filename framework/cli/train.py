@@ -4,13 +4,11 @@ import argparse
 import functools
 from pathlib import Path
 
-from framework.cli import sagemaker_job
 from framework.cli.arguments import add_config, config_overrides
 from framework.config.aliases import ALIASES, alias_overrides, processor_override
 from framework.config.node import Config, get_cfg
 from framework.config.sources import find_config
 from framework.distributed.environment import has_launcher
-from framework.distributed.launch import launch
 from framework.distributed.platforms import sagemaker, torchrun
 from framework.errors import UserError
 from framework.registry import MODELS
@@ -38,7 +36,12 @@ def read_config(args: argparse.Namespace) -> tuple[Config, list[str]]:
     cfg.merge_from_file(args.config)
     device = processor_override(functools.partial(_reads_processor, cfg.MODEL.NAME))
     overrides = config_overrides(args, device | alias_overrides(vars(args)))
-    cfg.merge_from_list(sagemaker_job.folder_overrides(overrides) + overrides if sagemaker.is_job() else overrides)
+    if sagemaker.is_job():
+        from framework.cli.sagemaker_job import folder_overrides
+
+        cfg.merge_from_list(folder_overrides(overrides) + overrides)
+    else:
+        cfg.merge_from_list(overrides)
     cfg.freeze()
     return cfg, overrides
 
@@ -51,12 +54,17 @@ def run(args: argparse.Namespace) -> int:
     with_config = functools.partial(_run_here, args.eval_only, overrides, find_config(args.config))
     work = functools.partial(with_config, cfg)
     if sagemaker.is_job():
-        work = functools.partial(sagemaker_job.run_as_job, with_config, cfg, overrides[::2])
+        from framework.cli.sagemaker_job import run_as_job
+
+        work = functools.partial(run_as_job, with_config, cfg, overrides[::2])
     if torchrun.launch_id():
         stop_with_parent()
     with exit_on_second_interrupt():
         if num_procs > 1:
-            return launch(work, num_procs, sagemaker_job.report_failure)
+            from framework.cli.sagemaker_job import report_failure
+            from framework.distributed.launch import launch
+
+            return launch(work, num_procs, report_failure)
         work()
     return 0
 
@@ -79,11 +87,12 @@ def count_processes(asked: int | None, cfg: Config) -> int:
 
 
 def _run_here(eval_only: bool, overrides: list[str], config_file: Path, cfg: Config) -> None:
-    from framework.eval_only import evaluate
     from framework.training import train
     from framework.workbench.demo import needs_sample, train_on_sample
 
     if eval_only:
+        from framework.eval_only import evaluate
+
         evaluate(cfg, config_file)
     elif needs_sample(cfg):
         train_on_sample(cfg, overrides, config_file.stem)

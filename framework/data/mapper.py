@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torchvision import tv_tensors
 from framework.annotations.image_files import DamagedImage
 from framework.config.derived import steps_until
 from framework.data.datasets.joined import Dataset
-from framework.data.images.cache import ImageCache
 from framework.data.images.convert import as_tensor, size_of
 from framework.data.images.decoder import Decoder
 from framework.data.images.image_file import ImageFile, as_image_file
@@ -22,6 +21,9 @@ from framework.errors import UserError
 from framework.structures import find_leaves
 from framework.tasks.collate import Sample
 from framework.tasks.task import SampleInfo, Task
+
+if TYPE_CHECKING:
+    from framework.data.images.cache import ImageCache
 
 Mode = Literal["train", "test", "predict"]
 
@@ -52,7 +54,7 @@ class Mapper:
     transforms: Sequence[Transform]
     decoder: Decoder
     shrinking_decoder: Decoder
-    cache: ImageCache | None = None
+    cache: "ImageCache | None" = None
     has_batch_transforms: bool = False
     max_iters: int = 0
     is_stream: bool = False

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from framework.distributed import comm
-from framework.distributed.sync_batchnorm import is_synchronised
 from framework.runtime.log import FROM_ANY_RANK, logger
 
 
@@ -20,6 +19,8 @@ class LoneImageGuard:
 
     @contextmanager
     def around(self, model: nn.Module) -> Iterator[None]:
+        from framework.distributed.sync_batchnorm import is_synchronised
+
         # A synchronised layer takes its statistics over all processes, so they all have to call it alike.
         layers = [
             layer

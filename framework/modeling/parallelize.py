@@ -9,8 +9,6 @@ from framework.data.build import memory_format
 from framework.distributed import comm
 from framework.distributed.build import uses_fsdp
 from framework.distributed.device import choose_device
-from framework.distributed.sync_batchnorm import enable_sync_batchnorm
-from framework.modeling.activation_checkpoint import apply_activation_checkpointing
 from framework.modeling.blocks import find_blocks
 from framework.modeling.cpu_kernels import use_cpu_kernels
 from framework.modeling.cpu_kernels.narrow_maps import guard_narrow_maps
@@ -20,8 +18,12 @@ from framework.runtime.log import logger
 def prepare_model(cfg: Config, model: nn.Module) -> nn.Module:
     """Moves or shards a model that was built on the CPU, in place, and returns it. Make its optimizer afterwards."""
     if cfg.MODEL.SYNC_BN and comm.world_size() > 1:
+        from framework.distributed.sync_batchnorm import enable_sync_batchnorm
+
         enable_sync_batchnorm(model)
     if cfg.MODEL.ACTIVATION_CHECKPOINTING:
+        from framework.modeling.activation_checkpoint import apply_activation_checkpointing
+
         apply_activation_checkpointing(find_blocks(model, cfg.MODEL.BLOCKS))
     device = choose_device(cfg)
     if uses_fsdp(cfg):

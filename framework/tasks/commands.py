@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from framework.errors import UserError
 from framework.structures import find_leaves
-from framework.tasks.drawing import draw_records
 
 if TYPE_CHECKING:
     from framework.tasks.task import Task
@@ -109,6 +108,8 @@ class TaskCommands:
         Boxes, masks and keypoints are drawn in place. A record with only a label and a score gets a bar underneath.
         """
         shown = [record for record in records if record.get("score", threshold) >= threshold]
+        from framework.tasks.drawing import draw_records
+
         return draw_records(image, shown, cast("Task", self).classes, scale)
 
     def to_mask_image(self, records: list[Record]) -> Image.Image:

@@ -13,7 +13,6 @@ from framework.errors import UserError
 from framework.registry import BACKBONES, MODELS
 from framework.registry.component import Component
 from framework.runtime.log import logger
-from framework.weights import hub
 from framework.weights.sources import is_local
 from framework.weights.starting import StartingWeights
 from framework.weights.weight_file import Weights
@@ -76,6 +75,8 @@ def _description_files(source: str) -> Iterator[Path]:
         if is_local(source):
             yield Path(os.path.expanduser(source)).with_name(name)
         elif source.startswith("hf://"):
+            from framework.weights import hub
+
             with suppress(UserError):
                 yield hub.download("/".join([*source.split("/")[2:4], name]))
 

@@ -12,7 +12,6 @@ from torchvision import models
 
 from framework.errors import UserError, suggest
 from framework.io.http import Checksum, fetch
-from framework.weights import hub
 from framework.weights.sharded_folder import STATE
 
 _DETECTRON2_ZOO = "https://dl.fbaipublicfiles.com/detectron2"
@@ -34,6 +33,8 @@ def locate(source: str) -> Path:
         return path
     scheme, _, rest = source.partition("://")
     if scheme == "hf":
+        from framework.weights import hub
+
         return hub.download(rest)
     if scheme == "detectron2":
         return locate(f"{_DETECTRON2_ZOO}/{rest}")

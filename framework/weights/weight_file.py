@@ -16,14 +16,12 @@ from framework.credentials.masking import mask_paths
 from framework.distributed import comm
 from framework.distributed.dtensor import is_sharded, unshard
 from framework.errors import UserError, some_of
-from framework.io.safe_pickle import read_pickled_dict
 from framework.registry import WEIGHT_CONVERTERS
 from framework.registry.component import require_unmasked
 from framework.structures import Place, host_copy, map_leaves, map_placed_tensors
 from framework.tasks.build import needed_to_predict
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.checksum import add_checksum, has_checksum, is_intact
-from framework.weights.hub import INDEX_SUFFIX, shard_names
 from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
 from framework.weights.torch_file import check_format, load_plain, save_plain
@@ -169,6 +167,8 @@ def _require_intact(path: Path) -> None:
 
 
 def _read_content(path: Path) -> Any:
+    from framework.weights.hub import INDEX_SUFFIX, shard_names
+
     if path.is_dir():
         return read_folder(path, parts=("model",))
     if path.name.endswith(INDEX_SUFFIX):
@@ -176,6 +176,8 @@ def _read_content(path: Path) -> Any:
     if path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
     if path.suffix.lower() == ".pkl" and not _is_torch_file(path):
+        from framework.io.safe_pickle import read_pickled_dict
+
         return map_leaves(np.ndarray, torch.tensor, read_pickled_dict(path))
     content = load_plain(path)
     return read_folder(path.parent, parts=("model",)) if path.name == STATE and "shards" in content else content

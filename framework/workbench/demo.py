@@ -9,7 +9,6 @@ from framework.config.derived import output_dir
 from framework.config.node import Config, get_cfg
 from framework.config.plugins import import_plugins
 from framework.config.sources import recipes
-from framework.data.datasets.generated import generate_sample
 from framework.data.datasets.location import DATASETS_VARIABLE, datasets_folder, is_nowhere
 from framework.distributed.environment import is_cluster_launch
 from framework.registry import DATASETS
@@ -66,6 +65,8 @@ def train_on_sample(cfg: Config, overrides: Sequence[str], name: str) -> None:
             _RULE,
         ]
         logger.info("\n".join(notice))
+        from framework.data.datasets.generated import generate_sample
+
         generate_sample(folder / "data")
         train(cfg)
         advice = [

@@ -12,7 +12,6 @@ from torch.utils.data import IterableDataset
 
 from framework.annotations.class_names import describe_untrained, merged_names, untrained_classes
 from framework.annotations.content import Hashes, file_hashes
-from framework.annotations.ground_truth import unnamed
 from framework.annotations.holdout import Split
 from framework.annotations.splits import role_of
 from framework.config.node import Config
@@ -254,6 +253,8 @@ def _pad_classes(model: Config, classes: list[str]) -> list[str]:
 
 
 def _join_keypoints(samples: Any, label: str, known: list[str]) -> list[str]:
+    from framework.annotations.ground_truth import unnamed
+
     own = getattr(samples, "keypoint_names", None)
     if own is None or not (own or known):
         raise UserError(f"{label} has no `keypoint_names`, which a model for keypoints needs.")

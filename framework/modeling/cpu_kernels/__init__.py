@@ -5,7 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from framework.modeling.cpu_kernels.winograd import use_winograd
+
+def use_winograd(model: nn.Module) -> None:
+    from framework.modeling.cpu_kernels import winograd
+
+    winograd.use_winograd(model)
 
 
 def use_roi_align(model: nn.Module) -> None:
