@@ -2,6 +2,7 @@
 _BASE_: fcos_r18_small
 PLUGINS: [task_aligned.py]
 OUTPUT_DIR: output/task_aligned
+HOOKS: [task_aligned_warmup]
 MODEL:
   # The class's score learns the box's quality, so there is no centre-ness.
   FCOS_HEAD: {ARGS: {centerness: false}}

@@ -1,12 +1,13 @@
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torchvision.ops import box_iou, generalized_box_iou
 
 import framework as vr
-from framework.detection import BOX_CODERS
+from framework.detection import BOX_CODERS, MATCHERS, MatchContext
 
 SHAPES = {"TRAIN": [{"NAME": "shapes", "ARGS": {"size": [96, 128]}}], "TEST": []}
 SMALL = ["DATASETS", SHAPES, "DATALOADER.NUM_WORKERS", 0, "MODEL.DEVICE", "cpu", "INPUT.MIN_SIZE_TRAIN", 96]
@@ -31,11 +32,16 @@ def as_in_the_paper(anchors, boxes, scores, objects, labels):
         yield row, number, alignments[number][row] * scale
 
 
-def test_the_losses_of_a_batch_are_those_of_the_papers_loop():
+@pytest.fixture(scope="module")
+def model_and_images():
     cfg = vr.get_cfg()
     cfg.merge_from_file(Path(__file__).with_name("config.yaml"))
     cfg.merge_from_list([*SMALL, "MODEL.BACKBONE", {"WEIGHTS": "", "FREEZE_AT": 0}, "SOLVER.PRECISION", "fp32"])
-    model, (images, _) = vr.build_model(cfg).train(), next(vr.Prefetcher(vr.make_data_loader(cfg), "cpu"))
+    return vr.build_model(cfg).train(), next(vr.Prefetcher(vr.make_data_loader(cfg), "cpu"))[0]
+
+
+def test_the_losses_of_a_batch_are_those_of_the_papers_loop(model_and_images):
+    model, images = model_and_images
     targets = [{"boxes": BOXES[:count], "labels": LABELS[:count]} for count in (4, 0, 1, 3)]
     losses, maps = model(images, targets, return_maps=True)
     outputs, anchors = model.head(maps), torch.cat(model.anchors(images.tensors, maps))
@@ -55,3 +61,15 @@ def test_the_losses_of_a_batch_are_those_of_the_papers_loop():
 
     sum(losses.values()).backward()
     assert all(each.grad.isfinite().all() for each in model.parameters())
+
+
+def test_the_first_third_of_a_run_is_matched_as_fcos_does(model_and_images):
+    model, images = model_and_images
+    levels = model.anchors(*model.features(images))
+    anchors, sizes = torch.cat(levels)[None], [len(each) for each in levels]
+    context = MatchContext(anchors, torch.ones(*anchors.shape[:2], 3), LABELS[None], torch.ones(1, 4, dtype=bool))
+    usual = MATCHERS.get("center")(anchors, BOXES[None], sizes)
+    for step, is_usual in ((0, True), (33, True), (34, False)):
+        vr.HOOKS.get("task_aligned_warmup")().before_train_iter(SimpleNamespace(model=model, iter=step, max_iters=100))
+        found = model.matcher(anchors, BOXES[None], sizes, context)
+        assert (torch.equal(found.matches, usual), found.scores is None) == (is_usual, is_usual)
