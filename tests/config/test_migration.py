@@ -7,7 +7,7 @@ from framework import UserError, get_cfg
 from framework.config.node import stored_cfg
 from tests.runs import REPOSITORY, config
 
-RELEASED = REPOSITORY / "tests" / "released_mnist_cnn.yaml"
+RELEASED = REPOSITORY / "tests" / "registry" / "released_mnist_cnn.yaml"
 
 
 @pytest.mark.parametrize(("winograd", "kernels"), [(True, True), (False, ["roi_align"])])
