@@ -161,7 +161,8 @@ def _adopt_trained_settings(given: Config, cfg: Config, weights: Weights) -> Con
 
 def _plugin_keys_of_weights(names: list[str]) -> tuple[list[str], list[str]]:
     """Returns those of the plugins' keys that change what weights predict: the single parts, and the other values."""
-    parts, values = [], []
+    parts: list[str] = []
+    values: list[str] = []
     for name in dict.fromkeys(names):
         key, is_of_model = find_key(name), name.startswith("MODEL.")
         if isinstance(key, Key) and not (name.endswith(".NAME") and find_part(name.removesuffix(".NAME"))):

@@ -112,7 +112,7 @@ class Config(CfgNode):
 
     def list_plugin_keys(self, dotted: Sequence[str]) -> None:
         """Makes these the plugins' keys that the config lists, in this order."""
-        held = {name: dict.pop(self, name) for name in list(self) if name not in self._keys}
+        held: dict[str, Any] = {name: dict.pop(self, name) for name in list(self) if name not in self._keys}
         for name in self._names_in(dotted):
             # A default is looked up again, since a plugin may have declared the key anew.
             if name in held and (name in self._origins or isinstance(held[name], list | Config)):

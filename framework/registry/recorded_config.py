@@ -63,7 +63,8 @@ def _core_choices(cfg: Config) -> Iterator[tuple[Registry, Config]]:
 
 def keys_taken(cfg: Config) -> set[str]:
     """Returns the keys that the config's components take as parameters, with its task and the parts that they take."""
-    waiting, taken = list(_core_choices(cfg)), set()
+    waiting = list(_core_choices(cfg))
+    taken: set[str] = set()
     if model := MODELS.find(cfg.MODEL.NAME):
         waiting.append((TASKS, make_choice({"NAME": str(model.options["task"])}, "the task")))
     while waiting:

@@ -13,8 +13,10 @@ import pytest
 import framework
 from framework import Registry
 from framework.config.declared import import_built_in_keys
+from framework.registry import built_in
 from framework.registry.registry import registries
 from tests.runs import REPOSITORY
+from tests.small_files import write_mnist
 
 RELEASED_CLASSIFIER = Path(__file__).with_name("released_mnist_cnn.yaml")
 
@@ -69,3 +71,26 @@ cfg.merge_from_file("mask_rcnn_r18_small")
     )
     assert "torch" not in modules
     assert {name for name in modules if "detection" in name} == {"framework.detection", "framework.detection.keys"}
+
+
+@pytest.mark.slow
+def test_a_classifiers_run_imports_only_what_it_uses():
+    write_mnist(Path("mnist"))
+    modules = imported_by(
+        f"""
+import framework, torch, yaml
+from framework.cli import main
+from framework.config.node import stored_cfg
+released = {str(RELEASED_CLASSIFIER)!r}
+for steps, config in enumerate(["mnist_cnn", released], 1):
+    words = "--data", "mnist", "OUTPUT_DIR", "run", "SOLVER.MAX_ITER", str(steps)
+    assert main(["train", "--config", config, *words]) == 0
+weights = torch.load("run/model_final.pth")
+torch.save(weights | {{"format": 6, "config": yaml.safe_load(open(released))}}, "released.pth")
+framework.Predictor("released.pth")
+"""
+    )
+    unused = r"detection|hotcoco|multi_label|hooks\.(ema|wandb|mlflow|freeze)|solver\.(muon|lamb|apex)"
+    assert [name for name in modules if re.search(rf"^(framework\..*)?({unused})", name)] == []
+    assert modules.isdisjoint(built_in.READERS)
+    assert "Resuming at step 1" in Path("run/log.txt").read_text()

@@ -47,9 +47,11 @@ def _choose(own: Component, general: str, root: Path, layout: str) -> str:
     def fits(entry: Entry) -> bool:
         return bool(entry.options["recognises"] and entry.options["recognises"](root, layout))
 
-    if fits(own.entry):  # first, since looking at the others imports every dataset
+    if fits(own.entry):  # first, since looking at the others imports them
         return own.entry.name
-    for entry in DATASETS.entries().values():
+    # A built-in alternative lies in the package of the dataset that it replaces, so no other package is imported.
+    package = DATASETS.prefer_built_in().entry(general).target.__module__.rpartition(".")[0]
+    for entry in DATASETS.entries(under=package).values():
         if entry.options["alternative_to"] == general and fits(entry):
             return entry.name
     if own.entry.name == general or not own.takes("root"):
