@@ -64,7 +64,7 @@ def _family_of(config: Mapping[str, Any], source: str) -> type[Family]:
     if config["model_type"] not in _FAMILIES:
         raise UserError(
             f"{source} is a {config['model_type']!r} model. Of transformers' detectors, 'hf_detector' has "
-            f"{', '.join(_FAMILIES)}. projects/detr shows how to wrap another."
+            f"{', '.join(_FAMILIES)}. docs/extending/models.md shows how to add another."
         )
     if others := [name for name in config.get("architectures") or () if not name.endswith("ForObjectDetection")]:
         raise UserError(f"{source} is a {others[0]}. Give a checkpoint for object detection.")
