@@ -20,7 +20,7 @@ from framework.io.files import has_mark, is_own_picture
 IMAGES = "images"
 ORIGIN = "Model-labelled: predicted by Visionrig"
 
-_PROJECT = "data.yaml"
+_PROJECT, _PREDICTIONS = "data.yaml", "predictions.json"
 _CLASS_LISTS = (_PROJECT, "label_config.xml")
 
 
@@ -61,7 +61,7 @@ def find_predicted(data: DataFolder) -> list[Predicted]:
     """Returns the output folders of `predict` that are in the data, or that hold the file that names it."""
     root = _absolute(data.root)
     folders = [root, root.parent] if data.file else [_absolute(folder) for folder, _ in data.walk(data.root)]
-    return [_survey(data, folder) for folder in folders if os.path.isfile(folder / LEDGER)]
+    return [_survey(data, folder) for folder in folders if os.path.isfile(folder / LEDGER) or _has_predictions(folder)]
 
 
 def began_as_predictions(layout: Layout) -> bool:
@@ -97,6 +97,7 @@ def without_overruled(data: DataFolder, outputs: Sequence[Predicted], fits: Call
     def has_other_source(view: DataFolder, among: Sequence[Predicted]) -> bool:
         return fits(_hide(view, among, edited_too=True))
 
+    outputs = [each for each in outputs if each.unedited | each.edited]  # the others had no --format
     if data.file:
         named = _absolute(data.file)
         return _hide(data, [each for each in outputs if named not in each.unedited | each.edited])
@@ -104,8 +105,7 @@ def without_overruled(data: DataFolder, outputs: Sequence[Predicted], fits: Call
     outputs = [
         each
         for each in outputs
-        if each.unedited | each.edited
-        and (not role_of(os.path.relpath(each.folder, data.root)) or has_other_source(DataFolder(each.folder), [each]))
+        if not role_of(os.path.relpath(each.folder, data.root)) or has_other_source(DataFolder(each.folder), [each])
     ]
     if not outputs or has_other_source(data, outputs):
         return _hide(data, outputs)
@@ -161,7 +161,12 @@ def _survey(data: DataFolder, folder: Path) -> Predicted:
     edited = frozenset(folder / name for name, digest in digests.items() if digest) - unedited
     listings = (each for top in ("pictures", "masks") for each in data.walk(folder / top))
     pictures = filter(is_own_picture, (at / name for at, listing in listings for name in listing.images))
-    return Predicted(folder, unedited, edited, frozenset([folder / "predictions.json", *pictures]))
+    own = [folder / _PREDICTIONS] if _has_predictions(folder) else []
+    return Predicted(folder, unedited, edited, frozenset([*own, *pictures]))
+
+
+def _has_predictions(folder: Path) -> bool:
+    return has_mark(folder / _PREDICTIONS, rb'\A\[\r?\n\{"file": ".*, "predictions": \[')
 
 
 def _hide(data: DataFolder, outputs: Sequence[Predicted], edited_too: bool = False) -> DataFolder:

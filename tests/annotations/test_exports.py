@@ -92,4 +92,4 @@ def test_a_detector_trains_from_the_folder_as_it_is(real_data, folder):
     train(config(BLOCKS, "DATASETS.ROOT", real_data / folder, "SOLVER.MAX_ITER", 3))
     assert (len(losses("output/blocks")), results("output/blocks")["bbox/AP"] >= 0) == (3, True)
     log = Path("output/blocks/log.txt").read_text()
-    assert ("identical to training images" if "yolo" in folder else "are held out") in log
+    assert "are held out" in log

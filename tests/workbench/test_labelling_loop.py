@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -167,6 +168,27 @@ def test_a_yolo_label_that_is_edited_in_place_is_read_with_the_others_and_compet
     put(labelme_beside_the_images)
     with pytest.raises(UserError, match=r"(?s)labels differ.*yolo.*labelme"):
         boxes_in()
+
+
+@each_format
+def test_predictions_that_were_copied_without_their_ledger_do_not_win_either(predicted, name):
+    predicted(name)
+    Path("d/.predicted.json").unlink()
+    put(tools.cvat)
+    with pytest.raises(UserError, match="labels differ"):
+        boxes_in()
+    put(voc_export)
+    Path("d/annotations.xml").unlink()
+    with pytest.raises(UserError, match="labels differ") if name != "label-studio" else nullcontext():
+        assert boxes_in() == expected_boxes(CORRECTED)  # by Pascal VOC's priority
+
+
+def test_predicting_into_a_dataset_with_no_format_leaves_its_background_images_in(weights):
+    ultralytics_export(CORRECTED, "d")
+    Path("d/labels/p0.txt").unlink()
+    before = boxes_in()
+    assert main(["predict", "--weights", str(weights), "--input", "d/images", "--output", "d"]) == 0
+    assert (boxes_in(), boxes_in("d/data.yaml"), before["p0"]) == (before, before, (64, 48, []))
 
 
 def test_editing_only_data_yaml_corrects_nothing(predicted):
