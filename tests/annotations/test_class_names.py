@@ -30,7 +30,7 @@ def recipe(*overrides):
 
 def coco():
     write_coco("d/a.json", "d", NUMBERED, [0, 1, 2, 3])
-    categories = [{"id": number, "name": name} for number, name in enumerate(NAMES)]
+    categories = [{"id": number, "name": name, "supercategory": f"kind {number}"} for number, name in enumerate(NAMES)]
     tools.write_json("d/a.json", json.loads(Path("d/a.json").read_text()) | {"categories": categories})
 
 

@@ -69,7 +69,6 @@ def as_roboflow(document):
 
 
 def as_via(document):
-    document["info"] = {"description": "Exported using VGG Image Annotator"}
     document["categories"].append({"id": 9, "name": "ant"})
     document["annotations"][2]["category_id"] = 9
 

@@ -117,9 +117,7 @@ def _build_index(lists: _RecordLists, shapes: ShapeReader | None, needs_files: b
         )
     rows = np.argsort(owners, kind="stable")[orphans:]
     headings = _headings(declared, set(np.unique(category_ids).tolist()))
-    if "VGG Image Annotator" not in str(document.get("info")):  # whose export lists one category many times
-        classes = {key: name for key, name in categories.items() if key not in headings}
-        categories |= distinct_names(classes, file, lists.findings)
+    categories |= _namesakes([each for each in declared if each[0] not in headings], file, lists.findings)
     return Index(
         source=file,
         folder=None,
@@ -205,6 +203,21 @@ def _categories(declared: list[tuple[int, str, str]]) -> dict[int, str]:
         if categories.setdefault(category_id, name) != name:
             raise ValueError(f"the category id {category_id} is both {categories[category_id]!r} and {name!r}.")
     return categories
+
+
+def _namesakes(declared: list[tuple[int, str, str]], file: Path, findings: Findings) -> dict[int, str]:
+    """Returns new names for the categories that share a name, but not a supercategory.
+
+    Those that share both are one class, since VIA's export lists one category many times.
+    """
+    meanings = Counter(name for name, _ in {(name, parent) for _, name, parent in declared})
+    listed = Counter(name for name, _ in {(name, key) for key, name, _ in declared})
+    if repeated := [repr(name) for name, count in sorted(listed.items()) if count > 1 and meanings[name] == 1]:
+        findings.repair(
+            f"{file} lists {some_of(repeated)} under several ids, which are read as one class. If they are different "
+            "classes, give each its own name or supercategory."
+        )
+    return distinct_names({key: name for key, name, _ in declared if meanings[name] > 1}, file, findings)
 
 
 def _headings(declared: list[tuple[int, str, str]], used: set[int]) -> frozenset[int]:
