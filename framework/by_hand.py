@@ -84,7 +84,7 @@ def _look_up_run(cfg: Config, starting: StartingWeights | None = None) -> Run:
         saved = comm.run_on_rank0(lambda: record_in(store.load_newest(only_header=True)))
     if saved:
         keep_as_saved(cfg, saved.config)
-    return Run(cfg, saved, comm.world_size())
+    return Run(cfg, saved, comm.world_size(), starting)
 
 
 def _claim_run(cfg: Config) -> Run:

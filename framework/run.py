@@ -27,7 +27,7 @@ from framework.registry import HOOK_LISTS
 from framework.registry.recorded_config import recorded_config
 from framework.runtime.log import logger
 from framework.tasks.vocabulary import Vocabulary
-from framework.weights.weight_file import Weights, read_weights
+from framework.weights.starting import StartingWeights
 
 _MOST_COMPARED = 5000  # images of each dataset, in the search for near copies at a first start
 
@@ -35,30 +35,26 @@ _MOST_COMPARED = 5000  # images of each dataset, in the search for near copies a
 class Run:
     """Reads a run's starting weights and datasets when they are first needed, and keeps them.
 
-    `train` attaches one to its config, and the public functions share that. Called by hand, each makes its own.
+    `train` makes one, and passes it to whatever builds a part of the run.
 
     Attributes:
         saved: the record in the newest checkpoint, or None if the run is new.
         first_world_size: the number of processes at the run's first start.
-        has_model: its model is built. Any further one is a hook's, which no checkpoint fills.
+        starting: the weights that a new run starts from. A resumed run does not read them.
     """
 
-    def __init__(self, cfg: Config, saved: RunRecord | None, first_world_size: int) -> None:
+    def __init__(
+        self, cfg: Config, saved: RunRecord | None, first_world_size: int, starting: StartingWeights | None = None
+    ) -> None:
         self.cfg, self.saved, self.first_world_size = cfg, saved, first_world_size
         self.start_time = time.perf_counter()
-        self.has_model = False
+        self.starting = starting or StartingWeights(cfg)
         self._layouts = KeptLayouts()
-
-    @cached_property
-    def weights(self) -> Weights | None:
-        """Returns MODEL.WEIGHTS, which a resumed run does not need."""
-        source = self.cfg.MODEL.WEIGHTS
-        return read_weights(source, "MODEL.WEIGHTS") if source and not self.saved else None
 
     @cached_property
     def earlier_split(self) -> Split:
         """Returns the split that the run's own has to respect: that of the weights from which it first started."""
-        return self.saved.earlier if self.saved else split_of_starting_weights(self.weights, self.cfg)
+        return self.saved.earlier if self.saved else split_of_starting_weights(self.starting, self.cfg)
 
     @cached_property
     def dataset(self) -> Dataset:

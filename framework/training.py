@@ -76,7 +76,7 @@ def make_loader(run: Run) -> TrainingLoader:
     """Returns the training loader. The pixel statistics and the range that it finds are written into the config."""
     cfg, dataset = run.cfg, run.dataset
     if not run.saved:
-        adopt_pixel_statistics(cfg, StartingWeights(cfg, run.weights))
+        adopt_pixel_statistics(cfg, run.starting)
     loader = make_training_loader(cfg, dataset)
     before = stored_cfg(run.saved.config) if run.saved else cfg
     log_transform_ends(cfg, *(run_length(each, loader.iters_per_epoch) for each in (cfg, before)))
@@ -88,7 +88,7 @@ def make_model(run: Run) -> nn.Module:
     cfg, vocabulary = run.cfg, run.dataset.vocabulary
     if run.saved:
         return fill_class_counts(build_blank_model(cfg, vocabulary, run.saved.architecture), lambda: run.dataset)
-    starting, run.weights = StartingWeights(cfg, run.weights), None  # so that the run does not hold the files' tensors
+    starting, run.starting = run.starting, StartingWeights(cfg)  # so that the run does not hold the files' tensors
     model = fill_class_counts(load_starting_model(cfg, vocabulary, starting), lambda: run.dataset)
     if hasattr(model, "fit_head"):
         from framework.modeling.head_fitting import fit_head, labels_to_fit

@@ -10,7 +10,8 @@ from framework.checkpoint.store import CheckpointStore
 from framework.config.node import Config, stored_cfg
 from framework.data.datasets.build import build_training_set
 from framework.errors import UserError
-from framework.weights.weight_file import Weights, read_weights
+from framework.weights.starting import StartingWeights
+from framework.weights.weight_file import Weights
 
 
 def split_of_weights(weights: Weights | None, cfg: Config) -> Split:
@@ -18,12 +19,12 @@ def split_of_weights(weights: Weights | None, cfg: Config) -> Split:
     return weights.split if weights and (not weights.split.by_name or _is_their_data(weights, cfg)) else Split()
 
 
-def split_of_starting_weights(weights: Weights | None, cfg: Config) -> Split:
-    """Returns the split of MODEL.WEIGHTS, which is `weights`, or else of the file that the backbone starts from."""
-    source = cfg.MODEL.BACKBONE.WEIGHTS
-    if weights is None and os.path.isfile(os.path.expanduser(source)):
+def split_of_starting_weights(starting: StartingWeights, cfg: Config) -> Split:
+    """Returns the split of MODEL.WEIGHTS, or else of the file that the backbone starts from."""
+    weights = starting.model
+    if weights is None and os.path.isfile(os.path.expanduser(starting.backbone_source)):
         with suppress(UserError):  # building the model reports it
-            weights = read_weights(source)
+            weights = starting.backbone
     split = split_of_weights(weights, cfg)
     # Such weights have no record of training on all of a `val` that repeats `train`, so none of it may be held out.
     keeps_rules = weights and split.is_before_format_7 and not len(split.trained) and _is_their_data(weights, cfg)

@@ -166,7 +166,7 @@ def test_a_detector_learns_and_its_weights_score_the_same_again(blocks):
 def test_the_headline_of_a_mask_model_is_its_mask_ap_and_a_keypoint_head_is_reset_for_other_points(blocks):
     assert next(iter(train(blocks(*options("mask_rcnn"), "SOLVER.MAX_ITER", 1)))) == "segm/AP"
     cfg = blocks(*options("keypoint_rcnn"))
-    torch.save(construct_model(cfg, THREE, pretrained=False).state_dict(), "two_points.pth")
+    torch.save(construct_model(cfg, THREE).state_dict(), "two_points.pth")
     train(
         blocks(*options("keypoint_rcnn"), "SOLVER.MAX_ITER", 1, "MODEL.WEIGHTS", "two_points.pth", "OUTPUT_DIR", "out")
     )
