@@ -12,6 +12,7 @@ from framework.distributed.environment import has_launcher
 from framework.distributed.platforms import sagemaker, torchrun
 from framework.errors import UserError
 from framework.registry import MODELS
+from framework.runtime.garbage_collector import import_without_gc
 from framework.runtime.memory import ask_for_huge_pages
 from framework.runtime.signals import exit_on_second_interrupt, stop_with_parent
 
@@ -87,6 +88,7 @@ def count_processes(asked: int | None, cfg: Config) -> int:
 
 
 def _run_here(eval_only: bool, overrides: list[str], config_file: Path, cfg: Config) -> None:
+    import_without_gc("framework.training")
     from framework.training import train
     from framework.workbench.demo import needs_sample, train_on_sample
 

@@ -3,8 +3,10 @@
 import functools
 import gc
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 
 @functools.cache
@@ -30,6 +32,14 @@ def protect_forked_children() -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=freeze_and_resume)
+
+
+def import_without_gc(name: str) -> None:
+    """Imports a module that needs PyTorch, and keeps the collector off its objects, which last until the exit."""
+    if name not in sys.modules:
+        with pause_gc():
+            import_module(name)
+            gc.freeze()
 
 
 @contextmanager
