@@ -1,11 +1,9 @@
 """Running the command on several GPUs, be they simulated, real, or one real GPU that the processes share."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 
 from tests.processes import free_port
-from tests.runs import train_net
+from tests.runs import train_net, train_on_hosts
 
 ON_GPU = ("MODEL.DEVICE", "cuda", "DATALOADER.NUM_WORKERS", 1)
 EXACT = ("TF32", False)  # for comparing with the CPU
@@ -18,11 +16,6 @@ def train_on_gpus(count, *arguments, status=0):
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts. It then talks over sockets.
     common = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     common |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-
-    def run(rank):
-        own = {"RANK": str(rank), "NCCL_HOSTID": f"host-{rank}"}
-        return train_net(*ON_GPU, *arguments, "DISTRIBUTED.TIMEOUT", 60, status=status, env=common | own)
-
-    with ThreadPoolExecutor(count) as pool:
-        first, *_ = pool.map(run, range(count))
-    return first
+    arguments = (*ON_GPU, *arguments, "DISTRIBUTED.TIMEOUT", 60)
+    hosts = [(arguments, common | {"RANK": str(rank), "NCCL_HOSTID": f"host-{rank}"}) for rank in range(count)]
+    return train_on_hosts(*hosts, status=status)[0]

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -54,13 +55,19 @@ def python(*arguments, env=None, timeout=300):
     )
 
 
-def train_net(*arguments, status=0, env=None, **options):
-    """With `env`, even an empty one, it is the script in a new interpreter."""
+def train_net(*arguments, status=0, fresh=False, **options):
+    """With `fresh`, it is the script in a new interpreter."""
     # A process that is forked may be unable to use a real GPU.
-    is_warm = env is None and (simulated_cuda.is_active() or not torch.cuda.is_available())
-    result = visionrig("train", *arguments, **options) if is_warm else python(TRAIN_NET, *arguments, env=env, **options)
+    is_warm = not fresh and (simulated_cuda.is_active() or not torch.cuda.is_available())
+    result = visionrig("train", *arguments, **options) if is_warm else python(TRAIN_NET, *arguments, **options)
     assert result.returncode == status, result.stdout
     return result.stdout
+
+
+def train_on_hosts(*hosts, status=0):
+    """Runs `train` side by side, once for each pair of arguments and variables. Returns what each printed."""
+    with ThreadPoolExecutor(len(hosts)) as pool:
+        return list(pool.map(lambda host: train_net(*host[0], env=host[1], status=status), hosts))
 
 
 def torchrun(num_procs, *arguments):

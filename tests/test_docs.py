@@ -17,7 +17,7 @@ from framework.resolve import resolve_config
 from tests.dataset_files import write_image
 from tests.photos import write_photos
 from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results
-from tests.warm_start import visionrig
+from tests.warm_start import visionrig, warm_python
 
 DOCS = REPOSITORY / "docs"
 RELEASE = re.search(r"from the release (\w+)", (REPOSITORY / "CHANGELOG.md").read_text())[1]
@@ -73,7 +73,7 @@ def run_examples(examples, *further_runs):
         if language == "sh":
             program, *arguments = shlex.split(code)
             by_hand = program == "python"
-            result = python(*arguments, env={"PYTHONPATH": str(REPOSITORY)}) if by_hand else visionrig(*arguments)
+            result = warm_python(*arguments, env={"PYTHONPATH": str(REPOSITORY)}) if by_hand else visionrig(*arguments)
             assert result.returncode == 0, result.stdout
         else:
             file = Path(code.splitlines()[0].removeprefix("# "))

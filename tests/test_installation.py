@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.runs import REPOSITORY, python, results
+from tests.warm_start import warm_python
 
 pytestmark = pytest.mark.slow
 
@@ -59,12 +60,14 @@ def test_from_a_wheel_a_new_projects_readme_runs_from_top_to_bottom(task, tmp_pa
     installed = install(as_wheel)
     Path("empty").mkdir()
     monkeypatch.chdir("empty")
-    result = python("../site/bin/visionrig", "new", "my_net", "--task", task, env=installed)
+    found = warm_python("-c", "import framework; print(framework.__file__)", env=installed)
+    assert Path(found.stdout.strip()).is_relative_to(tmp_path / "site")
+    result = warm_python("../site/bin/visionrig", "new", "my_net", "--task", task, env=installed)
     assert result.returncode == 0, result.stdout
     commands = re.findall(r"^visionrig (.*)", Path("projects/my_net/README.md").read_text(), re.M)
     assert [command.split()[0] for command in commands] == ["check-model", "train", "predict", "export", "report"]
     for command in commands:
-        result = python("../site/bin/visionrig", *shlex.split(command), env=installed)
+        result = warm_python("../site/bin/visionrig", *shlex.split(command), env=installed)
         assert result.returncode == 0, result.stdout
 
     assert results("output/my_net")["top1" if task == "classification" else "bbox/AP50"] > 70

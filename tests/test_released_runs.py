@@ -1,11 +1,8 @@
 """Runs that the release has written resume, evaluate and predict here."""
 
-import io
 import json
 import re
 import shutil
-import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -16,28 +13,27 @@ from framework import Predictor, train
 from tests import input_cases
 from tests.block_files import write_blocks
 from tests.digits import command, write_digits
+from tests.releases import check_out, run_release
 from tests.runs import (
     NOISY,
     REPOSITORY,
     config,
     final_weights,
     metrics,
-    python,
     results,
     sabotage,
     standard_results,
     train_net,
 )
+from tests.warm_start import warm_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.git]
 
 # Each run is written whole, and for half its length.
 WRITE_RUNS = """
 import json, sys
-import framework as vr
 from framework.cli import main
 
-assert "release" in vr.__file__
 for folder, steps in (("half", 4), ("whole", 8)):
     assert main(["train", *json.loads(sys.argv[1]), "OUTPUT_DIR", folder, "SOLVER.MAX_ITER", str(steps)]) == 0
 files = ["--input", sys.argv[2], "--plugins", sys.argv[3], "--output", "predicted"]
@@ -57,17 +53,8 @@ class Misses:
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return check_out("514102f", tmp_path_factory.mktemp("release"))
-
-
-def check_out(commit, folder):
-    archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs the commit {commit} in this checkout's history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as opened:
-        opened.extractall(folder, filter="data")
-    return folder
+def release():
+    return check_out("514102f")
 
 
 @pytest.mark.parametrize("kind", ["classifier", "detector", "sharded"])
@@ -98,8 +85,7 @@ def test_a_released_run_resumes_evaluates_and_predicts(release, kind):
         ),
     }[kind]
     words = [str(word) for word in (*words, *common)]
-    written = python("-c", WRITE_RUNS, json.dumps(words), image, plugin, env={"PYTHONPATH": str(release)})
-    assert written.returncode == 0, written.stdout
+    run_release(release, WRITE_RUNS, json.dumps(words), image, plugin)
     assert torch.load("whole/model_final.pth")["format"] == 1
 
     before = Path("whole/model_final.pth").read_bytes()
@@ -148,8 +134,7 @@ def test_released_retinanets_and_rcnns_predict_as_they_did_and_resume_with_a_wor
         "retinanet": [*common, "MODEL.NAME", "retinanet"],
         "mask_rcnn": [*common, "MODEL.NAME", "mask_rcnn", "MODEL.KEYPOINT_ON", "true", "MODEL.ARGS.proposals", "[9,9]"],
     }
-    written = python("-c", WRITE_DETECTORS, json.dumps(runs), plugin, env={"PYTHONPATH": str(release)})
-    assert written.returncode == 0, written.stdout
+    run_release(release, WRITE_DETECTORS, json.dumps(runs), plugin)
     for family, fix in (("retinanet", "the batch's count"), ("mask_rcnn", "other random numbers")):
         (expected,) = json.loads(Path(f"{family}_found/predictions.json").read_text())
         found = Predictor(f"{family}/model_final.pth", plugin)("blocks/val/0.png")
@@ -166,8 +151,7 @@ def write_with_release(release, words, image):
     plugin = REPOSITORY / "tests" / "blocks_plugin.py"
     words = [*map(str, words), "MODEL.DEVICE", "cpu", "DATALOADER.NUM_WORKERS", "0", "SOLVER.IMS_PER_BATCH", "4"]
     words += ["INPUT", "{SIZE: [28], TRAIN_TRANSFORMS: [resize], TEST_TRANSFORMS: [resize]}"]
-    written = python("-c", WRITE_RUNS, json.dumps(words), image, plugin, env={"PYTHONPATH": str(release)})
-    assert written.returncode == 0, written.stdout
+    run_release(release, WRITE_RUNS, json.dumps(words), image, plugin)
     return words
 
 
@@ -208,20 +192,19 @@ class Logger(Hook):
 
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
-def test_a_run_of_each_format_keeps_its_average_and_its_unlogged_losses(tmp_path_factory, version):
+def test_a_run_of_each_format_keeps_its_average_and_its_unlogged_losses(version):
     commit = re.search(rf"^\| {version} \| (\w+) ", (REPOSITORY / "CHANGELOG.md").read_text(), re.M)[1]
-    earlier = check_out(commit, tmp_path_factory.mktemp("earlier"))
+    earlier = check_out(commit)
     Path("namesake.py").write_text(NAMESAKE)
     stop = sabotage("terminate", step=8, marker="sent")[1]
     hooks = json.dumps(["moving_average", {"NAME": "logger", "PRIORITY": "LOW"}, "own_logger", stop])
     words = ("--config", earlier / "tests" / "toy.yaml", *NOISY, "PLUGINS", "namesake.py", "HOOKS", hooks)
-    stopped = python("-m", "framework", "train", *words, env={"PYTHONPATH": str(earlier)})
+    stopped = warm_python("-m", "framework", "train", *words, env={"PYTHONPATH": str(earlier)})
     assert stopped.returncode == 143, stopped.stdout
     saved = torch.load("output/toy/checkpoints/step_00000008.pth")
     assert (saved["format"], len(saved["training"]["hooks"]["Logger"]["state"]["losses"])) == (version, 2)
 
-    now = {"env": {"PYTHONPATH": str(REPOSITORY)}}
-    assert "starts afresh" not in train_net(*words, **now)
-    train_net(*words, "OUTPUT_DIR", "undisturbed", **now)
+    assert "starts afresh" not in train_net(*words)
+    train_net(*words, "OUTPUT_DIR", "undisturbed")
     assert differences(Path("output/toy"), Path("undisturbed")) == []
     assert metrics()[-1]["own_steps"] == 20

@@ -22,6 +22,11 @@ def require_slow_marker():
         pytest.fail("This test launches a process, so mark it `slow`.")
 
 
+def pytest_configure():
+    if os.environ.get(simulated_cuda.COUNT_VARIABLE) and (reason := simulated_cuda.misfit()):
+        raise pytest.UsageError(f"{simulated_cuda.COUNT_VARIABLE} is set, but {reason}.")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -42,8 +47,7 @@ def pytest_runtest_setup(item):
 def _lacking(marker):
     """Returns why a test with this marker cannot run here, if it cannot."""
     if marker == "cuda" and not torch.cuda.is_available():
-        is_asked_for = os.environ.get(simulated_cuda.COUNT_VARIABLE)
-        return simulated_cuda.misfit() if is_asked_for else "needs an NVIDIA GPU, or SIMULATED_GPUS=3"
+        return "needs an NVIDIA GPU, or SIMULATED_GPUS=3"
     if marker == "apex" and not importlib.util.find_spec("amp_C"):
         return "needs NVIDIA's apex, built for CUDA"
     if marker == "mpi" and not shutil.which("mpirun"):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.reliability.kills import differences, trial
+from benchmarks.reliability.kills import differences, disturbed_run
 from framework import train
-from tests.runs import BLOCKS, NOISY, TOY
+from tests.runs import BLOCKS, NOISY, TOY, train_net
 
 DETECTOR = ("MODEL.NAME", "mask_rcnn", "MODEL.ARGS", "{proposals: [20, 10], regions_per_image: 16}")
 
@@ -12,14 +12,15 @@ DETECTOR = ("MODEL.NAME", "mask_rcnn", "MODEL.ARGS", "{proposals: [20, 10], regi
 @pytest.mark.slow
 @pytest.mark.parametrize("num_procs", [1, 2])
 @pytest.mark.parametrize("task", ["classifier", "detector"])
-def test_a_killed_run_ends_bit_for_bit_as_an_undisturbed_one(blocks, task, num_procs):
+def test_a_killed_run_ends_bit_for_bit_as_an_undisturbed_one(blocks, task, num_procs, tmp_path):
     if task == "classifier":
         arguments, steps = ["--config", TOY, *NOISY, "INPUT.TRAIN_TRANSFORMS", "[toy_flip, color_jitter]"], 150
     else:
         arguments, steps = ["--config", BLOCKS, *DETECTOR, "SOLVER.CHECKPOINT_PERIOD", 2, "TEST.EVAL_PERIOD", 9], 18
-    counts, different = trial([*arguments, "--num-procs", num_procs], steps, kills=2, seed=num_procs)
-    assert counts["kills"] == 2
-    assert different == []
+    arguments += ["--num-procs", num_procs]
+    train_net(*arguments, "SOLVER.MAX_ITER", steps, "DATALOADER.NUM_WORKERS", num_procs, "OUTPUT_DIR", "undisturbed")
+    assert disturbed_run(arguments, tmp_path / "killed", steps, kills=2, seed=num_procs)["kills"] == 2
+    assert differences(tmp_path / "killed", tmp_path / "undisturbed") == []
 
 
 def test_the_comparison_tells_two_runs_apart(toy, tmp_path):

@@ -14,7 +14,18 @@ from benchmarks.reliability.kills import differences
 from framework import UserError, train
 from framework.checkpoint.remote.store import Remote
 from tests.processes import free_port, has_printed, in_background, wait_until
-from tests.runs import NOISY, STACKED, TOY, TRAIN_NET, config, final_weights, sabotage, train_net, train_reference
+from tests.runs import (
+    NOISY,
+    STACKED,
+    TOY,
+    TRAIN_NET,
+    config,
+    final_weights,
+    sabotage,
+    train_net,
+    train_on_hosts,
+    train_reference,
+)
 
 # `make gpu-check` collects this file on machines without them.
 boto3, moto_server = pytest.importorskip("boto3"), pytest.importorskip("moto.server")
@@ -129,13 +140,8 @@ def run_sharded_on_two_hosts(*settings, disks=("disk_0", "disk_1")):
         "MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    command = (TRAIN_NET, "--config", STACKED, "DISTRIBUTED.STRATEGY", "fsdp", *settings, "OUTPUT_DIR")
-    hosts = [
-        in_background(*command, disk, log=rank, env=meeting | {"RANK": rank})
-        for rank, disk in zip("01", disks, strict=True)
-    ]
-    with hosts[0] as first, hosts[1] as second:
-        assert (first.wait(120), second.wait(120)) == (0, 0)
+    command = ("--config", STACKED, "DISTRIBUTED.STRATEGY", "fsdp", *settings, "OUTPUT_DIR")
+    train_on_hosts(*(((*command, disk), meeting | {"RANK": str(rank)}) for rank, disk in enumerate(disks)))
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def test_a_negative_number_is_a_value_and_not_a_flag(capsys):
 
 @pytest.mark.slow
 def test_a_name_that_the_console_cannot_show_does_not_end_the_run():
-    printed = train_net("--config", TOY, "OUTPUT_DIR", "été", env={"PYTHONIOENCODING": "ascii"})
+    printed = train_net("--config", TOY, "OUTPUT_DIR", "été", env={"PYTHONIOENCODING": "ascii"}, fresh=True)
     assert r"\xe9t\xe9" in printed
     assert "été" in Path("été/log.txt").read_text(encoding="utf-8")
 
@@ -129,7 +129,7 @@ def test_the_scripts_flags_give_the_training_data_and_a_batch_per_process(coco, 
 @pytest.mark.slow
 def test_with_no_data_the_recipe_learns_the_sample_offline_in_a_folder_of_its_own():
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty"}
-    printed = train_net("--config", REPOSITORY / "configs/coco_r18.yaml", env=offline, timeout=900)
+    printed = train_net("--config", REPOSITORY / "configs/coco_r18.yaml", env=offline, fresh=True, timeout=900)
     assert "NO COCO DATA" in printed.splitlines()[1]
     assert all(key in printed for key in ("INPUT.SIZE", "IMS_PER_BATCH", "BASE_LR", "BACKBONE.WEIGHTS"))
     assert "visionrig download coco" in printed.rpartition("[THROUGHPUT]")[2]

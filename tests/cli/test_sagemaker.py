@@ -12,8 +12,20 @@ import torch
 from framework import get_cfg, train
 from framework.cli import main
 from tests.block_files import write_blocks
-from tests.processes import free_port, in_background
-from tests.runs import BLOCKS, REPOSITORY, STACKED, TOY, TRAIN_NET, config, final_weights, losses, python, results
+from tests.processes import free_port
+from tests.runs import (
+    BLOCKS,
+    REPOSITORY,
+    STACKED,
+    TOY,
+    TRAIN_NET,
+    config,
+    final_weights,
+    losses,
+    python,
+    results,
+    train_on_hosts,
+)
 
 
 def archived_channel(folder, form="gztar"):
@@ -89,14 +101,8 @@ def job(monkeypatch):
 
 def run_on_two_hosts(hyperparameters, channels=(), **extra):
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), **extra}
-    hosts = [
-        in_background(
-            TRAIN_NET, log=name, env=variables(f"{name}_ml", hyperparameters, channels, ["a", "b"], n) | meeting
-        )
-        for n, name in enumerate("ab")
-    ]
-    with hosts[0] as first, hosts[1] as second:
-        assert (first.wait(200), second.wait(200)) == (0, 0)
+    hosts = [variables(f"{name}_ml", hyperparameters, channels, ["a", "b"], n) for n, name in enumerate("ab")]
+    return train_on_hosts(*(((), host | meeting) for host in hosts))
 
 
 @pytest.mark.slow
@@ -109,8 +115,7 @@ def test_two_hosts_form_one_group_and_resume_from_what_spot_training_restores():
         shutil.rmtree(host)
     for host in ("a_ml", "b_ml"):
         shutil.copytree("bucket", f"{host}/checkpoints")
-    run_on_two_hosts(settings)
-    assert "Resuming at step 10" in Path("a").read_text()
+    assert "Resuming at step 10" in run_on_two_hosts(settings)[0]
     train(config(STACKED))
     torch.testing.assert_close(final_weights("a_ml/model"), final_weights(), atol=1e-5, rtol=0)
     assert losses("a_ml/output/data") == pytest.approx(losses(), abs=1e-5)
@@ -122,9 +127,9 @@ def test_each_host_starts_a_process_a_gpu_and_unpacks_once():
         archived_channel(Path(f"{host}_ml/input/data"), "zip")
         shutil.rmtree("staging")
     settings = {"config": BLOCKS, "unarchive": True, "MODEL.DEVICE": "auto", "SOLVER.MAX_ITER": 2}
-    run_on_two_hosts(settings, ["data"], SM_NUM_GPUS="2", CUDA_VISIBLE_DEVICES="")
-    assert "(global, 4 proc)" in Path("a").read_text()
-    assert [Path(host).read_text().count("Unpacking") for host in "ab"] == [1, 1]
+    printed = run_on_two_hosts(settings, ["data"], SM_NUM_GPUS="2", CUDA_VISIBLE_DEVICES="")
+    assert "(global, 4 proc)" in printed[0]
+    assert [each.count("Unpacking") for each in printed] == [1, 1]
 
 
 def test_a_restart_unpacks_nothing_again(job, capsys):

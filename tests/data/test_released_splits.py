@@ -9,8 +9,8 @@ from framework import train
 from framework.eval_only import evaluate
 from tests.data.test_holdout import scored_images
 from tests.data.test_near_copies import RESIZED, on_photos, pan, photo, save
-from tests.runs import python, results
-from tests.test_released_runs import check_out
+from tests.releases import check_out, run_release
+from tests.runs import results
 
 pytestmark = [pytest.mark.slow, pytest.mark.git]
 
@@ -23,7 +23,7 @@ for data in ("clips", "repeated"):
 """
 
 
-def test_they_keep_near_copies_on_both_sides_and_a_validation_split_that_repeats_training(tmp_path_factory):
+def test_they_keep_near_copies_on_both_sides_and_a_validation_split_that_repeats_training():
     for seed, name in enumerate("ab"):
         save([image for clip in range(5) for image in pan(photo([seed, clip]), 6)], f"clips/{name}")
     for split in ("train", "val"):
@@ -38,9 +38,8 @@ def test_they_keep_near_copies_on_both_sides_and_a_validation_split_that_repeats
         "MODEL.DEVICE",
         "cpu",
     ]
-    release = check_out("0da0089", tmp_path_factory.mktemp("release"))
-    written = python("-c", WRITE_RUNS, *settings, *RESIZED, env={"PYTHONPATH": str(release)})
-    assert written.returncode == 0, written.stdout
+    release = check_out("0da0089")
+    run_release(release, WRITE_RUNS, *settings, *RESIZED)
 
     for data in ("clips", "repeated"):
         run, weights = ("DATASETS.ROOT", data, "OUTPUT_DIR", f"of_{data}"), f"of_{data}/model_final.pth"

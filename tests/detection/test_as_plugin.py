@@ -10,7 +10,8 @@ import torch
 
 from framework.registry import built_in
 from tests.block_files import write_blocks
-from tests.runs import REPOSITORY, final_weights, losses, python, results, train_net
+from tests.runs import REPOSITORY, final_weights, losses, results, train_net
+from tests.warm_start import warm_python
 
 TRAIN_AND_LIST_MODULES = """
 import sys
@@ -58,7 +59,7 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
         )
 
     train_net(*arguments(""))
-    copied = python("-c", TRAIN_AND_LIST_MODULES, "PLUGINS", "my_detection", *arguments("my_"))
+    copied = warm_python("-c", TRAIN_AND_LIST_MODULES, "PLUGINS", "my_detection", *arguments("my_"))
     assert copied.returncode == 0, copied.stdout
     # The recipe's keys are looked up, and every dataset is asked whether it reads the folder. No model or task is.
     assert set(copied.stdout.splitlines()[-1].split()) == {"keys", "data"}

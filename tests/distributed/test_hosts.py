@@ -11,7 +11,7 @@ import pytest
 
 from tests.photos import on_photos, write_photos
 from tests.processes import free_port
-from tests.runs import TOY, TRAIN_NET, assert_equals_one_process, train_net
+from tests.runs import TOY, TRAIN_NET, assert_equals_one_process, train_on_hosts
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 
@@ -74,11 +74,8 @@ def test_a_host_may_take_longer_than_the_timeout_over_its_image_cache():
     plugins = [str(TOY.with_name("toy_plugin.py")), "slow_disk.py"]
     Path("run.yaml").write_text(on_photos("PLUGINS", plugins, "DATALOADER.CACHE", True).dump())
     common = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-
-    def run(rank):
-        own = {"RANK": str(rank), "VISIONRIG_CACHE": f"disk_{rank}", "GLOO_SOCKET_IFNAME": "lo"}
-        return train_net("--config", "run.yaml", "DISTRIBUTED.TIMEOUT", 8, env=common | own)
-
-    with ThreadPoolExecutor(2) as pool:
-        printed, _ = pool.map(run, (0, 1))
+    common["GLOO_SOCKET_IFNAME"] = "lo"
+    command = ("--config", "run.yaml", "DISTRIBUTED.TIMEOUT", 8)
+    hosts = [(command, common | {"RANK": rank, "VISIONRIG_CACHE": f"disk_{rank}"}) for rank in "01"]
+    printed, _ = train_on_hosts(*hosts)
     assert "The final weights" in printed

@@ -3,15 +3,13 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from framework import UserError, train
 from framework.distributed.environment import placement
 from framework.distributed.platforms.slurm import first_node
-from tests.processes import in_background
-from tests.runs import STACKED, TOY, TRAIN_NET, assert_equals_one_process, config, sabotage, train_net
+from tests.runs import STACKED, TOY, TRAIN_NET, assert_equals_one_process, config, sabotage, train_net, train_on_hosts
 
 SRUN = {
     "SLURM_JOB_ID": "7",
@@ -66,13 +64,8 @@ def test_the_first_node_of_a_compressed_list(nodes, first):
 def test_two_processes_with_sruns_variables_train_as_one(toy):
     step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2]"}
     step |= {"SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_LOCALID": "0", "GLOO_SOCKET_IFNAME": "lo"}
-    tasks = [
-        in_background(TRAIN_NET, "--config", TOY, log=rank, env=step | {"SLURM_PROCID": rank, "SLURM_NODEID": rank})
-        for rank in "01"
-    ]
-    with tasks[0] as first, tasks[1] as second:
-        assert (first.wait(120), second.wait(120)) == (0, 0)
-    assert "(global, 2 proc)" in Path("0").read_text()
+    tasks = [(("--config", TOY), step | {"SLURM_PROCID": rank, "SLURM_NODEID": rank}) for rank in "01"]
+    assert "(global, 2 proc)" in train_on_hosts(*tasks)[0]
     assert_equals_one_process(toy("OUTPUT_DIR", "one"))
 
 

@@ -32,7 +32,7 @@ AUGMENTED = ("INPUT.TRAIN_TRANSFORMS", "toy_flip", "TEST.EVALUATORS", "[accuracy
 
 @pytest.mark.parametrize("num_procs", [2, 3])
 def test_several_processes_give_the_weights_of_one_with_a_last_batch_of_one_image(toy, num_procs):
-    printed = train_net("--config", TOY, "--num-procs", num_procs, *AUGMENTED, "DATALOADER.NUM_WORKERS", 1, env={})
+    printed = train_net("--config", TOY, "--num-procs", num_procs, *AUGMENTED, "DATALOADER.NUM_WORKERS", 1, fresh=True)
     assert_equals_one_process(toy(*AUGMENTED, "OUTPUT_DIR", "one"))
     assert results()["seen"] == 23
     pattern = rf"^\[THROUGHPUT\] Epoch (\d): \d+\.\d img/s \(global, {num_procs} proc\)$"
@@ -99,7 +99,9 @@ def test_a_step_may_call_the_model_several_times_and_its_parts_alone(toy, finds_
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_an_exception_on_one_rank_ends_all_with_its_traceback_alone(rank):
-    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("raise", rank=rank), status=1, timeout=60, env={})
+    printed = train_net(
+        "--config", TOY, "--num-procs", 2, *sabotage("raise", rank=rank), status=1, timeout=60, fresh=True
+    )
     assert printed.count("Traceback") == 1
     assert "ZeroDivisionError: planted" in printed
 
@@ -111,7 +113,7 @@ def test_under_torchrun_that_traceback_comes_first():
 
 
 def test_a_rank_that_is_killed_ends_the_others_and_is_named():
-    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("kill", rank=1), status=1, timeout=60, env={})
+    printed = train_net("--config", TOY, "--num-procs", 2, *sabotage("kill", rank=1), status=1, timeout=60, fresh=True)
     assert "rank 1 was killed by signal 9" in printed
 
 

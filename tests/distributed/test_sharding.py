@@ -53,7 +53,7 @@ def half_run(_half_run):
 def test_two_processes_give_the_weights_of_one_and_whole_weight_files():
     # Three test batches for two processes, and a last training batch of one image.
     settings = ("TEST.IMS_PER_BATCH", 8, "TEST.EVALUATORS", "[accuracy, tally]")
-    train_net("--config", STACKED, *FSDP, *settings, env={})
+    train_net("--config", STACKED, *FSDP, *settings, fresh=True)
     assert_equals_one_process(one(*settings))
     assert (len(losses()), results()["seen"]) == (20, 23)
     best, expected = (torch.load(f"{folder}/model_best.pth")["model"] for folder in ("output/toy", "one"))

@@ -61,6 +61,8 @@ def test_it_is_installed_in_a_new_interpreter():
     assert python("-c", code, env=simulated_cuda.environment(4)).stdout == "4 cuda:3\n"
 
 
-def test_another_torch_is_a_reason_to_skip(monkeypatch):
+def test_asking_for_it_with_another_torch_fails_the_tests_and_does_not_skip_them(monkeypatch, pytestconfig):
     monkeypatch.setattr(torch, "__version__", "2.11.0+cu130")
-    assert "not 2.11.0" in simulated_cuda.misfit()
+    monkeypatch.setenv(simulated_cuda.COUNT_VARIABLE, "3")
+    with pytest.raises(pytest.UsageError, match=r"not 2\.11\.0"):
+        pytestconfig.pluginmanager.get_plugin("tests.tiers").pytest_configure()

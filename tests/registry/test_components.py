@@ -23,7 +23,8 @@ from framework import (
 )
 from framework.eval_only import evaluate
 from tests.photos import on_photos, write_photos
-from tests.runs import TOY, config, final_weights, losses, python
+from tests.runs import TOY, config, final_weights, losses
+from tests.warm_start import warm_python
 
 TOY_PLUGIN = ("PLUGINS", TOY.with_name("toy_plugin.py"))
 
@@ -212,5 +213,5 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_all_gather_takes_uneven_sizes_leaves_out_a_dummy_and_gives_the_gradients_of_one_process(tmp_path):
     Path("collectives.py").write_text(COLLECTIVES)
-    result = python("collectives.py", tmp_path / "store")
+    result = warm_python("collectives.py", tmp_path / "store")
     assert result.returncode == 0, result.stdout

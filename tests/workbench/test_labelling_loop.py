@@ -16,8 +16,8 @@ from framework.cli import main
 from tests import tool_files as tools
 from tests.block_files import edit_blocks, write_blocks
 from tests.dataset_files import boxes_in, expected_boxes, write, write_coco, write_voc, write_yolo_labels
-from tests.runs import BLOCKS, config, final_weights, python
-from tests.test_released_runs import check_out
+from tests.releases import check_out, run_release
+from tests.runs import BLOCKS, config, final_weights
 from tests.workbench.test_predict_video import write_clip
 
 FINDER = ("MODEL.NAME", "colour_finder", "SOLVER.MAX_ITER", 1)
@@ -323,10 +323,8 @@ def test_a_resumed_run_keeps_its_source_when_another_appears(later):
 
 RELEASED = """
 import shutil, sys
-import framework
 from framework.cli import main
 
-assert "release" in framework.__file__
 plugin, recipe = sys.argv[1:]
 finder = ["MODEL.NAME", "colour_finder", "SOLVER.MAX_ITER", "1", "OUTPUT_DIR", "finder"]
 assert main(["train", "--config", recipe, *finder]) == 0
@@ -341,14 +339,13 @@ for name in ("coco", "yolo", "label-studio"):
 
 @pytest.mark.slow
 @pytest.mark.git
-def test_the_releases_predictions_give_way_and_its_runs_keep_them(predicted, tmp_path_factory, capsys):
-    release = check_out("0da0089", tmp_path_factory.mktemp("release"))
+def test_the_releases_predictions_give_way_and_its_runs_keep_them(predicted, capsys):
+    release = check_out("0da0089")
     predicted("coco")
     write_blocks(Path("blocks"))
     tools.cvat(CORRECTED, "export")
     files = [release / "tests" / name for name in ("blocks_plugin.py", "blocks.yaml")]
-    written = python("-c", RELEASED, *files, env={"PYTHONPATH": str(release)})
-    assert written.returncode == 0, written.stdout
+    run_release(release, RELEASED, *files)
     for name, tool in zip(FORMATS, (tools.cvat, labelme_beside_the_images, coco_export), strict=True):
         put(tool, name)
         assert boxes_in(name) == expected_boxes(CORRECTED)

@@ -14,8 +14,8 @@ from framework.workbench.sweep.pool import Pool
 from framework.workbench.sweep.record import Trial
 from framework.workbench.sweep.study import Study
 from tests.digits import command, contents, write_digits
-from tests.runs import TOY, python, results
-from tests.test_released_runs import check_out
+from tests.releases import check_out, run_release
+from tests.runs import TOY, results
 
 GRID = ("sweep", "--config", TOY, "--output", "out", "SOLVER.MAX_ITER", 2)
 
@@ -122,7 +122,6 @@ import framework
 from framework.cli import main
 from framework.workbench.sweep.pool import Pool
 
-assert "release" in framework.__file__
 Pool.run = lambda self, jobs, most: [(framework.train(job.config()), job.end("")) for job in jobs]
 sys.exit(main(sys.argv[1:]))
 """
@@ -131,14 +130,13 @@ sys.exit(main(sys.argv[1:]))
 @pytest.mark.slow
 @pytest.mark.git
 @pytest.mark.parametrize("is_split_anew", [False, True])
-def test_a_released_sweep_gets_a_further_seed_and_new_tables(is_split_anew, trained, tmp_path_factory):
-    release = check_out("0da0089", tmp_path_factory.mktemp("release"))
+def test_a_released_sweep_gets_a_further_seed_and_new_tables(is_split_anew, trained):
+    release = check_out("0da0089")
     write_digits("digits/train")
     write_digits("digits/val", seed=0 if is_split_anew else 1)  # a copy of the training split is no longer scored on
     grid = ("sweep", "--config", "mnist_cnn", "--data", "digits", "--output", "out", "SOLVER.MAX_ITER", 2)
     grid += ("DATALOADER.NUM_WORKERS", 0, "MODEL.DEVICE", "cpu")
-    result = python("-c", RELEASED_SWEEP, *grid, "--seeds", 2, env={"PYTHONPATH": str(release)})
-    assert result.returncode == 0, result.stdout
+    run_release(release, RELEASED_SWEEP, *grid, "--seeds", 2)
     assert command(*grid, "--seeds", 3) == 0
     assert (trained, list(seeds_in("out/table.csv").values())) == (
         ["mnist_cnn/seed_2"],

@@ -1,0 +1,33 @@
+"""Earlier versions of the code, from this checkout's history."""
+
+import functools
+import io
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.runs import REPOSITORY
+from tests.warm_start import warm_python
+
+_FOLDER = tempfile.TemporaryDirectory(prefix="release-")
+
+
+@functools.cache
+def check_out(commit):
+    """Returns a folder with the commit's files. Tests share it and its bytecode, so none may change it."""
+    archive = subprocess.run(["git", "archive", commit], cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs the commit {commit} in this checkout's history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as opened:
+        opened.extractall(folder := Path(_FOLDER.name, commit), filter="data")
+    return folder
+
+
+def run_release(release, code, *arguments):
+    """Runs the code with the `framework` of that folder."""
+    check = f"import framework\nassert framework.__file__.startswith({str(release)!r})\n"
+    result = warm_python("-c", check + code, *arguments, env={"PYTHONPATH": str(release)})
+    assert result.returncode == 0, result.stdout
