@@ -121,7 +121,7 @@ def test_one_cycle_has_a_rate_for_the_shortest_runs(toy, length):
 def test_clipping(toy, kind, expected):
     layer = nn.Linear(2, 1)
     layer.weight.grad, layer.bias.grad = torch.tensor([[3.0, 4.0]]), torch.tensor([12.0])
-    make_clipping(toy("SOLVER.CLIP_GRADIENTS", {"ENABLED": True, "CLIP_TYPE": kind})).apply(layer)
+    make_clipping(toy("SOLVER.CLIP_GRADIENTS", {"ENABLED": True, "CLIP_TYPE": kind})).apply([*layer.parameters()])
     assert [*layer.weight.grad[0].tolist(), layer.bias.grad.item()] == pytest.approx(expected, abs=1e-5)
 
 
