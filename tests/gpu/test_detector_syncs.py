@@ -45,6 +45,7 @@ def test_besides_an_nms_for_each_image_the_waits_do_not_grow_with_the_batch(bloc
     for size in (2, 8):
         cfg = blocks(*options(family), *keys, "MODEL.DEVICE", "cuda", "SOLVER.IMS_PER_BATCH", size)
         model, batch = build_model(cfg).train(), next(Prefetcher(make_data_loader(cfg), "cuda"))
+        model(*batch)  # a kernel's first use checks it, which waits
         total = count_syncs(lambda: sum(model(*batch).values()).backward())  # noqa: B023
         counts.append(total - (size if hasattr(model, "rpn") else 0))
     print(family, counts)

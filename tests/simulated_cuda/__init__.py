@@ -4,8 +4,9 @@ So the product's CUDA branches, CUDA's autocast rules, and the Python halves of 
 raises on mixed devices and on `.numpy()`, obeys `torch.cuda.set_sync_debug_mode`, and ends a forked child that frees
 a tensor. It also records stream hazards, which a real GPU would turn into wrong values now and then.
 
-It has no kernels, asynchrony, NCCL (gloo stands in), C++ DDP reducer, CUDA generator or torch.compile, and it says
-nothing of speed. `SIMULATED_GPUS=3 pytest -m cuda` runs the tests on it.
+Triton's kernels run by its interpreter. It has no CUDA kernels, asynchrony, NCCL (gloo stands in), C++ DDP reducer,
+CUDA generator or torch.compile, and it says nothing of speed.
+`SIMULATED_GPUS=3 pytest -m cuda` runs the tests on it.
 """
 
 import os

@@ -10,7 +10,7 @@ import torch
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from tests.simulated_cuda import collectives, streams
+from tests.simulated_cuda import collectives, streams, triton_interpreter
 from tests.simulated_cuda.records import record_sync, set_sync_debug_mode
 from tests.simulated_cuda.tensor import CudaTensor, allocate
 
@@ -24,6 +24,8 @@ def install(count):
     _install_in_every_thread()
     _replace_cuda_functions(count)
     collectives.install()
+    _kept_alive.append(interpreting := triton_interpreter.interpreting(large_blocks=True))
+    interpreting.__enter__()
 
 
 def _pretend_a_context():

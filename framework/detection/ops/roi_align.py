@@ -1,18 +1,42 @@
-"""RoIAlign as one `embedding_bag` call, for training on a CPU and for deterministic runs on a GPU.
-
-On a CPU, torchvision's backward pass works out every sample's weights again for each channel, on one core. On a GPU it
-adds in no fixed order.
-"""
+"""RoIAlign from all levels of a pyramid at once: by a Triton kernel, by `embedding_bag`, or by torchvision."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torchvision import ops
+
+from .embedding_bag import roi_align_backward_by_embedding_bag, roi_align_by_embedding_bag
+from .operators import define_operator, uses_kernel
+
+Shape = Sequence[int]  # a map's N, C, H and W
 
 
-def roi_align_by_embedding_bag(
+def roi_align(
+    maps: Sequence[Tensor],
+    strides: Sequence[int],
+    boxes: Tensor,
+    images: Tensor,
+    levels: Tensor,
+    side: int,
+    samples: int,
+    aligned: bool,
+    by_embedding_bag: bool = False,
+) -> Tensor:
+    """Returns (R, C, S, S): what torchvision's `roi_align` gives for each of (R, 4) `boxes`, from its own level.
+
+    `images` and `levels` are (R,). `by_embedding_bag` chooses that over torchvision's, where there is no kernel.
+    """
+    arguments = list(maps), list(strides), boxes, images, levels, side, samples, aligned
+    if maps[0].dtype != torch.float64 and uses_kernel("roi_align", boxes.device):
+        return kernel_operator(*arguments, "kernel")
+    if torch.compiler.is_compiling():
+        return _waiting_operator(*arguments, "embedding_bag" if by_embedding_bag else "torchvision")
+    return (roi_align_by_embedding_bag if by_embedding_bag else roi_align_by_torchvision)(*arguments)
+
+
+def roi_align_by_torchvision(
     maps: Sequence[Tensor],
     strides: Sequence[int],
     boxes: Tensor,
@@ -22,68 +46,115 @@ def roi_align_by_embedding_bag(
     samples: int,
     aligned: bool,
 ) -> Tensor:
-    """Returns what torchvision's `roi_align` would, (R, C, S, S), with each of (R, 4) `boxes` from its own level.
-
-    A bin's value is a weighted sum of a few rows by a few columns of its map. Those are found for each axis alone.
-    """
-    channels, device = maps[0].shape[1], boxes.device
-    table = torch.cat([each.permute(0, 2, 3, 1).reshape(-1, channels) for each in maps])
-    table = table.to(torch.promote_types(table.dtype, torch.float32))
-    shapes = torch.tensor([each.shape[-2:] for each in maps], device=device)
-    areas = shapes.prod(1)
-    firsts = (len(maps[0]) * (areas.cumsum(0) - areas))[levels] + images * areas[levels]
-    heights, widths = shapes[levels].unbind(1)
-    corners = boxes.detach().to(table.dtype) / table.new_tensor(strides)[levels, None] - (0.5 if aligned else 0)
-    sides = corners[:, 2:] - corners[:, :2] if aligned else (corners[:, 2:] - corners[:, :2]).clamp(min=1)
-    rows = _taps(corners[:, 1], sides[:, 1], heights, side, samples)
-    columns = _taps(corners[:, 0], sides[:, 0], widths, side, samples)
-    row_starts = firsts[rows.regions] + rows.places * widths[rows.regions]
-
-    # Each bin's rows, and then each of those rows' columns.
-    bins, row = _ranges(*(each[:, :, None].expand(-1, -1, side).flatten() for each in (rows.starts, rows.counts)))
-    spans = (
-        each[:, None].expand(-1, side, -1).flatten().index_select(0, bins) for each in (columns.starts, columns.counts)
-    )
-    owner, column = _ranges(*spans)
-    row = row.index_select(0, owner)
-    places = row_starts.index_select(0, row) + columns.places.index_select(0, column)
-    weights = rows.weights.index_select(0, row) * columns.weights.index_select(0, column)
-    sizes = (rows.counts[:, :, None] * columns.counts[:, None]).flatten()
-    pooled = functional.embedding_bag(places, table, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=weights)
-    return pooled.view(len(boxes), side, side, channels).permute(0, 3, 1, 2).contiguous().to(maps[0].dtype)
+    """Works as `roi_align` does, with one call for each level."""
+    rois, rows = _rois(boxes, images), _rows_by_level(levels, len(maps))
+    pooled = [
+        ops.roi_align(each, rois[own], side, 1 / stride, samples, aligned)
+        for each, own, stride in zip(maps, rows, strides, strict=True)
+    ]
+    return torch.cat(pooled).index_select(0, torch.cat(rows).argsort())
 
 
-class _Taps(NamedTuple):
-    """Holds the positions that the bins read on one axis, end to end. `starts` and `counts` (R, S) locate a bin's."""
-
-    regions: Tensor
-    places: Tensor
-    weights: Tensor
-    starts: Tensor
-    counts: Tensor
-
-
-def _taps(low: Tensor, extent: Tensor, length: Tensor, side: int, samples: int) -> _Taps:
-    """Returns the taps of regions from `low`, on maps of `length`. Samples that share a position are merged."""
-    step, length = (extent / side)[:, None, None], length[:, None, None]
-    count = torch.full_like(step, samples) if samples else step.ceil()
-    sample, bins = (torch.arange(n, device=low.device) for n in (max(int(count.max()), 1) if len(low) else 1, side))
-    points = low[:, None, None] + bins[:, None] * step + (sample + 0.5) * step / count.clamp(min=1)
-    shares = ((sample < count) & (points >= -1) & (points <= length)) / count.clamp(min=1)
-    points = points.clamp(min=0).minimum(length - 1)
-    before = points.long()
-    first, beyond = before[..., :1], points - before
-    offsets = (before - first).where(sample < count, 0)
-    dense = points.new_zeros(len(low), side, int(offsets.max()) + 2 if len(low) else 2)
-    dense.scatter_add_(2, offsets, shares * (1 - beyond)).scatter_add_(2, offsets + 1, shares * beyond)
-    regions, own_bins, places = dense.nonzero().unbind(1)
-    counts = dense.count_nonzero(2)
-    starts = counts.flatten().cumsum(0).view_as(counts) - counts
-    return _Taps(regions, places + first[regions, own_bins, 0], dense[regions, own_bins, places], starts, counts)
+def roi_align_backward_by_torchvision(
+    gradient: Tensor,
+    shapes: Sequence[Shape],
+    strides: Sequence[int],
+    boxes: Tensor,
+    images: Tensor,
+    levels: Tensor,
+    samples: int,
+    aligned: bool,
+) -> list[Tensor]:
+    """Returns the gradients of maps with those `shapes`, for the (R, C, S, S) `gradient` of the pooled regions."""
+    rois, side, backward = _rois(boxes, images), gradient.shape[-1], torch.ops.torchvision._roi_align_backward
+    return [
+        backward(gradient[own].to(rois.dtype), rois[own], 1 / stride, side, side, *shape, samples, aligned)
+        for shape, own, stride in zip(shapes, _rows_by_level(levels, len(shapes)), strides, strict=True)
+    ]
 
 
-def _ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the ranges from each start, end to end, after the index of the range that each number is from."""
-    owner = torch.repeat_interleave(counts)
-    shifts = starts - (counts.cumsum(0) - counts)
-    return owner, torch.arange(len(owner), device=owner.device) + shifts.index_select(0, owner)
+def _rois(boxes: Tensor, images: Tensor) -> Tensor:
+    return torch.cat([images[:, None].to(boxes.dtype), boxes], 1)
+
+
+def _rows_by_level(levels: Tensor, count: int) -> list[Tensor]:
+    if torch.jit.is_tracing():
+        return [torch.where(levels == level)[0] for level in range(count)]
+    counts = (levels[:, None] == torch.arange(count, device=levels.device)).sum(0)
+    return list(levels.argsort(stable=True).split(counts.tolist()))  # so that a GPU is waited for once
+
+
+def _passes(method: str) -> tuple[Any, Any]:
+    """Returns the forward and the backward function of a method."""
+    if method == "kernel":
+        from .kernels.roi_align import pool, pool_backward
+
+        return pool, pool_backward
+    if method == "embedding_bag":
+        return roi_align_by_embedding_bag, roi_align_backward_by_embedding_bag
+    return roi_align_by_torchvision, roi_align_backward_by_torchvision
+
+
+def _forward(
+    maps: list[Tensor],
+    strides: list[int],
+    boxes: Tensor,
+    images: Tensor,
+    levels: Tensor,
+    side: int,
+    samples: int,
+    aligned: bool,
+    method: str,
+) -> Tensor:
+    # A compiled graph runs without autocast, which would cast the maps for torchvision.
+    cast = [each.to(boxes.dtype) for each in maps] if method == "torchvision" else maps
+    pooled = _passes(method)[0](cast, strides, boxes, images, levels, side, samples, aligned)
+    return pooled.to(maps[0].dtype).contiguous()
+
+
+def _backward(
+    gradient: Tensor,
+    sizes: list[int],
+    strides: list[int],
+    boxes: Tensor,
+    images: Tensor,
+    levels: Tensor,
+    samples: int,
+    aligned: bool,
+    method: str,
+) -> list[Tensor]:
+    """Returns each map's gradient as (N, H, W, C). `sizes` are the maps' shapes, end to end."""
+    gradients = _passes(method)[1](gradient, _shapes(sizes), strides, boxes, images, levels, samples, aligned)
+    return [each.permute(0, 2, 3, 1).to(gradient.dtype).contiguous() for each in gradients]
+
+
+def _shapes(sizes: list[int]) -> list[Shape]:
+    return [sizes[start : start + 4] for start in range(0, len(sizes), 4)]
+
+
+def _define(name: str, *, waits: bool) -> tuple[Any, Any]:
+    """Returns `_forward` and `_backward` as operators, the second as the derivative of the first."""
+
+    def fake_forward(maps: Any, strides: Any, boxes: Tensor, images: Any, levels: Any, side: int, *_: Any) -> Tensor:
+        return maps[0].new_empty(boxes.shape[0], maps[0].shape[1], side, side)
+
+    def fake_backward(gradient: Tensor, sizes: list[int], *_: Any) -> list[Tensor]:
+        return [gradient.new_empty(count, height, width, channels) for count, channels, height, width in _shapes(sizes)]
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        maps, ctx.strides, boxes, images, levels, _, *ctx.options = inputs
+        ctx.sizes = [size for each in maps for size in each.shape]
+        ctx.save_for_backward(boxes, images, levels)
+
+    def differentiate(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        gradients = backward(gradient, ctx.sizes, ctx.strides, *ctx.saved_tensors, *ctx.options)
+        return [each.permute(0, 3, 1, 2) for each in gradients], *[None] * 8
+
+    forward = define_operator(name, _forward, fake_forward, waits=waits)
+    backward = define_operator(f"{name}_backward", _backward, fake_backward, waits=waits)
+    forward.register_autograd(differentiate, setup_context=remember)
+    return forward, backward
+
+
+kernel_operator, kernel_backward_operator = _define("roi_align", waits=False)
+_waiting_operator, _ = _define("roi_align_waiting", waits=True)

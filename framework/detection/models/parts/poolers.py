@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torchvision import ops
 
 from ...keys import ROI_POOLERS
 from ...ops.boxes import box_area
-from ...ops.roi_align import roi_align_by_embedding_bag
+from ...ops.roi_align import roi_align
 from .sizes import check_size
 
 _CANONICAL_SIDE, _CANONICAL_LEVEL = 224, 4  # a region of this side is pooled at a stride of 2 ** 4
@@ -30,31 +29,18 @@ class RoiAlign(nn.Module):
 
     def forward(self, maps: Sequence[Tensor], boxes: Tensor, images: Tensor) -> Tensor:
         """Returns (R, C, S, S) for (R, 4) `boxes`, which are in the images that `images` (R,) numbers."""
-        levels = self.levels_of(boxes)
         # On a GPU, torchvision's deterministic RoIAlign is Python that it compiles anew for new shapes.
-        if (
+        by_embedding_bag = (
             (self.training and self.uses_cpu_roi_align)
             if boxes.is_cpu
             else torch.are_deterministic_algorithms_enabled()
-        ):
-            return roi_align_by_embedding_bag(
-                maps, self.strides, boxes, images, levels, self.side, self.samples, self.aligned
-            )
-        rois, rows = torch.cat([images[:, None].to(boxes.dtype), boxes], 1), _rows_by_level(levels, len(maps))
-        pooled = [
-            ops.roi_align(each, rois[own], self.side, 1 / stride, self.samples, self.aligned)
-            for each, own, stride in zip(maps, rows, self.strides, strict=True)
-        ]
-        return torch.cat(pooled).index_select(0, torch.cat(rows).argsort())
+        )
+        levels = self.levels_of(boxes)
+        return roi_align(
+            maps, self.strides, boxes, images, levels, self.side, self.samples, self.aligned, by_embedding_bag
+        )
 
     def levels_of(self, boxes: Tensor) -> Tensor:
         """Returns the index of the map that each box is pooled from."""
         level = (_CANONICAL_LEVEL + (box_area(boxes).sqrt() / _CANONICAL_SIDE).log2() + 1e-6).floor()
         return (level - math.log2(self.strides[0])).clamp(0, len(self.strides) - 1).long()
-
-
-def _rows_by_level(levels: Tensor, count: int) -> list[Tensor]:
-    if torch.jit.is_tracing():
-        return [torch.where(levels == level)[0] for level in range(count)]
-    counts = (levels[:, None] == torch.arange(count, device=levels.device)).sum(0)
-    return list(levels.argsort(stable=True).split(counts.tolist()))  # so that a GPU is waited for once
