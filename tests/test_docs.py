@@ -108,7 +108,7 @@ def run_examples(examples, *further_runs):
 
 
 def test_the_options_of_the_classifiers_recipe_name_real_components():
-    Path("a.yaml").write_text(next(code for language, code in code_blocks("data.md") if language == "yaml"))
+    Path("a.yaml").write_text(next(code for language, code in code_blocks("classification.md") if language == "yaml"))
     assert resolve_config(config("a.yaml")).SOLVER.STEP.ARGS == {"p": 0.5}
 
 
@@ -161,7 +161,7 @@ def test_the_reference_has_every_key_with_its_default_and_whether_it_may_change(
 
 
 def test_every_alias_is_documented():
-    page = "".join((DOCS / name).read_text(encoding="utf-8") for name in ("coco_r18.md", "small_cnns.md"))
+    page = (DOCS / "migrating.md").read_text(encoding="utf-8")
     assert all(f"| `{alias.flag} {alias.metavar}` | `{alias.key}` |" in page for alias in ALIASES)
 
 

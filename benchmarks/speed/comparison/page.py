@@ -1,6 +1,7 @@
 """Writes docs/performance.md and its chart from the stored records."""
 
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,10 @@ _COLOURS = {
 
 def text() -> str:
     gpu = gpu_section(json.loads(GPU_RECORD.read_bytes()) if GPU_RECORD.exists() else None)
-    return _render("performance.md.j2", rows=json.loads(CPU_RECORD.read_bytes()), trained=_TRAINED, gpu=gpu)
+    records = {
+        file.stem.removesuffix("_cpu"): json.loads(file.read_bytes()) for file in CPU_RECORD.parent.glob("*_cpu.json")
+    }
+    return _render("performance.md.j2", records=records, rows=records["comparison"], trained=_TRAINED, gpu=gpu)
 
 
 def gpu_section(record: dict[str, Any] | None) -> str:
@@ -39,10 +43,14 @@ def write() -> None:
 
 def _render(name: str, **values: Any) -> str:
     environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
     )
-    environment.filters |= {"spread": _spread, "number": _number, "settings": _settings}
-    return environment.from_string(Path(__file__).with_name(name).read_text(encoding="utf-8")).render(values)
+    environment.filters |= {"spread": _spread, "number": _number, "rounds": _rounds, "versions": _versions}
+    return environment.get_template(name).render(values)
 
 
 def _number(value: float, digits: int | None = None) -> str:
@@ -54,13 +62,15 @@ def _spread(figure: dict[str, float], digits: int | None = None, times: float = 
     return median if low == high else f"{median} ({low} to {high})"
 
 
-def _settings(rows: dict[str, Any]) -> list[str]:
-    """Rows may have been measured apart, so each machine and set of versions is named with its own."""
+def _rounds(values: list[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "low": min(values), "high": max(values)}
+
+
+def _versions(rows: dict[str, Any]) -> list[str]:
+    """Lists each set of library versions, with the rows that used it if there are several sets."""
     named: dict[str, list[str]] = {}
     for name, row in rows.items():
-        machine, versions = row["machine"], ", ".join(f"{key} {value}" for key, value in row["versions"].items())
-        gpu = f" and one {machine['gpu']}" if machine["gpu"] else ""
-        named.setdefault(f"{machine['cores']} cores of {machine['cpu']}{gpu}, with {versions}", []).append(name)
+        named.setdefault(", ".join(f"{key} {value}" for key, value in row["versions"].items()), []).append(name)
     return [f"{each} ({', '.join(names)})" if len(named) > 1 else each for each, names in named.items()]
 
 
@@ -79,3 +89,7 @@ def _chart(rows: dict[str, Any]) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(_COLOURS), frameon=False)
     return figure
+
+
+if __name__ == "__main__":
+    write()
