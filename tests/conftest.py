@@ -48,6 +48,11 @@ def pytest_collection_finish():
     gc.freeze()  # every run ends with a collection, which need not go through the libraries
 
 
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # nor through those that a test has imported since
+
+
 @pytest.fixture(autouse=True)
 def hazard_file(tmp_path_factory, monkeypatch):
     """Fails a test in which any process had a stream hazard on the simulated GPU."""
