@@ -22,7 +22,7 @@ class Numbered(list):
         super().__init__((torch.full((3, 8, 8), n, dtype=torch.uint8), n % 2) for n in range(length))
 
 
-@TRANSFORMS.register("stamp")
+@TRANSFORMS.register("stamps_context")
 def stamp(sample, context, row: int = 0):
     image = sample[0].clone()
     image[0, row, :3] = torch.tensor([context.step, context.max_iters, context.training])
@@ -57,7 +57,7 @@ def images(toy):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_context_has_the_step_at_which_the_sample_is_trained_on(images, workers):
-    batches = images(["stamp"], "DATALOADER.NUM_WORKERS", workers, start=3)
+    batches = images(["stamps_context"], "DATALOADER.NUM_WORKERS", workers, start=3)
     assert [batch[:, 0, 0, :3].tolist() for batch in batches] == [[[step, 8, 1]] * 5 for step in range(3, 8)]
 
 
@@ -98,7 +98,7 @@ def test_a_damaged_image_is_not_drawn_and_is_named(caplog):
 
 
 def test_nothing_is_drawn_in_evaluation(toy):
-    assert train(toy("INPUT.TEST_TRANSFORMS", "stamp", "SOLVER.MAX_ITER", 1))
+    assert train(toy("INPUT.TEST_TRANSFORMS", "stamps_context", "SOLVER.MAX_ITER", 1))
     with pytest.raises(UserError, match="outside training"):
         train(toy("INPUT.TEST_TRANSFORMS", "borrow", "SOLVER.MAX_ITER", 1, "OUTPUT_DIR", "other"))
 
@@ -141,7 +141,10 @@ def test_until_in_steps_is_refused(toy):
 
 
 def test_each_view_gets_the_common_transforms_and_then_its_own(images):
-    arguments = {"transforms": [{"NAME": "add", "ARGS": {"amount": 10}}], "each": [[], ["add", "stamp"], "add"]}
+    arguments = {
+        "transforms": [{"NAME": "add", "ARGS": {"amount": 10}}],
+        "each": [[], ["add", "stamps_context"], "add"],
+    }
     weak, strong, third = images([{"NAME": "views", "ARGS": arguments}])[2]
     assert torch.equal(weak, images([])[2] + 10)
     assert torch.equal(third, weak + 100)

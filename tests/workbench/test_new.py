@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from framework.cli import main
-from framework.registry import plugins
+from framework.config import plugins
 
 
 @pytest.mark.parametrize("name", ["../up", "my net", "1st", "a\nb", ""])
