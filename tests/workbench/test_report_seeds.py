@@ -103,6 +103,21 @@ def test_only_runs_that_differ_in_nothing_but_their_seed_are_grouped():
     assert list(groups(*with_identity(again[:1], "a"), *with_identity(again[1:], "b")).values()) == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("earlier", "later", "count"),
+    [
+        ("CPU_KERNELS: true", "CPU_KERNELS: [roi_align]", 2),
+        ("NAME: fcos", "NAME: fcos, NMS: {NAME: nms, ARGS: {across_classes: false}}", 2),
+        ("NAME: fcos", "NAME: fcos, ARGS: {strides: [8, 16, 32, 64, 128]}", 2),
+        ("NAME: fcos", "NAME: fcos, NMS: {NAME: nms, ARGS: {across_classes: true}}", 1),
+        ("NAME: of_a_plugin", "NAME: of_a_plugin, ARGS: {width: 0}", 1),
+    ],
+)
+def test_another_cpus_kernels_and_a_later_versions_default_arguments_make_no_other_setting(earlier, later, count):
+    first, second = seeds("a", BASE, f"MODEL: {{{earlier}}}")[0], seeds("b", BASE, f"MODEL: {{{later}}}")[1]
+    assert max(groups(first, second).values()) == max(groups(second, first).values()) == count
+
+
 def test_an_unfinished_seed_is_left_out_of_the_mean_and_named(capsys):
     folders = seeds("base", [70.0, 72.0, 10.0])
     Path(folders[2], "model_final.pth").unlink()

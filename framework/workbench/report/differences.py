@@ -10,12 +10,14 @@ from framework.credentials.masking import is_masked, mask_paths
 from framework.errors import some_of
 from framework.workbench.report.comparability import has_same_test_set
 from framework.workbench.report.runs import Run
+from framework.workbench.report.settings import agree_on
 
 LENGTH = ("SOLVER.MAX_EPOCHS", "SOLVER.MAX_ITER")
 
 # These say where and how verbosely a run was trained, and not what it learnt.
 _INCIDENTAL = re.compile(
-    r"SEED|OUTPUT_DIR|LOG_INTERVAL|MODEL\.DEVICE|DATALOADER\.NUM_WORKERS|CHECKPOINT\..*|SOLVER\.CHECKPOINT_PERIOD"
+    r"SEED|OUTPUT_DIR|LOG_INTERVAL|MODEL\.(DEVICE|CPU_KERNELS)|DATALOADER\.NUM_WORKERS"
+    r"|CHECKPOINT\..*|SOLVER\.CHECKPOINT_PERIOD"
 )
 
 
@@ -25,7 +27,7 @@ def has_same_config(run: Run, other: Run) -> bool:
         return bool(run.in_sweep)
     if not run.in_sweep:
         keys = [key for key in run.settings | other.settings if not _INCIDENTAL.fullmatch(key)]
-        return all(run.unmasked.get(key) == other.unmasked.get(key) for key in keys)
+        return agree_on(keys, run.unmasked, other.unmasked)
     own, others = map(_fixed_in_a_sweep, (run, other))
     return all(own[key] == others[key] for key in own.keys() & others.keys())
 

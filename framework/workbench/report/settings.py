@@ -1,15 +1,19 @@
 """Reads a run's config.yaml by key, without its secrets. It is not checked, so no plugin is imported."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from framework.config.declared import all_keys
+from framework.config.declared import all_keys, find_part
 from framework.config.keys import Args, Key
 from framework.config.values import plain
 from framework.config.yaml_text import read_yaml
 from framework.credentials.masking import mask_paths, mask_secrets
 from framework.errors import UserError
+from framework.registry import BACKBONES, MODELS
+from framework.registry.signature import Signature
+
+_REGISTRIES = {"MODEL": MODELS, "MODEL.BACKBONE": BACKBONES}
 
 
 def default_settings() -> dict[str, Any]:
@@ -24,6 +28,23 @@ def read_settings(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UserError(f"{file} is not a config: it holds no keys. Restore it, or remove it.")
     masked, written = (default_settings() | dict(_leaves(each, "")) for each in (mask_secrets(config), config))
     return masked, written
+
+
+def agree_on(keys: Iterable[str], one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Tells whether two configs agree in these keys. An argument that one's version lacked is at its default there."""
+    unequal = [key for key in keys if one.get(key) != other.get(key)]
+    if any(".ARGS." not in key or (key in one and key in other) for key in unequal):
+        return False  # first, since looking a default up imports torch
+    return all(_is_default_argument(key, {**one, **other}) for key in unequal)
+
+
+def _is_default_argument(key: str, settings: Mapping[str, Any]) -> bool:
+    """Tells whether a key is an argument of the built-in model, or of one of its parts, and at its default."""
+    section, _, name = key.partition(".ARGS.")
+    registry = part.registry if (part := find_part(section)) else _REGISTRIES.get(section)
+    if not (registry and (entry := registry.find(str(settings.get(f"{section}.NAME")), only_built_in=True))):
+        return False
+    return (name, settings[key]) in Signature(registry, entry).defaults().items()
 
 
 def differing(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[str | None]]:
