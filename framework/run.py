@@ -140,13 +140,16 @@ class Run:
 
 
 def _warn_of_near_copies(training: Dataset, tests: list[Dataset]) -> None:
-    """Warns of test images that are near copies of training images. A hold-out has been drawn to avoid those."""
+    """Warns of test images that are near copies of training images."""
     trained = [pair for each in training.with_streams for pair in zip(each.indexes, each.hashes, strict=True)]
-    parts = [part for each in tests for part in each.parts if not any(len(h.drawn.held_out) for h in part.holdouts)]
     with wait_for_slow_hosts():
-        for each in (each for part in parts for each in part.indexed):
-            if overlap := describe_near_overlap(trained, (each.index, each.hashes), most=_MOST_COMPARED):
-                logger.warning(overlap)
+        for part in (part for test in tests for part in test.parts):
+            # A hold-out has been drawn to avoid those in its own data, but not those in another dataset.
+            is_held_out = any(len(holdout.drawn.held_out) for holdout in part.holdouts)
+            for each in part.indexed:
+                others = [pair for pair in trained if not (is_held_out and pair[0].source == each.index.source)]
+                if overlap := describe_near_overlap(others, (each.index, each.hashes), most=_MOST_COMPARED):
+                    logger.warning(overlap)
 
 
 def _large_size(dataset: Dataset) -> tuple[int, ...] | None:

@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -160,6 +161,7 @@ def test_a_run_resumes_and_is_scored_on_its_own_split_without_another_search(mon
     for seed, name in enumerate("ab"):
         save([image for clip in range(5) for image in pan(photo([seed, clip]), 6)], f"digits/{name}")
     train(on_photos())
+    assert "near copies of training images" not in Path("run/log.txt").read_text()
     monkeypatch.delattr(holdout, "group_images")
     assert train(on_photos("SOLVER.MAX_ITER", 8)) == pytest.approx(evaluate(on_photos()))
 
@@ -176,6 +178,16 @@ def test_near_copies_in_the_users_validation_split_are_counted(capsys):
     for text in (Path("run/log.txt").read_text(), " ".join(capsys.readouterr().out.split())):
         assert "2 of the 12 validation images are identical" in text
         assert ": 6 of the 12 validation images are near copies" in text
+
+
+def test_near_copies_of_held_out_images_in_another_training_set_are_counted():
+    for seed, name in enumerate("ab"):
+        for side, folder in enumerate(("first", "second")):
+            save([pan(photo([seed, clip]), 2)[side] for clip in range(8)], f"{folder}/{name}")
+    first, second = ({"NAME": "classification", "ARGS": {"root": root}} for root in ("first", "second"))
+    validation = {"NAME": "classification", "ARGS": {"root": "first", "split": "val"}}
+    train(on_photos("DATASETS.ROOT", "", "DATASETS.TRAIN", [first, second], "DATASETS.TEST", [validation]))
+    assert re.search(r": (\d+) of the \1 validation images are near copies", Path("run/log.txt").read_text())
 
 
 def test_a_count_from_a_sample_says_so():
