@@ -88,9 +88,14 @@ for steps, config in enumerate(["mnist_cnn", released], 1):
 weights = torch.load("run/model_final.pth")
 torch.save(weights | {{"format": 6, "config": yaml.safe_load(open(released))}}, "released.pth")
 framework.Predictor("released.pth")
+assert "framework.detection" not in sys.modules
+torch.save(weights["model"], "bare.pth")
+framework.Predictor("bare.pth", config="run/config.yaml")
 """
     )
     unused = r"detection|hotcoco|multi_label|hooks\.(ema|wandb|mlflow|freeze)|solver\.(muon|lamb|apex)"
-    assert [name for name in modules if re.search(rf"^(framework\..*)?({unused})", name)] == []
+    # Bare tensors might be Detectron2's ResNet, so the converters look at their names.
+    looking = {f"framework.detection{inner}" for inner in ("", ".weights", ".weights.converters")}
+    assert {name for name in modules if re.search(rf"^(framework\..*)?({unused})", name)} == looking
     assert modules.isdisjoint(built_in.READERS)
     assert "Resuming at step 1" in Path("run/log.txt").read_text()

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_RESNET = re.compile(r"(backbone\.(bottom_up\.)?)?(stem\.conv1\.norm|res2\.0\.conv1\.norm)\.weight")
 _NOT_WEIGHTS = re.compile(r"pixel_(mean|std)|.*anchor_generator\.cell_anchors.*|stem\.fc\..*|linear\..*")
 _Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 
@@ -53,11 +52,6 @@ _RULES: list[_Rule] = [
     (r"^head\.cls_score\.", "head.classification_head.cls_logits."),
     (r"^head\.bbox_pred\.", "head.regression_head.bbox_reg."),
 ]
-
-
-def is_detectron2(state: Mapping[str, Any]) -> bool:
-    """Tells whether the tensors are a ResNet's, or a detector's on one, under Detectron2's or Caffe2's names."""
-    return "res_conv1_bn_s" in state or any(_RESNET.fullmatch(str(key)) for key in state)
 
 
 def from_detectron2(state: Mapping[str, Any]) -> dict[str, Tensor]:

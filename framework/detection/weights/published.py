@@ -1,4 +1,4 @@
-"""Recognises other libraries' detectors, and tells what their files leave out: class names, and how they were built."""
+"""Tells what the files of other libraries' detectors leave out: class names, and how they were built."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,10 +18,6 @@ _WITHOUT_EPSILON = [
 ]
 _EPSILON = 1e-5
 _RETINANET_ANCHORS = 9
-
-
-def is_torchvision_detector(state: Mapping[str, Any]) -> bool:
-    return any(str(key).startswith("backbone.fpn.inner_blocks.") for key in state)
 
 
 def zoo_vocabulary(state: Mapping[str, Tensor]) -> Vocabulary:
