@@ -17,7 +17,7 @@ test-all: test
 	SIMULATED_GPUS=3 $(PYTEST) -m cuda
 
 gpu-check: $(INSTALLED_DEV)
-	$(BIN)/python -m benchmarks gpu_check
+	$(BIN)/python -m benchmarks gpu_check $(PARTS)
 
 lint: $(INSTALLED_DEV)
 	$(BIN)/ruff check .

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets, models, ops, transforms
-from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection import MaskRCNN, RetinaNet
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from benchmarks.speed.comparison import plain_detector
 
@@ -62,21 +63,25 @@ def coco_images(data: Path) -> Any:
 
 
 class CocoInstances(datasets.CocoDetection):
-    """COCO's images with their boxes and masks, mirrored half of the time."""
+    """COCO's images with their boxes, and with or without masks, mirrored half of the time."""
 
-    def __init__(self, data: Path) -> None:
+    def __init__(self, data: Path, with_masks: bool) -> None:
         super().__init__(data / "train2017", data / "annotations" / "instances_train2017.json")
+        self.with_masks = with_masks
 
     def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         picture, objects = super().__getitem__(index)
         image = transforms.functional.to_tensor(picture)
         boxes = ops.box_convert(torch.tensor([each["bbox"] for each in objects]), "xywh", "xyxy")
-        masks = torch.stack([torch.from_numpy(self.coco.annToMask(each)) for each in objects])
+        target = {"boxes": boxes, "labels": torch.tensor([each["category_id"] for each in objects])}
+        if self.with_masks:
+            target["masks"] = torch.stack([torch.from_numpy(self.coco.annToMask(each)) for each in objects])
         if torch.rand(1) < 0.5:
-            image, masks = image.flip(-1), masks.flip(-1)
+            image = image.flip(-1)
             boxes[:, [0, 2]] = image.shape[-1] - boxes[:, [2, 0]]
-        labels = torch.tensor([each["category_id"] for each in objects])
-        return image, {"boxes": boxes, "labels": labels, "masks": masks}
+            if self.with_masks:
+                target["masks"] = target["masks"].flip(-1)
+        return image, target
 
 
 def coco_r18(data: Path, workers: int) -> Job:
@@ -111,14 +116,20 @@ def detector(family: str, data: Path, workers: int) -> Job:
     return Job(model, _loader(images, 4, workers, collate_fn=_as_lists), len(images), optimizer)
 
 
-def mask_rcnn(data: Path, workers: int) -> Job:
-    """torchvision's Mask R-CNN, with the 1x recipe's sizes, frozen stages and frozen norms."""
-    images, body = CocoInstances(data), _resnet("resnet50", data, norm_layer=ops.FrozenBatchNorm2d)
+def r50_detector(family: str, data: Path, workers: int) -> Job:
+    """torchvision's Mask R-CNN or RetinaNet, with the 1x recipe's sizes, frozen stages and frozen norms."""
+    images, body = (
+        CocoInstances(data, family == "mask_rcnn"),
+        _resnet("resnet50", data, norm_layer=ops.FrozenBatchNorm2d),
+    )
     for name in ("conv1", "layer1"):
         body.get_submodule(name).requires_grad_(False)
-    layers = {f"layer{number + 1}": str(number) for number in range(4)}
-    backbone = BackboneWithFPN(body, layers, [256, 512, 1024, 2048], 256)
-    model = MaskRCNN(backbone, len(images.coco.cats) + 1, min_size=tuple(range(640, 801, 32)), max_size=1333)
+    kind, stages, top = (
+        (MaskRCNN, (1, 2, 3, 4), None) if family == "mask_rcnn" else (RetinaNet, (2, 3, 4), LastLevelP6P7(256, 256))
+    )
+    layers = {f"layer{stage}": str(number) for number, stage in enumerate(stages)}
+    backbone = BackboneWithFPN(body, layers, [128 << stage for stage in stages], 256, top)
+    model = kind(backbone, len(images.coco.cats) + 1, min_size=tuple(range(640, 801, 32)), max_size=1333)
     # The recipe's rate after ten steps of its warm-up.
     optimizer = functools.partial(torch.optim.SGD, lr=2e-4, momentum=0.9, weight_decay=1e-4)
     return Job(model, _loader(images, 16, workers, collate_fn=_as_lists), len(images), optimizer)
@@ -129,7 +140,8 @@ JOBS: dict[str, Callable[[Path, int], Job]] = {
     "mnist_cnn": mnist_cnn,
     "fcos_r18_small": functools.partial(detector, "fcos"),
     "faster_rcnn_r18_small": functools.partial(detector, "faster_rcnn"),
-    "mask_rcnn_r50_fpn_1x": mask_rcnn,
+    "mask_rcnn_r50_fpn_1x": functools.partial(r50_detector, "mask_rcnn"),
+    "retinanet_r50_fpn_1x": functools.partial(r50_detector, "retinanet"),
 }
 
 
@@ -139,8 +151,10 @@ def from_arguments() -> tuple[Job, argparse.Namespace]:
     parser.add_argument("--data", type=Path, default=Path())
     parser.add_argument("--output", type=Path)
     parser.add_argument("--batch-size", type=int, help="in place of the recipe's")
-    parser.add_argument("--longest-side", type=int, help="in place of a detector's own")
+    parser.add_argument("--short-side", type=int, help="in place of a detector's own")
     parser.add_argument("--steps", type=int, help="for the plain loop: end after this many")
+    parser.add_argument("--trace", type=Path, help="for the plain loop: a file for a trace of its last steps")
+    parser.add_argument("--trace-after", type=int, help="the last step before that trace")
     parser.add_argument("--log-interval", type=int, default=50, help="for the plain loop")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--workers", type=int, default=0)
@@ -152,8 +166,8 @@ def from_arguments() -> tuple[Job, argparse.Namespace]:
     if args.batch_size:
         batches = _loader(job.batches.dataset, args.batch_size, args.workers, collate_fn=job.batches.collate_fn)
         job = replace(job, batches=batches)
-    if args.longest_side:
-        job.model.get_submodule("transform").max_size = args.longest_side
+    if args.short_side:
+        job.model.get_submodule("transform").min_size = (args.short_side,)
     return job, args
 
 

@@ -36,7 +36,14 @@ def main() -> None:
             step += 1
             if step % args.log_interval == 0:
                 print(f"step {step}/{args.steps}  total_loss {loss.item():.4g}", flush=True)
+            if step == args.trace_after:
+                profile = torch.profiler.profile()
+                profile.start()
             if step == args.steps:
+                if args.trace:
+                    loss.item()  # waits for the device
+                    profile.stop()
+                    profile.export_chrome_trace(str(args.trace))
                 return
         loss.item()  # waits for the device
         end_epoch(epoch)

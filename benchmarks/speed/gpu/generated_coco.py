@@ -22,15 +22,16 @@ _CLASSES, _MEAN_OBJECTS, _POINTS = 90, 7, 23
 _GRAIN = 12  # levels of noise, which set the size of a file
 
 
-def write_split(root: Path, split: str, count: int, copies: int = 1) -> None:
+def write_split(root: Path, split: str, count: int, copies: int = 1, size: tuple[int, int] | None = None) -> None:
     """Writes `count` images and their annotation file, on all cores. They are the same every time.
 
-    Each image is there `copies` times, as hard links, which makes a long epoch at little cost.
+    Each image is there `copies` times, as hard links, which makes a long epoch at little cost. `size` is a
+    width and height for all images, in place of COCO's.
     """
     (root / split).mkdir(parents=True)
     (root / "annotations").mkdir(exist_ok=True)
     with multiprocessing.get_context("fork").Pool(usable_cores()) as pool:
-        drawn = pool.map(functools.partial(_draw_image, root / split), range(1, count + 1))
+        drawn = pool.map(functools.partial(_draw_image, root / split, size), range(1, count + 1))
     for (image, of_image), copy in itertools.product(drawn[:], range(1, copies)):
         number = image["id"] + copy * count
         name = f"{number:012d}.jpg"
@@ -45,10 +46,10 @@ def write_split(root: Path, split: str, count: int, copies: int = 1) -> None:
     (root / "annotations" / f"instances_{split}.json").write_text(json.dumps(document))
 
 
-def _draw_image(folder: Path, number: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _draw_image(folder: Path, size: tuple[int, int] | None, number: int) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     random = np.random.default_rng([number, *folder.name.encode()])
     shares = np.array(list(_SIZES.values()))
-    width, height = list(_SIZES)[random.choice(len(shares), p=shares / shares.sum())]
+    width, height = size or list(_SIZES)[random.choice(len(shares), p=shares / shares.sum())]
     blotches = Image.fromarray(random.integers(40, 216, (12, 16, 3), dtype=np.uint8))
     image, objects = blotches.resize((width, height), Image.Resampling.BILINEAR), []
     for _ in range(1 + random.poisson(_MEAN_OBJECTS - 1)):
