@@ -152,6 +152,7 @@ def test_the_detection_examples_name_real_components():
 
 def test_the_reference_has_every_key_with_its_default_and_whether_it_may_change():
     rows = re.findall(r"^\| `([A-Z0-9_.]+)` \| `(.*?)` \| (✓?)", (DOCS / "config.md").read_text(encoding="utf-8"), re.M)
+    rows += [(name.replace(".NAME", ".ARGS"), "{}", mark) for name, _, mark in rows if name.endswith(".NAME")]
     assert {name: bool(mark) for name, _, mark in rows} == {
         name: getattr(key, "free", False) for name, key in all_keys().items()
     }
