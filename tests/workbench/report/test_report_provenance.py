@@ -13,7 +13,7 @@ from framework.data.datasets.digests import digest_test_set
 from tests.block_files import edit_blocks, write_blocks
 from tests.digits import command, on_digits, write_digits
 from tests.runs import TOY, config
-from tests.workbench.test_report_seeds import BASE, groups, printed, seeds
+from tests.workbench.report.test_report_seeds import BASE, groups, printed, seeds
 
 Toy, ToyNet = DATASETS.get("toy"), MODELS.get("toy_net")
 NOT_COMPARED = "Its test set is not that of base, so the two are not compared."
