@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.legend import Legend
 from PIL import Image
 
 from framework.cli import main
@@ -87,6 +88,17 @@ def test_the_sheet_has_each_box_where_it_is_and_with_a_config_where_the_augmenta
     )
     check("--output", "pictures", "--config", "flipped.yaml")
     assert extent_of(0) == pytest.approx((8 + 240, 8 + 360, 8 + 240), abs=1)
+
+
+def test_the_charts_legend_covers_no_bar(check, monkeypatch):
+    figures = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, *_, **__: figures.append(figure))
+    write_class_folders(labelled={f"{number}": f"class{number}" for number in range(8)})
+    check("--output", "pictures")
+    (figure,) = figures
+    figure.draw_without_rendering()
+    (legend,) = figure.findobj(Legend)
+    assert not any(legend.get_window_extent().overlaps(bar.get_window_extent()) for bar in figure.axes[0].patches)
 
 
 def test_a_classifiers_samples_are_drawn_with_and_without_its_recipe(check):

@@ -41,7 +41,8 @@ def _class_bars(axes: Axes, report: DataReport, unit: str) -> None:
     axes.set_ylim(max(len(shown), 5) - 0.5, -0.5)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
-    legend = axes.legend(stacks, list(map(readable, report.counts)), loc="lower right", frameon=False)
+    splits = list(map(readable, report.counts))
+    legend = axes.figure.legend(stacks, splits, loc="outside lower center", ncols=4, frameon=False)
     for text in (*axes.get_yticklabels(), *legend.get_texts()):
         text.set(parse_math=False, fontfamily=font_families(text.get_text()))
 
