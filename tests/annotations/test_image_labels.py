@@ -1,4 +1,4 @@
-"""Labels for whole images, as CVAT and Label Studio export them."""
+"""Labels for whole images, as labelling tools export them."""
 
 import json
 from pathlib import Path
@@ -35,26 +35,60 @@ def label_studio(tags):
     tools.write_json("d/e.json", [task(name, *([choice(own)] if own else [])) for name, own in tags.items()])
 
 
+def taxonomy(tags):
+    results = ({"type": "taxonomy", "value": {"taxonomy": [tag.split("/") for tag in own]}} for own in tags.values())
+    tools.write_json("d/e.json", list(map(task, tags, results)))
+
+
+def labelme(tags):
+    for name, own in tags.items():
+        flags = {each: each in own for each in ("__ignore__", "day", "fog", "night")}
+        tools.write_json(f"d/images/{name}.json", {"flags": flags, "shapes": [], "imagePath": f"{name}.png"})
+
+
+def via(tags):
+    values = {name: own[0] if len(own) == 1 else dict.fromkeys(own, True) for name, own in tags.items()}
+    entries = {
+        name: {"filename": f"{name}.png", "regions": [], "file_attributes": {"weather": value}}
+        for name, value in values.items()
+    }
+    tools.write_json("d/via.json", entries)
+
+
+each_tool = pytest.mark.parametrize("tool", [cvat, label_studio, taxonomy, labelme, via])
+
+
 @pytest.fixture(autouse=True)
 def images():
     for name in "abc":
         write_image(f"d/images/{name}.png")
 
 
-@pytest.mark.parametrize("tool", [cvat, label_studio])
+@each_tool
 def test_one_label_each_and_an_image_with_none_is_left_out(tool, caplog, capsys):
     tool({"a": ["night"], "b": ["day"], "c": []})
     assert labels_in() == {"a": "night", "b": "day"}
     assert "1 images have no label, and were left out" in caplog.text
+    assert "no file of labels" not in caplog.text
     assert command("check-data", "--data", "d", "--json") == 0
     assert json.loads(capsys.readouterr().out)["splits"]["train"] == {"images": 2, "annotations": 2}
 
 
-@pytest.mark.parametrize("tool", [cvat, label_studio])
+@each_tool
 def test_several_labels_are_tags(tool):
     tool({"a": ["night", "fog"], "b": ["day"], "c": []})
     dataset = MultiLabelDataset(Path("d"))
     assert (dataset.classes, [target for _, target in dataset]) == (["day", "fog", "night"], [[1, 2], [0], []])
+
+
+def test_a_taxonomys_leaves_of_one_name_are_two_classes():
+    taxonomy({"a": ["bird/other"], "b": ["fish/other"]})
+    assert labels_in() == {"a": "bird/other", "b": "fish/other"}
+
+
+def test_an_image_that_labelme_flags_to_ignore_is_left_out():
+    labelme({"a": ["day"], "b": ["__ignore__", "fog"], "c": []})
+    assert labels_in() == {"a": "day"}
 
 
 def test_cvats_file_with_both_gives_each_task_its_own():

@@ -37,6 +37,12 @@ class _Value(msgspec.Struct):
     ellipselabels: list[str] = []
     labels: list[str] = []
     choices: list[str] = []
+    taxonomy: list[list[str]] = []
+
+    @property
+    def chosen(self) -> list[str]:
+        """The choices. One from a taxonomy is named by its path, since two branches may have a leaf of one name."""
+        return [*self.choices, *map("/".join, self.taxonomy)]
 
 
 class _Result(msgspec.Struct):
@@ -124,19 +130,20 @@ class LabelStudio(ToolReader):
 
 @READERS.register("label_studio_choices", task="classification", tracks_files=True, fallback=True)
 class LabelStudioChoices(LabelStudio):
-    """Label Studio's JSON export, with choices for whole images"""
+    """Label Studio's JSON export, with choices or a taxonomy for whole images"""
 
     def files(self) -> list[Path]:
-        return self.sniff([".json"], b'"result"', b'"choices"')
+        marks = b'"choices"', b'"taxonomy"'
+        return sorted({file for mark in marks for file in self.sniff([".json"], b'"result"', mark)})
 
     def read_file(self, file: Path) -> Iterator[AnnotatedImage]:
         yield from without_untagged(list(super().read_file(file)))
 
     def _annotate(self, item: AnnotatedImage, results: list[_Result]) -> None:
         # A choice that has the id of a region describes that region.
-        regions = {each.id for each in results if not (each.value and each.value.choices)} - {None}
+        regions = {each.id for each in results if not (each.value and each.value.chosen)} - {None}
         values = (each.value for each in results if each.value and each.id not in regions)
-        item.label = list(filter(None, (class_name(name) for value in values for name in value.choices)))
+        item.label = list(filter(None, (class_name(name) for value in values for name in value.chosen)))
 
 
 def _points(value: _Value, size: tuple[int, int]) -> list[Point]:

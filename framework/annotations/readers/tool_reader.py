@@ -111,12 +111,11 @@ class ToolReader:
                     for item in (each for each in self.images_in(file, index) if inner in ("", each.split)):
                         notes.update(item.notes)
                         rereadings.update(item.rereadings)
-                        if item.is_skipped:
-                            continue
                         if self._is_per_image:
                             item.image = self._image_for(file, item.image)
                             used.add(Path(item.image))
-                        add_to_index(item, index)
+                        if not item.is_skipped:
+                            add_to_index(item, index)
             except (ValueError, OverflowError, msgspec.ValidationError) as error:
                 index.error(f"{file}: {str(error).rstrip('.')}.")
         index.in_fractions, index.may_be_corners = self.in_fractions, self.may_be_corners
@@ -181,9 +180,9 @@ class ToolReader:
         ]
 
 
-def without_untagged(images: list[AnnotatedImage]) -> list[AnnotatedImage]:
+def without_untagged(images: list[AnnotatedImage], others_have_several: bool = False) -> list[AnnotatedImage]:
     """Skips the images whose list of tags is empty, unless some image has several. Then having none is a label too."""
-    has_several = any(len(set(each.label or ())) > 1 for each in images)
+    has_several = others_have_several or any(len(set(each.label or ())) > 1 for each in images)
     for each in images:
         if not (each.label or each.is_skipped or has_several):
             each.is_skipped, each.notes = True, ["images have no label, and were left out"]
