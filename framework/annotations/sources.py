@@ -107,4 +107,6 @@ def _describe_conflict(layouts: Sequence[Layout]) -> str:
     is_one_file_each = all(len(each) == 1 and each.pop().is_file() for each in sources)
     advice = f"Name {'one of those files as --data, or ' if is_one_file_each else ''}the layout as {_FORMAT_KEY}."
     data = layouts[0].data
-    return "\n".join([f"{data.file or data.root} fits {len(layouts)} layouts, whose labels differ:", *found, advice])
+    has_errors = any(read_quietly(each, name) is None for each in layouts for name in each.splits)
+    problem = f"fits {len(layouts)} layouts, whose labels differ{' or have errors' if has_errors else ''}:"
+    return "\n".join([f"{data.file or data.root} {problem}", *found, advice])

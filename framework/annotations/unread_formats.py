@@ -25,12 +25,21 @@ class _Format:
     remedy: str = "Export the data as COCO JSON instead"
 
 
+# Each of these has a folder of images for each sequence or event, so class folders are checked for them too.
+LIKE_CLASS_FOLDERS = (
+    _Format("VisDrone's layout", r"/annotations/[^/]+\.txt", (rb"\A\W*(-?\d+,){7}(-?\d+,-?\d+,)?\d+,?\s",)),
+    _Format("WIDER FACE's list of boxes", r"_bbx_gt\.txt"),
+    _Format(
+        "a tracker's ground truth, as in GOT-10k, LaSOT or OTB",
+        r"/groundtruth(_rect(\.\d)?)?\.txt",
+        (rb"\A\W*(-?[\d.]+[, \t]+){3}\d",),
+    ),
+)
 _FORMATS = (
     _Format("MOTChallenge's layout", r"/seqinfo\.ini"),
     _Format("MOTChallenge's layout", r"/(gt/gt|det/det)\.txt", (rb"\A\W*(-?[\d.]+, ?){6}",)),
     _Format("KITTI's layout", r"\.txt", (rb"\A\W*[A-Za-z_]+( +-?[\d.]+){14}\s",)),
-    _Format("VisDrone's layout", r"/annotations/[^/]+\.txt", (rb"\A\W*(-?\d+,){7}\d+,?\s",)),
-    _Format("WIDER FACE's list of boxes", r"_bbx_gt\.txt"),
+    *LIKE_CLASS_FOLDERS,
     _Format("Keras YOLO's list of boxes", r"\.txt", (rb"(?im)\.(jpe?g|png)( (\d+,){4}\d+)+\s*$",)),
     _Format("Edge Impulse's format", r"\.labels", (rb'"(boundingBoxes|files)"\s*:',)),
     _Format("Supervisely's format", r"\.json", (rb'"classTitle"\s*:',)),
@@ -44,20 +53,23 @@ _FORMATS = (
     _Format("VIA's CSV", r"\.csv", (rb"region_shape_attributes",), "Export it as JSON instead"),
     _Format("VIA 3's project", r"\.json", (rb'"vid"\s*:', rb'"xy"\s*:')),
     _Format("a SageMaker Ground Truth manifest", r"\.(manifest|jsonl?)", (rb'"source-ref"\s*:',)),
+    _Format("PaliGemma's or Florence-2's JSONL", r"\.jsonl", (rb'"suffix"\s*:', rb"<loc_?\d+>")),
     _Format("a TFRecord file", r"\.(tfrecords?|record|tfrec)(-\d+-of-\d+)?"),
     _Format("Labelbox's or Ultralytics' NDJSON", r"\.ndjson"),
     _Format("what `save_to_disk` writes", r"\.arrow", (), "Export the data with `to_parquet` instead"),
 )
 
 
-def describe_unread_format(data: DataFolder, folders: Iterable[Path] | None = None) -> str | None:
-    """Returns a message that names a known format under `folders`, or anywhere in the data, if there is one."""
+def describe_unread_format(
+    data: DataFolder, folders: Iterable[Path] | None = None, formats: Iterable[_Format] = _FORMATS
+) -> str | None:
+    """Returns a message that names one of the `formats` under `folders`, or anywhere in the data, if there is one."""
     if folders is None:
         files = data.files("")
     else:
         files = [at / name for top in folders for at, listing in data.walk(top) for name in listing.others]
     paths = [f"/{file.as_posix().lower()}" for file in files]
-    for known in _FORMATS:
+    for known in formats:
         pattern, sampled = re.compile(f"(?:{known.path})$"), Counter[Path]()
         for file in (file for file, path in zip(files, paths, strict=True) if pattern.search(path)):
             sampled[file.parent] += 1

@@ -57,6 +57,14 @@ def test_layouts_that_differ_in_a_box_an_image_or_a_class_are_refused(other):
         boxes_in()
 
 
+def test_layouts_that_cannot_be_compared_are_not_just_said_to_differ():
+    tools.via(IMAGES)
+    tools.createml(IMAGES)
+    Path(f"d/{IMAGES[0][0]}.png").unlink()
+    with pytest.raises(UserError, match="differ or have errors"):
+        boxes_in()
+
+
 def test_a_splits_file_is_not_advised_as_the_data_where_that_would_lose_the_other_splits():
     for split in ("train", "val"):
         tools.via(IMAGES, f"d/{split}")
@@ -136,6 +144,15 @@ def supervisely():
         tools.write_json(f"d/{name}/ann/a.jpg.json", {"objects": [{"classTitle": "disc", "points": {}}]})
 
 
+def sequences(file, content, frames="{}"):
+    def case():
+        for name in ("gate", "yard"):
+            write_image(f"d/{frames.format(name)}/1.jpg")
+            write(f"d/{file.format(name)}", content)
+
+    return case
+
+
 def beside_a_photo(file, content):
     def case():
         write_image("d/a.jpg")
@@ -151,6 +168,11 @@ def beside_a_photo(file, content):
         (lambda: mot("d/train"), "MOTChallenge"),
         (lambda: mot("d", with_labels=False), "MOTChallenge"),
         (mot_from_cvat, "MOTChallenge"),
+        (sequences("train/{}/groundtruth.txt", "1.5,2,20,20\n", "train/{}"), "GOT-10k"),
+        (sequences("{}/groundtruth_rect.txt", "1\t2\t20\t20\n", "{}/img"), "OTB"),
+        (sequences("annotations/{}.txt", "1,0,5,9,20,20,1,4,0,0\n", "sequences/{}"), "VisDrone"),
+        (sequences("split/wider_face_train_bbx_gt.txt", "gate/1.jpg\n1\n1 2 9 9\n", "WIDER_train/images/{}"), "WIDER"),
+        (beside_a_photo("a.jsonl", {"image": "a.jpg", "suffix": "<loc0001><loc0002><loc0500><loc0500> a"}), "Pali"),
         (edge_impulse, "Edge Impulse"),
         (supervisely, "Supervisely"),
         (lambda: cases.one_folder_of_images(Path("d")), "KITTI"),

@@ -9,7 +9,7 @@ from pathlib import Path
 from framework.annotations.folder import DataFolder
 from framework.annotations.image_files import opened
 from framework.annotations.splits import is_role_name, role_of
-from framework.annotations.unread_formats import describe_unread_format
+from framework.annotations.unread_formats import LIKE_CLASS_FOLDERS, describe_unread_format
 from framework.errors import UserError, some_of
 
 _PHOTO_WORDS = {"image", "images", "img", "imgs", "jpegimages", "photo", "photos", "original", "originals"}
@@ -26,7 +26,8 @@ def why_not_classes(data: DataFolder, top: Path, nonempty: list[str]) -> str | N
     It advises reading them as classes anyway only where that reading can be right.
     """
     # A sequence, a city or a project of another format keeps its images in a folder further in.
-    if unread := describe_unread_format(data, [top / name for name in nonempty if not data.listing(top / name).images]):
+    nested = [top / name for name in nonempty if not data.listing(top / name).images]
+    if unread := describe_unread_format(data, nested) or describe_unread_format(data, formats=LIKE_CLASS_FOLDERS):
         return unread
     splits = list(filter(is_role_name, nonempty))
     if len(splits) > 1 or (splits and role_of(splits[0]) != "train"):  # `train` may be a class
