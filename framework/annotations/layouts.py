@@ -6,12 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from framework.annotations import predicted
 from framework.annotations.agreement import read_quietly
+from framework.annotations.builder import Wanted
 from framework.annotations.folder import DataFolder
+from framework.annotations.index import Index
 from framework.annotations.kept_layouts import kept_layout
 from framework.annotations.layout import Layout
 from framework.annotations.predicted import Predicted
+from framework.annotations.reading import read_split
 from framework.annotations.sources import as_one, by_priority, try_readers, try_readers_quietly, with_each_rival_alone
 from framework.annotations.splits import is_role_name
 from framework.annotations.unread_formats import describe_packed_data, describe_unread_format, describe_zipped_labels
@@ -44,6 +49,22 @@ def recognise(path: Path, task: str | None = None, name: str = "") -> Layout:
         _refuse_unread_corrections(predicted.without_predictions(layout.data, outputs), layout)
     warnings = [*unedited, *_describe_overruled(layout, outputs)]
     return replace(layout, notes=(*layout.notes, *((text, True) for text in warnings)))
+
+
+def find_corrections(output: Path) -> list[Path]:
+    """Returns the sources of labels, other than `predict`'s own, that name images in its `output`'s images/."""
+    data, images = DataFolder(output), (output / predicted.IMAGES).resolve()
+    outputs = predicted.find_predicted(data)
+    rest = predicted.without_predictions(predicted.without_pictures(data, outputs), outputs)
+    detectors = [each for each in _readers("") if each.options["task"] == "detection"]
+    layouts = try_readers_quietly(rest, detectors)
+    indexes = (read_split(layout, name, Wanted(shapes=True))[0] for layout in layouts for name in layout.splits)
+
+    def labels_a_copy(index: Index) -> bool:
+        files = (Path(str(index.path(position))) for position in np.unique(index.owners()).tolist())
+        return any(file.resolve().is_relative_to(images) for file in files)
+
+    return [index.source for index in indexes if index and labels_a_copy(index)]
 
 
 def refuse_two_readings(layout: Layout) -> None:

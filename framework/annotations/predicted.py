@@ -11,7 +11,7 @@ from framework.annotations.content import file_hashes, image_hashes
 from framework.annotations.folder import DataFolder
 from framework.annotations.index import Index
 from framework.annotations.layout import Layout
-from framework.annotations.prediction_ledger import LEDGER, digest_of, read_ledger
+from framework.annotations.prediction_ledger import LEDGER, PREDICTIONS, digest_of, has_predictions, read_ledger
 from framework.annotations.readers.yolo_project import project_files
 from framework.annotations.splits import role_of
 from framework.errors import UserError, some_of
@@ -20,7 +20,7 @@ from framework.io.files import has_mark, is_own_picture
 IMAGES = "images"
 ORIGIN = "Model-labelled: predicted by Visionrig"
 
-_PROJECT, _PREDICTIONS = "data.yaml", "predictions.json"
+_PROJECT = "data.yaml"
 _CLASS_LISTS = (_PROJECT, "label_config.xml")
 
 
@@ -61,7 +61,7 @@ def find_predicted(data: DataFolder) -> list[Predicted]:
     """Returns the output folders of `predict` that are in the data, or that hold the file that names it."""
     root = _absolute(data.root)
     folders = [root, root.parent] if data.file else [_absolute(folder) for folder, _ in data.walk(data.root)]
-    return [_survey(data, folder) for folder in folders if os.path.isfile(folder / LEDGER) or _has_predictions(folder)]
+    return [_survey(data, folder) for folder in folders if os.path.isfile(folder / LEDGER) or has_predictions(folder)]
 
 
 def began_as_predictions(layout: Layout) -> bool:
@@ -161,12 +161,8 @@ def _survey(data: DataFolder, folder: Path) -> Predicted:
     edited = frozenset(folder / name for name, digest in digests.items() if digest) - unedited
     listings = (each for top in ("pictures", "masks") for each in data.walk(folder / top))
     pictures = filter(is_own_picture, (at / name for at, listing in listings for name in listing.images))
-    own = [folder / _PREDICTIONS] if _has_predictions(folder) else []
+    own = [folder / PREDICTIONS] if has_predictions(folder) else []
     return Predicted(folder, unedited, edited, frozenset([*own, *pictures]))
-
-
-def _has_predictions(folder: Path) -> bool:
-    return has_mark(folder / _PREDICTIONS, rb'\A\[\r?\n\{"file": ".*, "predictions": \[')
 
 
 def _hide(data: DataFolder, outputs: Sequence[Predicted], edited_too: bool = False) -> DataFolder:

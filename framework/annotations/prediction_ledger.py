@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 
 from framework.errors import UserError
-from framework.io.files import write_text
+from framework.io.files import has_mark, write_text
 
-LEDGER = ".predicted.json"
+LEDGER, PREDICTIONS = ".predicted.json", "predictions.json"
 
 _FORMAT = 2  # format 1 has only `files`
 
@@ -49,6 +49,11 @@ def read_ledger(folder: Path) -> Ledger:
 
 def write_ledger(folder: Path, ledger: Ledger) -> None:
     write_text(folder / LEDGER, json.dumps(msgspec.to_builtins(ledger)) + "\n")
+
+
+def has_predictions(folder: Path) -> bool:
+    """Returns whether the folder has a predictions.json that starts as `predict` writes it."""
+    return has_mark(folder / PREDICTIONS, rb'\A\[\r?\n\{"file": ".*, "predictions": \[')
 
 
 def digest_of(file: Path) -> str:

@@ -69,10 +69,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace, predictor: "Predictor", source: Path, inputs: "Inputs", output: Path) -> None:
     """Writes all that can be written, and then raises the error of what could not."""
+    from framework.annotations.prediction_ledger import PREDICTIONS
     from framework.workbench.predict.dataset import earlier_files, write_dataset
     from framework.workbench.predict.files import predict_files
     from framework.workbench.predict.inputs import PICTURES
-    from framework.workbench.predict.predictions_file import PREDICTIONS
 
     draws = not args.no_pictures
     writing = args.format and write_dataset(

@@ -205,6 +205,27 @@ def test_predictions_serve_as_the_training_split_beside_a_labelled_validation_sp
     assert (boxes_in().keys(), boxes_in(split="val")) == (PHOTOS.keys(), expected_boxes(CORRECTED))
 
 
+@pytest.mark.parametrize(("name", "tool"), [("coco", tools.cvat), ("yolo", coco_export), ("label-studio", voc_export)])
+def test_a_second_batch_never_takes_the_place_of_images_that_an_export_labels(predicted, weights, name, tool, capsys):
+    predicted(name)
+    put(tool)
+    for stem, size in PHOTOS.items():
+        draw(f"next_day/{stem}.png", size, 1)
+    arguments = ["predict", "--weights", str(weights), "--input", "next_day", "--output", "d", "--format", name]
+    assert main(arguments) == 2
+    assert "would replace the images that are labelled in" in printed(capsys)
+    assert Path("d/images/p0.png").read_bytes() == Path("photos/p0.png").read_bytes()
+    predict(weights, name, source="d/images")  # as the message advises
+    assert boxes_in() == expected_boxes(CORRECTED)
+
+
+def test_an_unrelated_dataset_in_the_output_folder_does_not_stop_a_second_batch(predicted):
+    predicted("coco")
+    tools.cvat([(f"other_{stem}", *rest) for stem, *rest in CORRECTED], "d/other")
+    predicted("coco")
+    assert boxes_in("d/annotations.json").keys() == PHOTOS.keys()
+
+
 def test_corrections_that_cannot_be_read_stop_the_run(predicted):
     predicted("coco")
     tools.cvat(CORRECTED, "export")

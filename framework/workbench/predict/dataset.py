@@ -11,6 +11,7 @@ from PIL import Image
 
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.image_files import opened, shown_size
+from framework.annotations.layouts import find_corrections
 from framework.annotations.predicted import IMAGES
 from framework.annotations.prediction_ledger import Original, digest_of, read_ledger, write_ledger
 from framework.errors import UserError, some_of
@@ -67,8 +68,8 @@ def earlier_files(output: Path) -> dict[str, list[str]]:
 def refuse_changed_files(format_name: str, source: Path, inputs: Collection[Path], output: Path) -> None:
     """Refuses an output folder where the dataset would replace, or mix with, files that could not be made again.
 
-    Those are the files that are not as it wrote them, and the copies whose originals are gone or have changed.
-    `inputs` are the files in `source`.
+    Those are the files that are not as it wrote them, the copies whose originals are gone or have changed, and the
+    copies that a tool's export labels. `inputs` are the files in `source`.
     """
     copies, earlier = _needs_copies(source, output), earlier_files(output)
     if copies and source.resolve().is_relative_to((output / IMAGES).resolve()):
@@ -86,6 +87,11 @@ def refuse_changed_files(format_name: str, source: Path, inputs: Collection[Path
         raise UserError(
             f"--format would delete {len(lone):,} images in {output} whose originals are gone, changed or unknown: "
             f"{some_of(lone)}. Give another --output, or move the earlier dataset away."
+        )
+    if any(map(_is_image, digests)) and (corrections := find_corrections(output)):
+        raise UserError(
+            f"--format would replace the images that are labelled in {some_of(corrections, 3)}. Give another --output. "
+            f"To predict the same images again, give --input {output / IMAGES}."
         )
 
 

@@ -13,6 +13,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from framework.annotations.image_files import read_image
+from framework.annotations.prediction_ledger import PREDICTIONS
 from framework.data.images.pixel_range import tones_of
 from framework.errors import Interrupted, UserError
 from framework.io.files import PICTURE_MARK, atomic_write, is_own_picture, require_ours
@@ -23,7 +24,7 @@ from framework.tasks.commands import Record
 from framework.workbench.predict.dataset import DatasetWriter
 from framework.workbench.predict.inputs import MASKS, PICTURES, Inputs
 from framework.workbench.predict.predictions_file import (
-    PREDICTIONS,
+    REMEDY,
     keep_earlier,
     refuse_edited_predictions,
     write_predictions,
@@ -35,7 +36,6 @@ from framework.workbench.predict.video_writer import is_own_video, write_video
 _SHORTEST_SIDE, _LONGEST_SIDE = 400, 2000  # of a picture's longer side
 _MOST_FRAMES = 8  # of a video, that are held at once
 _MOST_ERRORS = 50
-_REMEDY = "Move it away, or give another --output."
 
 
 @dataclass
@@ -77,9 +77,9 @@ def refuse_foreign_files(inputs: Inputs, output: Path, draws: bool) -> None:
     refuse_edited_predictions(output)
     if draws:
         for stem in _unique_stems(inputs.images).values():
-            require_ours(output / PICTURES / f"{stem}.jpg", is_own_picture, _REMEDY)
+            require_ours(output / PICTURES / f"{stem}.jpg", is_own_picture, REMEDY)
         for stem in _video_stems(inputs).values():
-            require_ours(output / PICTURES / f"{stem}.mp4", is_own_video, _REMEDY)
+            require_ours(output / PICTURES / f"{stem}.mp4", is_own_video, REMEDY)
 
 
 def predict_files(
@@ -134,7 +134,7 @@ class _OutputWriter:
         predictor, stems = self.predictor, _unique_stems(images)
         has_masks = predictor._task.implements("to_mask_image")
         for stem in stems.values() if has_masks else ():
-            require_ours(self.output / MASKS / f"{stem}.png", is_own_picture, _REMEDY)
+            require_ours(self.output / MASKS / f"{stem}.png", is_own_picture, REMEDY)
         with progress_bar("Predicting", len(images), unit="image") as bar:
             for (name, path), found in zip(images.items(), predictor._predict_each(images.values()), strict=True):
                 bar.update()
@@ -161,7 +161,7 @@ class _OutputWriter:
                     drawn = drawn or stack.enter_context(write_video(file, video.rate))
                     drawn.write(_draw(predictor, frame.image, found), frame.seconds)
                 if predictor._task.implements("to_mask_image"):
-                    require_ours(mask := self.output / MASKS / f"{frame_stem}.png", is_own_picture, _REMEDY)
+                    require_ours(mask := self.output / MASKS / f"{frame_stem}.png", is_own_picture, REMEDY)
                     _write_mask(predictor, found, mask)
                 if self.dataset:
                     self.dataset.add(f"{frame_stem}.jpg", frame.image, found, path)

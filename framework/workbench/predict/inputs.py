@@ -7,12 +7,12 @@ from pathlib import Path
 
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.image_files import opened
+from framework.annotations.prediction_ledger import PREDICTIONS
 from framework.errors import UserError, some_of
 from framework.io.files import is_own_picture
 from framework.runtime.log import logger
 from framework.workbench.predict.dataset import earlier_files
 from framework.workbench.predict.formats import IMAGES
-from framework.workbench.predict.predictions_file import PREDICTIONS
 from framework.workbench.predict.video import NEEDS_PYAV, has_pyav, has_video_suffix, holds_video
 from framework.workbench.predict.video_writer import is_own_video
 

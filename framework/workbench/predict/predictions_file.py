@@ -8,25 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from framework.annotations.prediction_ledger import digest_of, read_ledger, write_ledger
+from framework.annotations.prediction_ledger import PREDICTIONS, digest_of, has_predictions, read_ledger, write_ledger
 from framework.errors import UserError
-from framework.io.files import atomic_write, has_mark, require_ours
+from framework.io.files import atomic_write, require_ours
 from framework.runtime.log import logger
 
-PREDICTIONS = "predictions.json"
+REMEDY = "Move it away, or give another --output."
 
 _BACKUP = "predictions.json.bak"
-_OWN_START = rb'\A\[\r?\n\{"file": ".*, "predictions": \['
-_REMEDY = "Move it away, or give another --output."
 
 
 def refuse_edited_predictions(output: Path) -> None:
     """Refuses an output folder whose predictions.json is another program's, or has been edited."""
     file, digests = output / PREDICTIONS, read_ledger(output).predictions
     if digests and file.is_file() and file.stat().st_size and digest_of(file) not in digests:
-        raise UserError(f"{file} would be replaced, but it has been edited since it was written. {_REMEDY}")
+        raise UserError(f"{file} would be replaced, but it has been edited since it was written. {REMEDY}")
     if not digests:
-        require_ours(file, lambda file: has_mark(file, _OWN_START) and not os.path.lexists(output / _BACKUP), _REMEDY)
+        require_ours(file, lambda _: has_predictions(output) and not os.path.lexists(output / _BACKUP), REMEDY)
 
 
 def keep_earlier(file: Path) -> None:
