@@ -21,7 +21,7 @@ class LossScaler(torch.amp.GradScaler):
         self._fixed = fixed
         self.skipped: Tensor | None = None
 
-    def unscale_(self, *optimizers: Optimizer) -> None:  # type: ignore[override]
+    def unscale_(self, *optimizers: Optimizer) -> None:
         """Unscales the optimizers' gradients. If those of one have overflowed, all skip the step."""
         if not self.is_enabled():
             return

@@ -167,7 +167,8 @@ def from_arguments() -> tuple[Job, argparse.Namespace]:
         batches = _loader(job.batches.dataset, args.batch_size, args.workers, collate_fn=job.batches.collate_fn)
         job = replace(job, batches=batches)
     if args.short_side:
-        job.model.get_submodule("transform").min_size = (args.short_side,)
+        transform: Any = job.model.get_submodule("transform")
+        transform.min_size = (args.short_side,)
     return job, args
 
 

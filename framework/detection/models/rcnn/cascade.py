@@ -41,7 +41,7 @@ class CascadeStage(RoiStage):
     def box_losses(
         self, maps: list[Tensor], regions: Regions, sizes: list[tuple[int, int]], truth: GroundTruth
     ) -> dict[str, Tensor]:
-        losses = {}
+        losses: dict[str, Tensor] = {}
         for number, (branch, coder) in enumerate(zip(self.box, self.coders, strict=True)):
             logits, deltas = branch(maps, regions.boxes, regions.images, gradient_scale=1 / self._count)
             own = self.losses_of_outputs((logits, deltas), coder, regions, truth)
