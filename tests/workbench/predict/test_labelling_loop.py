@@ -18,7 +18,7 @@ from tests.block_files import edit_blocks, write_blocks
 from tests.dataset_files import boxes_in, expected_boxes, write, write_coco, write_voc, write_yolo_labels
 from tests.releases import check_out, run_release
 from tests.runs import BLOCKS, config, final_weights
-from tests.workbench.test_predict_video import write_clip
+from tests.workbench.predict.test_predict_video import write_clip
 
 FINDER = ("MODEL.NAME", "colour_finder", "SOLVER.MAX_ITER", 1)
 FORMATS = {"coco": "annotations.json", "yolo": "data.yaml", "label-studio": "label_studio.json"}
