@@ -129,3 +129,16 @@ def test_a_deterministic_run_uses_no_kernel(monkeypatch, unchecked):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert not any(operators.uses_kernel(name, torch.device("cuda", 0)) for name in NAMES)
     assert operators._passes_check.cache_info().misses == 0
+
+
+@pytest.mark.cuda
+def test_in_a_recipes_width_and_precision_a_gpu_pools_as_the_cpu_does():
+    torch.manual_seed(0)
+    boxes, features = random_boxes(5), torch.randn(2, 256, 6, 10).bfloat16()
+
+    def pooled(device, dtype):
+        maps, rows = [features.to(device, dtype).requires_grad_()], torch.arange(len(boxes), device=device)
+        values = roi_align(maps, [4], boxes.to(device), rows % 2, rows * 0, 7, 2, False)
+        return [each.float().cpu() for each in (values, *torch.autograd.grad(values.sum(), maps))]
+
+    torch.testing.assert_close(pooled("cuda", torch.bfloat16), pooled("cpu", torch.float32), atol=1e-2, rtol=1e-2)
