@@ -2,7 +2,6 @@ import json
 import os
 import re
 import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,11 @@ from framework.config.declared import all_keys
 from framework.resolve import resolve_config
 from tests.dataset_files import write_image
 from tests.photos import write_photos
-from tests.runs import REPOSITORY, config, final_weights, losses, metrics, python, results
+from tests.releases import check_out
+from tests.runs import REPOSITORY, config, final_weights, losses, metrics, results
 from tests.warm_start import visionrig, warm_python
 
 DOCS = REPOSITORY / "docs"
-RELEASE = re.search(r"from the release (\w+)", (REPOSITORY / "CHANGELOG.md").read_text())[1]
 CODE = re.compile(r"^```(\w+)\n(.*?)^```$", re.M | re.S)
 
 
@@ -28,19 +27,17 @@ def code_blocks(page):
     return CODE.findall((DOCS / page).read_text(encoding="utf-8"))
 
 
-def released_page(page):
-    shown = subprocess.run(["git", "show", f"{RELEASE}:docs/{page}"], cwd=REPOSITORY, capture_output=True, text=True)
-    if shown.returncode:
-        pytest.skip(f"needs the commit {RELEASE} in this checkout's history")
-    return shown.stdout
+def released_blocks(commit, pages):
+    return [block for page in pages for block in CODE.findall((check_out(commit) / "docs" / page).read_text("utf-8"))]
 
 
 @pytest.mark.slow
-def test_every_example_of_adding_a_component_runs(blocks):
+@pytest.mark.parametrize("release", ["", pytest.param("0da0089", marks=pytest.mark.git)], ids=["today", "released"])
+def test_every_example_of_adding_a_component_runs(blocks, release):
     topics = [f"extending/{topic}.md" for topic in ("models", "detectors", "hooks", "data", "solver", "tasks")]
-    run_examples(
-        [block for page in (*topics, "extending.md", "api.md") for block in code_blocks(page)], "depth", "groups"
-    )
+    pages = (*topics, "extending.md", "api.md")
+    examples = released_blocks(release, pages) if release else [block for page in pages for block in code_blocks(page)]
+    run_examples(examples, "depth", "groups")
     brief = ("DATASETS.ROOT", "blocks", "SOLVER.MAX_ITER", 1, "INPUT", {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64})
     train(config("projects/diou/diou.yaml", *brief))
     assert metrics("output/diou")[0]["loss_box_reg"] > 0
@@ -64,8 +61,8 @@ def test_every_example_of_adding_a_component_runs(blocks):
 
 @pytest.mark.slow
 @pytest.mark.git
-def test_the_examples_of_the_released_docs_run_unchanged(blocks):
-    run_examples([block for page in ("extending.md", "api.md") for block in CODE.findall(released_page(page))])
+def test_the_examples_of_the_first_releases_docs_run_unchanged(blocks):
+    run_examples(released_blocks("514102f", ("extending.md", "api.md")))
 
 
 def run_examples(examples, *further_runs):
@@ -93,7 +90,7 @@ def run_examples(examples, *further_runs):
 
     for name in ("cat.1", "cat.2", "dog.1"):
         write_image(f"pets/{name}.jpg")
-    result = python(
+    result = warm_python(
         "-m",
         "framework",
         "check-data",
