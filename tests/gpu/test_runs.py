@@ -23,7 +23,7 @@ from tests.runs import (
     sabotage,
 )
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("quick_pooling")]
 
 FSDP, NCCL = ("DISTRIBUTED.STRATEGY", "fsdp"), ("DISTRIBUTED.BACKEND", "nccl")
 SYNC_BN = ("MODEL.ARGS.norm", True, "MODEL.SYNC_BN", True)

@@ -13,7 +13,7 @@ from tests.detection.models.test_detectors import options
 from tests.gpus import ON_GPU
 from tests.runs import TOY
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("quick_pooling")]
 
 WEIGHTS = "output/toy/model_final.pth"
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 COUNT_VARIABLE = "SIMULATED_GPUS"
 HAZARDS_VARIABLE = "SIMULATED_GPUS_HAZARDS"  # a file to which every process adds its hazards, a line each
+QUICK_POOLING_VARIABLE = "SIMULATED_GPUS_QUICK_POOLING"  # if set, torchvision stands in for RoIAlign's kernel
 SITE = Path(__file__).with_name("site")  # on PYTHONPATH, it installs the device in every new interpreter
 
 _TORCH_VERSION = "2.14."

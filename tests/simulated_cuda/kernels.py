@@ -1,7 +1,11 @@
 """Running CUDA's operators with the CPU's kernels."""
 
+import os
+
 import torch
 from torch.utils._pytree import tree_map_only
+
+from tests.simulated_cuda import QUICK_POOLING_VARIABLE
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _SLOW_IN_HALF = {"convolution", "convolution_backward", "mm", "addmm", "bmm"}
@@ -20,4 +24,6 @@ def run_on_cpu(operator, name, args, kwargs):
             return tree_map_only(torch.Tensor, lambda each: each.to(args[1].dtype), result)
         if name in ("native_group_norm", "native_group_norm_backward"):  # CUDA's callers do not keep channels-last
             args = tree_map_only(torch.Tensor, torch.Tensor.contiguous, args)
+        if name.startswith("roi_align") and args[-1] == "kernel" and os.environ.get(QUICK_POOLING_VARIABLE):
+            args = (*args[:-1], "torchvision")
         return operator(*args, **kwargs)
