@@ -61,8 +61,8 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
     train_net(*arguments(""))
     copied = warm_python("-c", TRAIN_AND_LIST_MODULES, "PLUGINS", "my_detection", *arguments("my_"))
     assert copied.returncode == 0, copied.stdout
-    # The recipe's keys are looked up, and every dataset is asked whether it reads the folder. No model or task is.
-    assert set(copied.stdout.splitlines()[-1].split()) == {"keys", "data"}
+    # The recipe's keys are looked up. No dataset, model or task is.
+    assert set(copied.stdout.splitlines()[-1].split()) == {"keys"}
     assert "MY_MATCHER" in Path("my_run/config.yaml").read_text()
     torch.testing.assert_close(final_weights("my_run"), final_weights("run"), atol=0, rtol=0)
     assert (losses("my_run"), results("my_run")) == (losses("run"), results("run"))
