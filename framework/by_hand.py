@@ -25,6 +25,7 @@ from framework.modeling.build import load_starting_model, needs_training_set
 from framework.modeling.class_counts import fill_class_counts
 from framework.modeling.head_fitting import fit_head, labels_to_fit
 from framework.modeling.parallelize import prepare_model
+from framework.registry.recorded_config import list_used_keys
 from framework.resolve import resolve_config
 from framework.run import Run
 from framework.tasks.vocabulary import Vocabulary
@@ -83,6 +84,7 @@ def _look_up_run(cfg: Config, starting: StartingWeights | None = None) -> Run:
         store = CheckpointStore(checkpoint_dir(cfg))
         saved = comm.run_on_rank0(lambda: record_in(store.load_newest(only_header=True)))
     if saved:
+        list_used_keys(cfg)  # so that the plugins' open keys are among them
         keep_as_saved(cfg, saved.config)
     return Run(cfg, saved, comm.world_size(), starting)
 

@@ -166,7 +166,7 @@ def _plugin_keys_of_weights(names: list[str]) -> tuple[list[str], list[str]]:
     for name in dict.fromkeys(names):
         key, is_of_model = find_key(name), name.startswith("MODEL.")
         if isinstance(key, Key) and not (name.endswith(".NAME") and find_part(name.removesuffix(".NAME"))):
-            if key.as_trained or (is_of_model and not key.free):
+            if key.as_trained or (is_of_model and not (key.free or key.is_open)):
                 values.append(name)
         elif is_of_model and find_part(name):
             (values if isinstance(key, Choices) else parts).append(name)

@@ -29,7 +29,7 @@ from framework.engine.runner import Runner
 from framework.engine.train_step import build_step
 from framework.errors import naming_a_full_disk
 from framework.evaluation.summary import Results
-from framework.modeling.build import build_blank_model, load_starting_model
+from framework.modeling.build import build_blank_model, load_starting_model, settle_task_keys
 from framework.modeling.class_counts import fill_class_counts
 from framework.modeling.parallelize import prepare_model
 from framework.registry import HOOK_LISTS
@@ -68,15 +68,17 @@ def _assemble_and_train(run: Run, device: torch.device) -> Results:
     for hook in hooks:
         runner.register_hook(hook, hook.priority)
     _log_plan(cfg, loader, runner.precision.name)
-    runner.train(Prefetcher(loader, device), loader.iters_per_epoch)
+    with configure_kernels(cfg, device):  # again, since the task's open keys may have made its shapes steady
+        runner.train(Prefetcher(loader, device), loader.iters_per_epoch)
     return runner.results
 
 
 def make_loader(run: Run) -> TrainingLoader:
-    """Returns the training loader. The pixel statistics and the range that it finds are written into the config."""
+    """Returns the training loader. What it finds for open keys, such as the pixels' range, goes into the config."""
     cfg, dataset = run.cfg, run.dataset
     if not run.saved:
         adopt_pixel_statistics(cfg, run.starting)
+    settle_task_keys(cfg, dataset.task)
     loader = make_training_loader(cfg, dataset)
     before = stored_cfg(run.saved.config) if run.saved else cfg
     log_transform_ends(cfg, *(run_length(each, loader.iters_per_epoch) for each in (cfg, before)))

@@ -11,7 +11,7 @@ from framework.config.declared import imported_keys
 from framework.config.derived import checkpoint_dir, output_dir, scaled, training_datasets
 from framework.config.keys import Key
 from framework.config.node import Config, stored_cfg
-from framework.config.open_keys import OPEN_KEYS, is_open, keep_as_saved
+from framework.config.open_keys import keep_as_saved, open_keys
 from framework.config.values import plain
 from framework.credentials.masking import MASK, restore_masked
 from framework.data.datasets.location import datasets_in, path_arguments
@@ -56,7 +56,7 @@ def list_changes(cfg: Config, saved: dict[str, Any], optional_hooks: Collection[
 
     `optional_hooks` did not affect the saved run's training. Their plugins may no longer be there to say so.
     """
-    left_open = tuple(key for key in OPEN_KEYS if is_open(cfg, key))
+    left_open = open_keys(cfg)
     saved, _ = restore_masked(saved, given_values(cfg))  # only by what is given, and never by a default
     # An argument that the run has not recorded counts as being at today's default.
     earlier, cfg = (stored_cfg(recorded_config(each)) for each in (stored_cfg(saved), cfg))

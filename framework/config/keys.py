@@ -20,6 +20,7 @@ class Key:
         earlier: the value for configs stored before the key existed, if that is not the default.
         as_trained: `--eval-only` takes a plugin's key from the weights. Under MODEL, it takes all that are not `free`.
         secret: whether a plugin's key holds a secret, if its name does not tell.
+        is_open: where a plugin's key is None, its task's `settle_keys` gives the value, which a resumed run keeps.
     """
 
     kind: Any
@@ -29,6 +30,7 @@ class Key:
     earlier: Any = None
     as_trained: bool = False
     secret: bool | None = None
+    is_open: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,34 @@
 from collections.abc import Mapping
 from typing import Any
 
+from framework.config.declared import find_key
 from framework.config.node import Config, stored_cfg
 
-OPEN_KEYS = ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.PIXEL_RANGE", "INPUT.TRANSPARENCY", "MODEL.CPU_KERNELS")
+_OF_CORE = ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.PIXEL_RANGE", "INPUT.TRANSPARENCY", "MODEL.CPU_KERNELS")
 # The origin recorded for an open key that this run derived, and for one restored on resume.
 FOUND, RESUMED = "as found for the run", "as the run has had it"
 
 
+def open_keys(cfg: Config) -> list[str]:
+    """Returns the open keys that the user has left unset: the core's, and those of the plugins that `cfg` lists."""
+    declared = (key for key in cfg.plugin_keys() if getattr(find_key(key), "is_open", False))
+    return [key for key in (*_OF_CORE, *declared) if is_open(cfg, key)]
+
+
 def is_open(cfg: Config, key: str) -> bool:
-    """Returns whether the user has left one of `OPEN_KEYS` unset."""
-    section, name = key.split(".")
-    return cfg[section][name] is None or cfg[section].file_of(name) in (None, FOUND, RESUMED)
+    """Returns whether the user has left an open key unset."""
+    section, _, name = key.rpartition(".")
+    return cfg.at(key) is None or cfg.at(section).file_of(name) in (None, FOUND, RESUMED)
+
+
+def settle(cfg: Config, key: str, value: Any, origin: str) -> None:
+    """Sets an open key, even in a frozen config."""
+    section, _, name = key.rpartition(".")
+    cfg.at(section).settle(name, value, origin)
 
 
 def keep_as_saved(cfg: Config, saved: Mapping[str, Any]) -> None:
     """Sets the open keys, in place, to their values in `saved`, the config of the run that is being resumed."""
     earlier = stored_cfg(saved)
-    for key in OPEN_KEYS:
-        if is_open(cfg, key):
-            section, name = key.split(".")
-            cfg[section].settle(name, earlier.at(key), RESUMED)
+    for key in open_keys(cfg):
+        settle(cfg, key, earlier.at(key), RESUMED)

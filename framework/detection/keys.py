@@ -88,6 +88,7 @@ declare_keys(
     {
         "MODEL.MASK_ON": Key(bool | None, None),
         "MODEL.KEYPOINT_ON": Key(bool | None, None),
+        "MODEL.STATIC_SHAPES": Key(bool | None, None, earlier=False, is_open=True),
         "MODEL.NECK": Part(NECKS, "fpn"),
         "MODEL.ANCHORS": Part(ANCHOR_GENERATORS, "grid"),
         "MODEL.NMS": Part(SUPPRESSORS, "nms"),

@@ -1,25 +1,28 @@
 """The detection task."""
 
+import functools
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framework import TASKS, ImageBatch, InverseTransform, SampleInfo, Supplied, UserError, pad_images, round_up
+from framework import TASKS, ImageBatch, InverseTransform, SampleInfo, Supplied, UserError, pad_images
 
 from .commands import DetectionCommands
 from .data import targets
 from .data.cropping import shrink_cut_boxes
 from .data.ground_truth import TestTarget, ground_truth_of
 from .data.keypoints import keypoint_pairs
+from .data.padding import PaddedSides, pad_targets, trim_masks
 from .data.targets import CHECKED_LABELS, Sample, size_of
 from .evaluation.mistakes import DetectorMistakes
 from .predict.postprocess import postprocess
 
+_HEADS = {"masks": "MODEL.ROI_MASK_HEAD", "keypoints": "MODEL.ROI_KEYPOINT_HEAD"}
 _KEYPOINT_FILTER = ("MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE", "keypoint_count", "too few labelled keypoints")
 
 
@@ -45,6 +48,13 @@ class Detection(DetectionCommands):
         keypoint_offset: Annotated[float, Supplied("INPUT.KEYPOINT_OFFSET")],
         pad_multiple: Annotated[int, Supplied("INPUT.PAD_MULTIPLE")],
         groups_by_aspect: Annotated[bool, Supplied("DATALOADER.ASPECT_RATIO_GROUPING")],
+        static_shapes: Annotated[bool | None, Supplied("MODEL.STATIC_SHAPES")] = None,
+        compiles: Annotated[bool | str, Supplied("MODEL.COMPILE")] = False,
+        model_name: Annotated[str, Supplied("MODEL.NAME")] = "",
+        step_name: Annotated[str, Supplied("SOLVER.STEP.NAME")] = "",
+        transforms: Annotated[Sequence[Mapping[str, Any]], Supplied("INPUT.TRAIN_TRANSFORMS")] = (),
+        short_sides: Annotated[Sequence[int], Supplied("INPUT.MIN_SIZE_TRAIN")] = (),
+        longest_side: Annotated[int, Supplied("INPUT.MAX_SIZE_TRAIN")] = 0,
     ) -> None:
         switches = {"masks": masks, "keypoints": keypoints}
         self._optional = [name for name, is_on in switches.items() if (model_options[name] if is_on is None else is_on)]
@@ -53,6 +63,25 @@ class Detection(DetectionCommands):
         self._given_pairs, self._pad_multiple, self._groups_by_aspect = flip_pairs, pad_multiple, groups_by_aspect
         self._flip_pairs: list[tuple[int, int]] = []
         self._keypoint_offset = keypoint_offset
+        self.has_static_shapes = bool(static_shapes)
+        self._wants_static_shapes = compiles if static_shapes is None else static_shapes
+        self._model_name, self._step_name, self._sizing = model_name, step_name, (transforms, short_sides, longest_side)
+        self._object_fields: set[str] = set()
+
+    def check_dataset(self, dataset: Any) -> None:
+        self._object_fields.update(targets.per_object_fields(dataset))
+
+    def check_model(self, name: str, model: Callable[..., Any], parts: Collection[str]) -> None:
+        if getattr(model, "boxes_only", False) and any(_HEADS[field] not in parts for field in self._optional):
+            raise UserError(f"{name} predicts boxes alone. MODEL.MASK_ON and MODEL.KEYPOINT_ON are for the R-CNNs.")
+
+    def settle_keys(self, make_model: Callable[[], nn.Module]) -> dict[str, Any]:
+        if self._wants_static_shapes:
+            from .static_shapes import choose_static_shapes
+
+            is_required = self.has_static_shapes
+            self.has_static_shapes = choose_static_shapes(is_required, self._model_name, self._step_name, make_model)
+        return {"MODEL.STATIC_SHAPES": self.has_static_shapes}
 
     def has_steady_shapes(self, is_fixed_size: bool) -> bool:
         # A mask or keypoint head gets another number of regions at every step.
@@ -105,19 +134,30 @@ class Detection(DetectionCommands):
         def pad(images: Sequence[Any]) -> Any:
             if isinstance(images[0], tuple):
                 return tuple(map(pad, zip(*images, strict=True)))
-            return ImageBatch(pad_images(images, self._pad_multiple if training else 1), list(map(size_of, images)))
+            sizes = list(map(size_of, images))
+            return ImageBatch(pad_images(images, at_least=self.padded_size(sizes) if training else (0, 0)), sizes)
 
-        return pad([image for image, _ in samples]), [target for _, target in samples]
+        images, objects = [image for image, _ in samples], [target for _, target in samples]
+        if training and self.has_static_shapes:
+            sizes = list(map(size_of, images))
+            objects = pad_targets(objects, sizes, self.padded_size(sizes), self._object_fields)
+        return pad(images), objects
 
     def split(self, images: Any, targets: Any, rows: slice) -> tuple[Any, Any]:
         def trim(images: Any) -> Any:
             """Removes the padding that only other images needed."""
             if not isinstance(images, ImageBatch):
                 return tuple(map(trim, images)) if type(images) is tuple else images
-            height, width = (round_up(max(sides), self._pad_multiple) for sides in zip(*images.sizes, strict=True))
-            return ImageBatch(images.tensors[..., :height, :width], images.sizes)
+            height, width = self.padded_size(images.sizes)
+            trimmed = images.tensors[..., :height, :width]
+            if self.has_static_shapes:  # a graph is compiled for its input's strides too, and a view has the batch's
+                layout = torch.contiguous_format if images.tensors.is_contiguous() else torch.channels_last
+                trimmed = trimmed.clone(memory_format=layout)
+            return ImageBatch(trimmed, images.sizes)
 
         images, targets = super().split(images, targets, rows)
+        if self.has_static_shapes and isinstance(images, ImageBatch):
+            targets = [trim_masks(target, self.padded_size(images.sizes)) for target in targets]
         return trim(images), targets
 
     def forward(self, model: nn.Module, images: Any) -> Any:
@@ -137,6 +177,13 @@ class Detection(DetectionCommands):
 
     def rank_mistakes(self) -> DetectorMistakes:
         return DetectorMistakes(self.classes)
+
+    @functools.cached_property
+    def padded_size(self) -> PaddedSides:
+        """The function from the sizes of a training batch's images to the size that they are padded to."""
+        if self.has_static_shapes:
+            return PaddedSides.for_transforms(*self._sizing, self._pad_multiple)
+        return PaddedSides(self._pad_multiple, is_fixed=True)
 
     def _require_fields(self, target: dict[str, Any]) -> dict[str, Any]:
         for key in self._optional:

@@ -25,6 +25,7 @@ from framework.engine.train_step import NestedSteps
 from framework.engine.updater import StepFunction, Updater
 from framework.engine.vote import Requests, Vote
 from framework.errors import Interrupted, UserError, naming_a_full_disk, suggest
+from framework.registry import MODELS
 from framework.runtime import log
 from framework.runtime.seeding import reseed
 from framework.runtime.signals import record_stop_signals
@@ -32,6 +33,7 @@ from framework.solver.build import make_precision
 from framework.solver.cudnn import configure_kernels
 from framework.solver.param_groups import learning_rates
 from framework.structures import Batch
+from framework.tasks.build import build_task
 
 
 class Runner:
@@ -67,7 +69,8 @@ class Runner:
     ) -> None:
         self.cfg = cfg
         self.device = torch.device(device)
-        strategy = make_strategy(cfg, model, self.device)
+        has_static_shapes = bool(cfg.MODEL.COMPILE) and cfg.MODEL.NAME in MODELS and build_task(cfg).has_static_shapes
+        strategy = make_strategy(cfg, model, self.device, has_static_shapes)
         self.model = strategy.bare
         self.optimizer = optimizer
         self.scheduler = scheduler

@@ -6,6 +6,7 @@ from torch import nn
 
 from framework.config.declared import Part, declared_keys
 from framework.config.node import Config
+from framework.config.open_keys import FOUND, settle
 from framework.config.values import plain
 from framework.errors import UserError
 from framework.modeling.backbones.freezing import freeze
@@ -16,6 +17,7 @@ from framework.registry.recorded_config import changed_plugin_keys, keys_taken
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.build import build_task
+from framework.tasks.task import Task
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.matching import match_weights
 from framework.weights.starting import StartingWeights
@@ -89,6 +91,7 @@ def construct_model(
         "num_keypoints": len(vocabulary.keypoints) or None,
         **_parts_left_out(cfg, component),
     }
+    component.check_parts(cfg, supplied)  # before the backbone's weights are downloaded
     if component.takes("backbone") and "backbone" not in component.args:
         supplied["backbone"] = _build_backbone(cfg, pretrained)
     elif cfg.MODEL.BACKBONE.WEIGHTS:
@@ -97,6 +100,13 @@ def construct_model(
     if not isinstance(model, nn.Module):
         raise UserError(f"{cfg.MODEL.where('NAME')}: {component} gave a {type(model).__name__}, not an nn.Module.")
     return model
+
+
+def settle_task_keys(cfg: Config, task: Task) -> None:
+    """Writes the values that the task chooses for its open keys into the config, where they are None."""
+    for key, value in task.settle_keys(lambda: _probe(cfg, task.vocabulary, None, cfg.MODEL.NUM_CLASSES)).items():
+        if cfg.at(key) is None:
+            settle(cfg, key, value, FOUND)
 
 
 def _with_settings(cfg: Config, weights: Weights) -> Config:
@@ -108,10 +118,10 @@ def _with_settings(cfg: Config, weights: Weights) -> Config:
     return cfg
 
 
-def _probe(cfg: Config, vocabulary: Vocabulary, architecture: Any) -> nn.Module:
-    """Builds the model for other names, only to see its shapes."""
+def _probe(cfg: Config, vocabulary: Vocabulary, architecture: Any, num_classes: int = 0) -> nn.Module:
+    """Builds the model for some names, only to see its parts and their shapes."""
     cfg = cfg.thawed()
-    cfg.MODEL.NUM_CLASSES = 0
+    cfg.MODEL.NUM_CLASSES = num_classes
     with preserve_random_state():
         return construct_model(cfg, vocabulary, architecture=architecture)
 
@@ -120,9 +130,6 @@ def _parts_left_out(cfg: Config, model: Component) -> dict[str, None]:
     """Returns the model's parameters whose parts are switched off, and warns of chosen parts that nothing takes."""
     fields, taken = build_task(cfg).fields, keys_taken(cfg)
     parts = {key: part for key, part in declared_keys("MODEL.").items() if isinstance(part, Part)}
-    is_asked_for_more = any(part.for_field in fields and key not in taken for key, part in parts.items())
-    if is_asked_for_more and getattr(model.entry.target, "boxes_only", False):
-        raise UserError(f"{model} predicts boxes alone. MODEL.MASK_ON and MODEL.KEYPOINT_ON are for the R-CNNs.")
     off = {key for key, part in parts.items() if part.for_field and part.for_field not in fields}
     changed = changed_plugin_keys(cfg)
     idle = [key for key in changed if key in parts and (key in off or key not in taken)]

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from inspect import Parameter
 from pathlib import Path
 from typing import Any
@@ -132,6 +132,12 @@ class Component:
                     check(name, value)
                 except ValueError as error:
                     raise UserError(f"{self.choice.ARGS.where(name)} {error}") from None
+
+    def check_parts(self, cfg: Config, left_out: Container[str]) -> None:
+        """Checks the parts that the config chooses for it, and builds none."""
+        for name in self.signature.parts:
+            if name not in left_out:
+                self._supplied_value(name, cfg, {})
 
     def _check(self, name: str, value: Any) -> Any:
         where = self.choice.ARGS.where(name)

@@ -30,6 +30,7 @@ def build_task(cfg: Config, vocabulary: Vocabulary | None = None) -> Task:
     if not isinstance(task, Task):
         raise UserError(f"The task {name!r} has to be a subclass of framework.Task.")
     task.name, task.vocabulary = name, vocabulary or Vocabulary()
+    task.check_model(str(model), model.entry.target, model.signature.parts.values())
     return task
 
 
@@ -50,4 +51,5 @@ def has_steady_shapes(cfg: Config) -> bool:
     """Tells whether the training steps convolve the same few shapes again and again."""
     sizes = [Component(TRANSFORMS, choice).entry.options["output_size"] for choice in cfg.INPUT.TRAIN_TRANSFORMS]
     last = next((size for size in reversed(sizes) if size != "same"), None)
-    return build_task(cfg).has_steady_shapes(last == "fixed")
+    task = build_task(cfg)
+    return task.has_static_shapes or task.has_steady_shapes(last == "fixed")

@@ -30,10 +30,13 @@ def stack_images(images: Sequence[Any]) -> Any:
     return pad_images(images)
 
 
-def pad_images(images: Sequence[Tensor], multiple: int = 1) -> Tensor:
-    """Returns (N, C, H, W), channels-last in memory, padded with zeros to sides that are a `multiple` of pixels."""
+def pad_images(images: Sequence[Tensor], multiple: int = 1, at_least: tuple[int, int] = (0, 0)) -> Tensor:
+    """Returns (N, C, H, W), channels-last in memory, padded with zeros to sides that are a `multiple` of pixels.
+
+    `at_least` is the smallest height and width of the result.
+    """
     channels, height, width = (max(image.shape[axis] for image in images) for axis in range(3))
-    sides = round_up(height, multiple), round_up(width, multiple)
+    sides = round_up(max(height, at_least[0]), multiple), round_up(max(width, at_least[1]), multiple)
     batch = new_tensor(len(images), *sides, channels, dtype=images[0].dtype).permute(0, 3, 1, 2)
     for slot, image in zip(batch, images, strict=True):
         if image.shape != slot.shape:

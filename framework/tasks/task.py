@@ -59,6 +59,7 @@ class Task(TaskCommands):
             `tv_tensors` value.
         allows_shortcuts: a target is a number, and the methods up to `collate` only check it. The loader may then take
             whole batches from memory or from its cache. A subclass that overrides one of those has to set it again.
+        has_static_shapes: training batches have a few shapes, each of which MODEL.COMPILE is to compile by itself.
         image_filters: rules that leave training images out. Each is a config key with the least count, the dataset's
             method that counts for an index, and what such an image has, for the log.
         name: the name that it is registered under. The framework sets it.
@@ -71,6 +72,7 @@ class Task(TaskCommands):
     fields: Collection[str] = ()
     has_spatial_targets: bool | None = None
     allows_shortcuts: bool = False
+    has_static_shapes: bool = False
     image_filters: Sequence[tuple[str, str, str]] = ()
     name: str = ""
     vocabulary: Vocabulary = Vocabulary()
@@ -82,6 +84,16 @@ class Task(TaskCommands):
 
     def check_dataset(self, dataset: Any) -> None:
         """Raises a UserError if a registered dataset, just built, does not suit the task."""
+
+    def check_model(self, name: str, model: Callable[..., Any], parts: Collection[str]) -> None:
+        """Raises a UserError if the registered `model`, which takes the keys `parts`, cannot serve the task."""
+
+    def settle_keys(self, make_model: Callable[[], nn.Module]) -> dict[str, Any]:
+        """Returns values for the task's open keys, by dotted name, at each start of training and before its loader.
+
+        A run stores them, and its task is then built with them. `make_model()` builds a model to look at, on the CPU.
+        """
+        return {}
 
     def has_steady_shapes(self, is_fixed_size: bool) -> bool:
         """Tells whether training steps repeat the same shapes, so that tuning cuDNN's kernels pays.

@@ -70,7 +70,7 @@ class _Planner:
             return map_leaves(Tensor | Mapping, self.layout, value)
         if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided or value.requires_grad:
             return value
-        are_masks = key == "masks" and value.dtype == torch.uint8 and value.ndim == 3 and value.numel()
+        are_masks = str(key).endswith("masks") and value.dtype == torch.uint8 and value.ndim == 3 and value.numel()
         return self._mask_slots(value) if are_masks else self._slot(value)
 
     def _slot(self, tensor: Tensor) -> _Slot:

@@ -25,7 +25,7 @@ Sample = tuple[Any, Any]  # a (C, H, W) image, or a tuple of such views, and its
 CHECKED_LABELS = ("absent_labels", "partial_labels")
 
 _MIN_SIDE = 0.01  # in pixels
-_PER_OBJECT = ("boxes", "labels", "masks", "polygons", "keypoints", "visibility", "iscrowd", "area", "difficult")
+PER_OBJECT = ("boxes", "labels", "masks", "polygons", "keypoints", "visibility", "iscrowd", "area", "difficult")
 
 
 def size_of(image: Any) -> Size:
@@ -168,7 +168,7 @@ def _wrap(target: Target, size: Size, clamping_mode: str | None) -> Target:
 def select_objects(target: Target, kept: Tensor, declared: Collection[str]) -> Target:
     """Returns the target with only some objects. `declared` are the dataset's own fields with an entry for each."""
     rows, target = kept.nonzero()[:, 0].tolist(), dict(target)
-    for key in target.keys() & {*_PER_OBJECT, *declared}:
+    for key in target.keys() & {*PER_OBJECT, *declared}:
         values = target[key]
         if key in declared and (not isinstance(values, Sized) or len(values) != len(kept)):
             raise UserError(
@@ -182,7 +182,7 @@ def select_objects(target: Target, kept: Tensor, declared: Collection[str]) -> T
 def join_objects(targets: Sequence[Target], declared: Collection[str]) -> Target:
     """Returns the first target with the objects of all, which are on images of one size."""
     joined = dict(targets[0])
-    for key in joined.keys() & {*_PER_OBJECT, *declared}:
+    for key in joined.keys() & {*PER_OBJECT, *declared}:
         if key in declared and not all(key in each for each in targets):
             raise UserError(f"its `{key}` is among `per_object_fields`, but another training set's objects lack that.")
         # Only the likes of `iscrowd` can be missing.

@@ -45,8 +45,10 @@ class Detector(nn.Module):
     Attributes:
         strides: the stride of each of the pyramid's maps, the finest first.
         channels: the width of all those maps.
+        allows_static_shapes: MODEL.STATIC_SHAPES may follow MODEL.COMPILE. Each subclass has to set it again.
     """
 
+    allows_static_shapes = False
     backbone: nn.Module
     neck: nn.Module
     strides: list[int]

@@ -12,6 +12,8 @@ Sizes = list[tuple[int, int]]  # each image's height and width
 
 def to_device(values: Any, like: Tensor) -> Tensor:
     """Returns numbers from the host with the device and the dtype of `like`, and does not wait for the copy."""
+    if torch.compiler.is_compiling():  # a constant of the graph, since a copy from the host cannot be captured
+        return torch.tensor(values, dtype=like.dtype, device=like.device)
     return torch.as_tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
@@ -37,8 +39,10 @@ def pairwise_iou(objects: Tensor, boxes: Tensor) -> Tensor:
     return overlap.div_(union.clamp_(min=torch.finfo(union.dtype).tiny))
 
 
-def clip_boxes(boxes: Tensor, sizes: Sequence[tuple[int, int]]) -> Tensor:
+def clip_boxes(boxes: Tensor, sizes: Sequence[tuple[int, int]] | Tensor) -> Tensor:
     """Returns (N, A, 4) boxes, each cut to its own image, whose (height, width) is in `sizes`."""
+    if isinstance(sizes, Tensor):
+        return boxes.clamp(min=0).minimum(sizes.flip(1).repeat(1, 2)[:, None].to(boxes.dtype))
     if torch.jit.is_tracing():  # the sizes are then tensors
         return torch.stack([ops.clip_boxes_to_image(boxes[image], size) for image, size in enumerate(sizes)])
     return boxes.clamp(min=0).minimum(to_device([size[::-1] * 2 for size in sizes], boxes)[:, None])

@@ -23,6 +23,7 @@ def mask_targets(
     masks: Sequence[Tensor | None],
     polygons: Sequence[Tensor | None] | None,
     side: int,
+    is_packed: bool = False,
 ) -> Tensor:
     """Returns (R, S, S): the share of each cell that the region's object covers or, with `polygons`, 0 or 1.
 
@@ -35,6 +36,7 @@ def mask_targets(
         matches: (R,), the index of its object within that image. A row with a negative one gets zeros.
         masks: each image's (G, H, W), or None if all its objects have polygons.
         polygons: each image's (G, P, 3), as in a target, or None.
+        is_packed: `masks` are (G / 8, H, W), with object g in bit g % 8 of plane g // 8.
     """
     no_masks, no_points = boxes.new_zeros(0, 1, 1, dtype=torch.uint8), boxes.new_zeros(0, 0, 3)
     bitmaps = [no_masks if each is None else each for each in masks]
@@ -43,12 +45,18 @@ def mask_targets(
         make = mask_targets_by_kernels
     else:
         make = _waiting_operator if torch.compiler.is_compiling() else mask_targets_by_host
-    shares = make(boxes.detach(), images, matches, bitmaps, points, side)
+    shares = make(boxes.detach(), images, matches, bitmaps, points, side, is_packed)
     return shares if polygons is None else (shares >= 0.5).to(shares.dtype)
 
 
 def mask_targets_by_host(
-    boxes: Tensor, images: Tensor, matches: Tensor, masks: list[Tensor], polygons: list[Tensor], side: int
+    boxes: Tensor,
+    images: Tensor,
+    matches: Tensor,
+    masks: list[Tensor],
+    polygons: list[Tensor],
+    side: int,
+    is_packed: bool = False,
 ) -> Tensor:
     """Returns the shares of `mask_targets`, after one wait. An image with no masks or polygons has empty ones."""
     host_boxes, host_images, host_matches, polygons = host_copy((boxes, images, matches, polygons))
@@ -64,18 +72,25 @@ def mask_targets_by_host(
         if points is not None and (points[..., 2].any(1).all() or not len(masks[image])):
             shares[places] = to_device(_rasterise(points, host_boxes[rows][real].numpy(), side), shares)
         elif len(masks[image]):
-            shares[places] = _sample(masks[image], matches[places], boxes[places], side)
+            own = _unpack(masks[image], int(host_matches[rows].max()) + 1) if is_packed else masks[image]
+            shares[places] = _sample(own, matches[places], boxes[places], side)
     return shares
 
 
 def mask_targets_by_kernels(
-    boxes: Tensor, images: Tensor, matches: Tensor, masks: list[Tensor], polygons: list[Tensor], side: int
+    boxes: Tensor,
+    images: Tensor,
+    matches: Tensor,
+    masks: list[Tensor],
+    polygons: list[Tensor],
+    side: int,
+    is_packed: bool = False,
 ) -> Tensor:
     """Works as `mask_targets_by_host` does, with no wait. The kernels leave zeros in a row whose index is -1."""
     is_real = matches >= 0
     objects, points = (max(each.shape[axis] for each in polygons) for axis in (0, 1))
     if not objects or not points:
-        return _sample_operator(masks, boxes, images.where(is_real, -1), matches, side)
+        return _sample_operator(masks, boxes, images.where(is_real, -1), matches, side, is_packed)
     padded = [functional.pad(each, (0, 0, 0, points - each.shape[1], 0, objects - each.shape[0])) for each in polygons]
     table = torch.cat(padded)
     rows = (images * objects + matches).where(is_real & (matches < objects), -1)
@@ -85,7 +100,13 @@ def mask_targets_by_kernels(
         is_in_image = torch.stack([images == image for image in with_masks])
         is_sampled = is_real & (is_in_image & (is_in_image & lacks_polygons).any(1, keepdim=True)).any(0)
     drawn = _rasterise_operator(table, boxes, rows.where(~is_sampled, -1), side)
-    return drawn + _sample_operator(masks, boxes, images.where(is_sampled, -1), matches, side)
+    return drawn + _sample_operator(masks, boxes, images.where(is_sampled, -1), matches, side, is_packed)
+
+
+def _unpack(planes: Tensor, count: int) -> Tensor:
+    """Returns the first `count` of the masks that are the bits of (G / 8, H, W) planes."""
+    rows = torch.arange(count, device=planes.device)
+    return planes[rows // 8] >> (rows % 8).to(planes.dtype)[:, None, None] & 1
 
 
 def _sample(masks: Tensor, objects: Tensor, boxes: Tensor, side: int) -> Tensor:
@@ -108,12 +129,15 @@ def _rasterise(points: NDArray[np.float32], boxes: NDArray[np.float32], side: in
     return np.stack(bitmaps)
 
 
-def _sample_by_kernel(masks: list[Tensor], boxes: Tensor, images: Tensor, objects: Tensor, side: int) -> Tensor:
+def _sample_by_kernel(
+    masks: list[Tensor], boxes: Tensor, images: Tensor, objects: Tensor, side: int, is_packed: bool
+) -> Tensor:
     from .kernels.roi_align import pool
 
     # Each image's masks are one level of a pyramid, with a channel.
     maps = [each[:, None] for each in masks]
-    return pool(maps, [1] * len(maps), boxes - 0.5, objects, images, side, 0, False, boxes.dtype)[:, 0].contiguous()
+    pooled = pool(maps, [1] * len(maps), boxes - 0.5, objects, images, side, 0, False, boxes.dtype, is_packed)
+    return pooled[:, 0].contiguous()
 
 
 def _rasterise_by_kernel(polygons: Tensor, boxes: Tensor, objects: Tensor, side: int) -> Tensor:
@@ -127,11 +151,17 @@ def _grids(boxes: Tensor, side: int) -> Tensor:
 
 
 _sample_operator = define_operator(
-    "sample_masks", _sample_by_kernel, lambda masks, boxes, images, objects, side: _grids(boxes, side), waits=False
+    "sample_masks",
+    _sample_by_kernel,
+    lambda masks, boxes, images, objects, side, is_packed: _grids(boxes, side),
+    waits=False,
 )
 _rasterise_operator = define_operator(
     "rasterise", _rasterise_by_kernel, lambda polygons, boxes, objects, side: _grids(boxes, side), waits=False
 )
 _waiting_operator = define_operator(
-    "mask_targets_waiting", mask_targets_by_host, lambda boxes, *rest: _grids(boxes, rest[-1]), waits=True
+    "mask_targets_waiting",
+    mask_targets_by_host,
+    lambda boxes, images, matches, masks, polygons, side, is_packed=False: _grids(boxes, side),
+    waits=True,
 )

@@ -19,7 +19,7 @@ from framework.distributed.device import synchronize
 from framework.engine.hook import Hook
 from framework.engine.runner import Runner
 from framework.engine.train_step import build_step
-from framework.modeling.build import build_starting_model
+from framework.modeling.build import build_starting_model, settle_task_keys
 from framework.runtime.log import logger
 from framework.solver.build import make_optimizer
 from framework.structures import Batch, map_tensors
@@ -76,7 +76,9 @@ def measure(cfg: Config, device: torch.device, seconds: float) -> tuple[Throughp
     """Times each of the three for at least `seconds`. Nothing is evaluated or saved."""
     cfg = cfg.thawed()
     cfg.SOLVER.MAX_ITER = _ENDLESS
-    with closing(make_training_loader(cfg, build_training_set(cfg))) as loader:
+    dataset = build_training_set(cfg)
+    settle_task_keys(cfg, dataset.task)
+    with closing(make_training_loader(cfg, dataset)) as loader:
         # Workers deliver in turns, and only whole turns give their true speed.
         workers = max(1, loader.num_workers)
         logger.info("Timing the loader alone.")

@@ -155,6 +155,20 @@ def test_an_image_with_an_object_that_has_no_polygons_is_sampled_and_padding_is_
     assert not (has_polygons and is_sampled[(images == 0) | (images == 4)].any())
 
 
+def test_masks_that_are_packed_as_bits_give_the_same_targets(interpreting):
+    torch.manual_seed(0)
+    masks, none = (torch.rand(16, 24, 36) < 0.5).to(torch.uint8), [torch.zeros(0, 0, 3)]
+    packed = torch.from_numpy(np.packbits(masks.numpy(), axis=0, bitorder="little"))
+    matches = torch.tensor([0, 1, 7, 8, 15, -1, 9, 3, -2, 12, 6])
+    regions = random_boxes(0), torch.zeros_like(matches), matches
+    expected = mask_targets_by_host(*regions, [masks], none, 28)
+    assert expected.any()
+    torch.testing.assert_close(mask_targets_by_host(*regions, [packed], none, 28, True), expected, atol=0, rtol=0)
+    with interpreting(large_blocks=True):
+        ours = mask_targets_by_kernels(*regions, [packed], none, 28, True)
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_as_it_is_launched(monkeypatch, tmp_path, capability):
@@ -179,7 +193,7 @@ def test_every_kernel_compiles_as_it_is_launched(monkeypatch, tmp_path, capabili
     options = (2, False) if capability == 80 else (0, True)
     kernel_operator(maps, [4], boxes, rows, rows, 7, *options, "kernel").sum().backward()
     masks = [torch.zeros(2, 8, 8, dtype=torch.uint8)]
-    mask_targets_by_kernels(boxes, rows, rows, masks, [random_polygons(2, False)], 28)
+    mask_targets_by_kernels(boxes, rows, rows, masks, [random_polygons(2, False)], 28, is_packed=capability == 90)
 
     names = ["nms_kernel", "roi_align_kernel", "roi_align_kernel", "polygons_kernel", "roi_align_kernel"]
     assert [each.name for each in built] == names

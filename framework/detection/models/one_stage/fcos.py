@@ -17,6 +17,8 @@ from .one_stage import STRIDES, OneStage
 class Fcos(OneStage):
     """FCOS: a box from every position within `center_radius` strides of an object's centre, with no anchors."""
 
+    allows_static_shapes = True
+
     def __init__(
         self,
         backbone: nn.Module,

@@ -16,7 +16,6 @@ from ..parts.call_parameters import asks_for
 from ..parts.class_losses import ClassLoss, FocalLoss, one_hot
 from ..parts.detection_filter import DetectionFilter, without_empty
 from ..parts.ground_truth import IGNORED, GroundTruth, MatchContext, Matcher, Objects
-from ..parts.weighing import sum_rows
 
 STRIDES = (8, 16, 32, 64, 128)
 
@@ -67,17 +66,17 @@ class OneStage(Detector):
             return self.head.compute_loss(truth.targets, outputs, [anchors] * len(matches), list(matches))
 
         matches, scores, weights = truth.assign(self.matcher, anchors, level_sizes, context)
-        rows = torch.where(matches >= 0)  # waits for the device
-        foreground = {name: values[rows] for name, values in outputs.items() if name != "cls_logits"}
-        objects = truth.boxes[rows[0], matches[rows]]
+        rows, anchors, objects = truth.foreground(matches, anchors)
+        foreground = {name: rows.of(values) for name, values in outputs.items() if name != "cls_logits"}
+        weights = None if weights is None else rows.fill(rows.of(weights), 0)
         losses = {"classification": self._class_loss(outputs["cls_logits"], truth.labels_of(matches), scores)}
-        for name, values in self.foreground_losses(foreground, anchors[rows[1]], objects).items():
-            losses[name] = values.sum() if weights is None else sum_rows(values, weights[rows], f"The loss {name}")
-        normaliser = self.normaliser(max(len(objects), 1) if weights is None else weights[rows].sum().clamp(min=1))
+        for name, values in self.foreground_losses(foreground, anchors, objects).items():
+            losses[name] = rows.sum(values, f"The loss {name}", weights)
+        normaliser = self.normaliser(rows.total(weights))
         return {name: loss / normaliser for name, loss in losses.items()}
 
     def foreground_losses(self, outputs: Objects, anchors: Tensor, objects: Tensor) -> Objects:
-        """Returns named (F, ...) losses. The arguments have a row for each foreground anchor, with its object's box."""
+        """Returns named (R, ...) losses. The arguments have a row for each foreground anchor, and maybe padding."""
         deltas = outputs["bbox_regression"]
         return {"bbox_regression": box_loss_rows(self.box_loss, self.coder, deltas, anchors, objects)}
 

@@ -23,6 +23,7 @@ class RetinaNet(OneStage):
     The losses are divided by the batch's number of foreground anchors or, with `loss_momentum`, by its running mean.
     """
 
+    allows_static_shapes = True
     optional_tensors = ("loss_normaliser",)
     loss_normaliser: Tensor
 

@@ -1,16 +1,17 @@
 """A batch's objects as padded tensors, so that all its images are matched at once."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from framework import UserError, suggest
 
 from ...ops.boxes import take, to_device
+from .weighing import Rows
 
 Objects = dict[str, Tensor]
 
@@ -60,17 +61,27 @@ class GroundTruth:
         targets: each image's target, as the model was given it.
         boxes: (N, G, 4), or as wide as the targets' boxes are.
         labels: (N, G), from 0 to K - 1.
+        is_static: the loader has padded the targets, for MODEL.STATIC_SHAPES. No shape may then depend on a value.
     """
 
     def __init__(self, targets: Sequence[Objects]) -> None:
         self.targets, self.counts = targets, [len(target["boxes"]) for target in targets]
+        is_padded = all("unpadded_size" in target for target in targets)
+        self.is_static = is_padded and min(self.counts) == max(self.counts)
         self.boxes, self.labels = self.padded("boxes"), self.padded("labels")
 
-    @cached_property
+    @property
     def is_real(self) -> Tensor:
         """(N, G), false for the rows that are padding."""
+        if self.is_static:
+            return ~self.padded("is_padding")
         rows = torch.arange(self.boxes.shape[1], device=self.boxes.device)
         return rows < to_device(self.counts, rows)[:, None]
+
+    @property
+    def sizes(self) -> Tensor:
+        """(N, 2), each image's height and width without its padding. Only static shapes have it."""
+        return torch.stack([target["unpadded_size"] for target in self.targets])
 
     def padded(self, field: str) -> Tensor:
         """Returns (N, G, ...): a field of the targets that has a row for each object."""
@@ -82,6 +93,8 @@ class GroundTruth:
                 f"A target's `{field}` does not have a row for each of its boxes. Name it in the dataset's "
                 "`per_object_fields`, so that it follows them through the transforms."
             )
+        if self.is_static:
+            return torch.stack(values)
         # An image with no objects may not know the shape and the type that the others' rows have.
         like = max(values, key=len)
         rows = [each if len(each) else like[:0] for each in values]
@@ -96,14 +109,15 @@ class GroundTruth:
             raise UserError("Only a one-stage detector's own losses use the `scores` and `weights` of an Assignment.")
         return matches
 
-    @torch.no_grad()
     def assign(
         self, matcher: Matcher, boxes: Tensor, level_sizes: list[int] | None = None, context: MatchContext | None = None
     ) -> Assignment:
         """Works as `match` does, and keeps the matcher's scores and weights. `context` is for a matcher that asks."""
         boxes, found = boxes.expand(len(self.counts), -1, -1), []
-        with torch.autocast(boxes.device.type, enabled=False):
-            for rows, most in self._groups((_PAIRS_ON_CPU if boxes.is_cpu else _PAIRS) // max(boxes.shape[1], 1)):
+        pairs = _PAIRS_ON_CPU if boxes.is_cpu and not torch.compiler.is_compiling() else _PAIRS
+        # Not as a decorator, which torch.compile cannot follow on an object that the graph has made.
+        with torch.no_grad(), torch.autocast(boxes.device.type, enabled=False):
+            for rows, most in self._groups(pairs // max(boxes.shape[1], 1)):
                 more = {"context": _part_of(context, rows, most)} if context else {}
                 own = matcher(boxes[rows], self.boxes[rows, :most], level_sizes or [boxes.shape[1]], **more)
                 found.append(own if isinstance(own, Assignment) else Assignment(own))
@@ -114,12 +128,23 @@ class GroundTruth:
             raise UserError(f"A matcher returns int64 {shape}, not {matches.dtype} {tuple(matches.shape)}.")
         if wrong := [tuple(each.shape) for each in (scores, weights) if each is not None and each.shape != shape]:
             raise UserError(f"The scores and weights of an Assignment have the shape {shape}, not {wrong[0]}.")
-        is_padding = matches >= to_device(self.counts, matches)[:, None]
+        counts = self.is_real.sum(1) if self.is_static else to_device(self.counts, matches)
+        is_padding = matches >= counts[:, None]
         return Assignment(matches.masked_fill(is_padding, BACKGROUND), scores, weights)
 
     def labels_of(self, matches: Tensor) -> Tensor:
         """Returns the label of each box's object, for (N, A) `matches`, and keeps BACKGROUND and IGNORED."""
         return take(self.labels, matches.clamp(min=0)).where(matches >= 0, matches)
+
+    def foreground(self, matches: Tensor, anchors: Tensor) -> tuple[Rows, Tensor, Tensor]:
+        """Returns the foreground rows of (N, A) `matches`, and their anchors and objects' boxes, each (R, ...).
+
+        With static shapes all rows stay. One with no object gets its anchor as that, so that its losses are finite.
+        """
+        rows, images = Rows(matches >= 0, self.is_static), torch.arange(len(matches), device=matches.device)
+        anchors = rows.of(anchors.expand(len(matches), -1, -1))
+        objects = self.boxes[rows.of(images[:, None].expand_as(matches)), rows.of(matches).clamp(min=0)]
+        return rows, anchors, rows.fill(objects, functional.pad(anchors, (0, objects.shape[1] - anchors.shape[1])))
 
     def _groups(self, limit: int) -> Iterator[tuple[slice, int]]:
         """Yields runs of images whose padded objects number at most `limit`, each with its padded count."""

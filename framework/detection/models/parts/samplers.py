@@ -20,6 +20,11 @@ class RandomSampler:
     def __init__(self, count: int, foreground_fraction: float) -> None:
         self.count, self.foreground_fraction = count, foreground_fraction
 
+    @property
+    def most_foreground(self) -> int:
+        """The most foreground boxes of an image. They come first among its indices."""
+        return int(self.count * self.foreground_fraction)
+
     def __call__(self, matches: Tensor) -> Tensor:
         """Returns (N, count) indices into (N, A) `matches`. Where an image has too few boxes, -1 fills the rest."""
         keys = torch.rand(matches.shape, device=matches.device)
@@ -28,7 +33,7 @@ class RandomSampler:
             drawn, indices = keys.masked_fill(~is_wanted, -1).topk(min(count, keys.shape[1]))
             return indices.masked_fill(drawn < 0, -1)
 
-        foreground = draw(matches >= 0, int(self.count * self.foreground_fraction))
+        foreground = draw(matches >= 0, self.most_foreground)
         both = torch.cat([foreground, draw(matches == BACKGROUND, self.count)], 1)
         chosen = both.gather(1, (both < 0).int().argsort(dim=1, stable=True)[:, : self.count])
         return functional.pad(chosen, (0, self.count - chosen.shape[1]), value=-1)

@@ -36,6 +36,8 @@ class MaskBranch(RoiBranch):
         self.head: Any = in_fp32(make_mask_head(pooled_size=mask_pooled_size))
 
     def trains_on(self, regions: Regions) -> Tensor:
+        if regions.truth.is_static:
+            return regions.is_foreground & regions.matched("has_mask")
         drawn = [target["masks"].flatten(1).any(1).bool() for target in regions.truth.targets]
         has_mask = pad_sequence([drawn[0].new_zeros(1), *drawn], batch_first=True)[1:]
         return regions.is_foreground & regions.pick(has_mask)
@@ -45,10 +47,14 @@ class MaskBranch(RoiBranch):
         logits = self._own_logits(features, regions.pick(regions.truth.labels) + 1)
         if not len(logits):
             return {"loss_mask": logits.sum() * 0}
-        masks = [target.get("masks") for target in regions.truth.targets]
-        polygons = [target.get("polygons") for target in regions.truth.targets] if self.from_polygons else None
-        wanted = mask_targets(regions.boxes, regions.images, regions.matches, masks, polygons, logits.shape[-1])
-        return {"loss_mask": functional.binary_cross_entropy_with_logits(logits, wanted.to(logits.dtype))}
+        targets, is_static, side = regions.truth.targets, regions.truth.is_static, logits.shape[-1]
+        masks = [target.get("packed_masks" if is_static else "masks") for target in targets]
+        polygons = [target.get("polygons") for target in targets] if self.from_polygons else None
+        wanted = mask_targets(regions.boxes, regions.images, regions.matches, masks, polygons, side, is_static)
+        # With padding the rows are left to be weighed. Without it, one mean rounds as earlier releases' did.
+        reduction = "none" if is_static else "mean"
+        loss = functional.binary_cross_entropy_with_logits(logits, wanted.to(logits.dtype), reduction=reduction)
+        return {"loss_mask": loss.mean((1, 2)) if is_static else loss}
 
     def predict(self, features: Tensor, detections: Objects) -> Objects:
         """Returns `box_masks`: (R, 1, S, S) probabilities that span each box."""

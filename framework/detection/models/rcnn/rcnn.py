@@ -41,6 +41,8 @@ class Rcnn(Detector):
     It also drops proposals under 0.001 pixels wide, which Detectron2 keeps.
     """
 
+    allows_static_shapes = True
+
     def __init__(
         self,
         backbone: nn.Module,
@@ -109,9 +111,12 @@ class Rcnn(Detector):
             return make_head and partial(make_head, in_channels=pyramid.channels, num_outputs=outputs)
 
         def make_branches(mask_targets: Any) -> list[RoiBranch]:
-            mask = {"make_mask_head": sized(make_roi_mask_head, num_classes + 1), "mask_pooled_size": mask_pooled_size}
-            mask["mask_targets"] = mask_targets
-            keypoint = {
+            mask: dict[str, Any] = {
+                "make_mask_head": sized(make_roi_mask_head, num_classes + 1),
+                "mask_pooled_size": mask_pooled_size,
+                "mask_targets": mask_targets,
+            }
+            keypoint: dict[str, Any] = {
                 "make_keypoint_head": sized(make_roi_keypoint_head, num_keypoints),
                 "keypoint_pooled_size": keypoint_pooled_size,
             }

@@ -1,6 +1,6 @@
 """The regions that an R-CNN's second stage trains on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..parts.ground_truth import IGNORED, GroundTruth
+from ..parts.weighing import Rows
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,20 @@ class Regions:
 
     def select(self, is_kept: Tensor) -> Self:
         """Returns regions of which only those count that (R,) `is_kept` marks. The others go, or become padding."""
-        (rows,) = torch.where(is_kept)  # waits for the device
-        return replace(self, boxes=self.boxes[rows], images=self.images[rows], matches=self.matches[rows])
+        rows = Rows(is_kept, self.truth.is_static)
+        one_pixel = (torch.arange(4, device=self.boxes.device) // 2).to(
+            self.boxes.dtype
+        )  # cheap to pool, and not empty
+        boxes, matches = rows.fill(rows.of(self.boxes), one_pixel), rows.fill(rows.of(self.matches), IGNORED)
+        return type(self)(boxes, rows.of(self.images), matches, self.truth)
+
+    def first_of_each_image(self, count: int) -> Self:
+        """Returns each image's first `count` regions. It needs static shapes, where all images have equally many."""
+        boxes, images, matches = (
+            each.unflatten(0, (len(self.truth.targets), -1))[:, :count].flatten(0, 1)
+            for each in (self.boxes, self.images, self.matches)
+        )
+        return type(self)(boxes, images, matches, self.truth)
 
     def matched(self, field: str) -> Tensor:
         """Returns (R, ...): a field of each region's object, such as `labels`. Without an object it is arbitrary."""
@@ -57,6 +70,8 @@ class Regions:
 
     def by_image(self, values: Tensor) -> Tensor:
         """Returns (R, ...) values of the regions as (N, S, ...), with zeros in the rows that are padding."""
+        if self.truth.is_static:
+            return Rows(self.is_real, is_static=True).fill(values, 0).unflatten(0, (len(self.truth.targets), -1))
         numbers = torch.arange(len(self.truth.targets), device=self.images.device)
         counts = (self.images[:, None] == numbers).sum(0).tolist()  # waits for the device
         return pad_sequence(list(values.split(counts)), batch_first=True)

@@ -19,7 +19,8 @@ from ..parts.call_parameters import asks_for
 from ..parts.class_losses import ClassLoss, one_hot
 from ..parts.detection_filter import DetectionFilter, without_empty
 from ..parts.ground_truth import IGNORED, GroundTruth, Matcher, Objects
-from ..parts.samplers import Sampler
+from ..parts.samplers import RandomSampler, Sampler
+from ..parts.weighing import Rows
 from .branches import BoxBranch, RoiBranch, image_numbers
 from .keypoint_branch import KeypointBranch
 from .mask_branch import MaskBranch
@@ -27,6 +28,7 @@ from .regions import Regions
 from .rpn import MIN_SIDE
 
 _MIN_DETECTION_SIDE = 0.01
+_ON_FOREGROUND = RoiBranch.trains_on, MaskBranch.trains_on, KeypointBranch.trains_on
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ class RoiStage(nn.Module):
         regions = Regions.from_padded(take(boxes, chosen), matches, truth)
         losses = self.box_losses(maps, regions, sizes, truth)
         for branch in self._further_branches():
-            own = branch(maps, regions)
+            own = branch(maps, self._regions_for(branch, regions))
             if taken := own.keys() & losses.keys():
                 raise UserError(f"Two RoI branches return a loss named {min(taken)!r}. Rename one of them.")
             losses |= own
@@ -113,12 +115,14 @@ class RoiStage(nn.Module):
         logits, deltas = outputs[0], outputs[1].unflatten(1, (-1, num_deltas(coder)))
         # BACKGROUND becomes column 0, and IGNORED no column.
         columns = regions.pick(truth.labels).where(regions.is_foreground, regions.matches) + 1
-        (rows,) = torch.where(regions.is_foreground)
-        own = deltas[rows, columns[rows].clamp(max=deltas.shape[1] - 1)]
-        box_loss = box_loss_rows(self.box_loss, coder, own, regions.boxes[rows], regions.pick(truth.boxes)[rows])
+        rows = Rows(regions.is_foreground, truth.is_static)
+        own = deltas[torch.arange(len(deltas), device=deltas.device), columns.clamp(0, deltas.shape[1] - 1)]
+        references = rows.of(regions.boxes)
+        objects = rows.fill(rows.of(regions.pick(truth.boxes)), references)
+        box_loss = box_loss_rows(self.box_loss, coder, rows.of(own), references, objects)
         is_real = regions.is_real
         class_loss, count = self.class_loss(logits, one_hot(columns, logits), is_real), is_real.sum().clamp(min=1)
-        return {"loss_classifier": class_loss / count, "loss_box_reg": box_loss.sum() / count}
+        return {"loss_classifier": class_loss / count, "loss_box_reg": rows.sum(box_loss, "A box loss") / count}
 
     def detections(self, maps: list[Tensor], proposals: list[Tensor], sizes: Sizes) -> list[Objects]:
         """Returns each image's detections. Masks come as `box_masks`, (R, 1, S, S) probabilities that span each box."""
@@ -151,6 +155,12 @@ class RoiStage(nn.Module):
         columns = deltas.shape[1] // width
         repeated = references[:, None].expand(-1, columns, -1).reshape(-1, 4)
         return coder.decode(deltas.reshape(-1, width), repeated).reshape(-1, columns, 4)
+
+    def _regions_for(self, branch: Any, regions: Regions) -> Regions:
+        """Returns the regions for a further branch. With static shapes, it leaves out rows that are never its own."""
+        if regions.truth.is_static and type(self.sampler) is RandomSampler and type(branch).trains_on in _ON_FOREGROUND:
+            return regions.first_of_each_image(self.sampler.most_foreground)
+        return regions
 
     def _further_branches(self) -> list[nn.Module]:
         return [branch for branch in (self.mask, self.keypoint, *self.branches) if branch is not None]

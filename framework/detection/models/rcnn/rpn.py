@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...ops.boxes import Sizes, at_most, clip_boxes, grouped_nms, is_at_least, take
+from ...ops.nms import padded_nms
 from ..detector import in_fp32, to_fp32
 from ..parts.box_coders import BoxCoder, num_deltas
 from ..parts.box_losses import BoxLoss, box_loss_rows
@@ -68,7 +69,7 @@ class Rpn(nn.Module):
             logits, deltas = dense or self._predict(maps)
             sampled = take(torch.cat(logits, 1), chosen), take(torch.cat(deltas, 1), chosen)
         losses = self._losses(sampled[0], sampled[1], boxes[chosen], matches, truth)
-        return self._propose(anchors, logits, deltas, sizes), losses
+        return self._propose(anchors, logits, deltas, truth.sizes if truth.is_static else sizes), losses
 
     def _predict(self, maps: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Returns each level's (N, A) logits and (N, A, 4) deltas."""
@@ -85,12 +86,11 @@ class Rpn(nn.Module):
     def _losses(self, logits: Tensor, deltas: Tensor, anchors: Tensor, matches: Tensor, truth: GroundTruth) -> Objects:
         """Returns the losses of the sampled anchors. The tensors are (N, S) or (N, S, 4)."""
         is_object, counts = (matches >= 0).to(logits.dtype), (matches != IGNORED).to(logits.dtype)
-        rows = torch.where(matches >= 0)
-        objects = truth.boxes[rows[0], matches[rows]]
-        box_loss = box_loss_rows(self.box_loss, self.coder, deltas[rows], anchors[rows], objects)
+        rows, anchors, objects = truth.foreground(matches, anchors)
+        box_loss = box_loss_rows(self.box_loss, self.coder, rows.of(deltas), anchors, objects)
         return {
             "loss_objectness": functional.binary_cross_entropy_with_logits(logits, is_object, counts),
-            "loss_rpn_box_reg": box_loss.sum() / matches.numel(),
+            "loss_rpn_box_reg": rows.sum(box_loss, "A box loss") / matches.numel(),
         }
 
     @torch.no_grad()
@@ -99,9 +99,10 @@ class Rpn(nn.Module):
         anchors: Sequence[Tensor],
         logits: Sequence[Tensor],
         deltas: Sequence[Tensor],
-        sizes: Sizes,
+        sizes: Sizes | Tensor,
         factor: int = 1,
     ) -> list[Tensor]:
+        """Returns each image's proposals. For static shapes, `sizes` is a tensor, and zeros pad them to one number."""
         per_level, per_image = (factor * pair[0 if self.training else 1] for pair in (self.candidates, self.proposals))
         best = [each.topk(at_most(per_level, each)) for each in logits]
         references = torch.cat([each[top.indices] for each, top in zip(anchors, best, strict=True)], 1)
@@ -112,5 +113,8 @@ class Rpn(nn.Module):
         is_usable = is_at_least(boxes, self.min_side)
         boxes = boxes.masked_fill(~is_usable[..., None], 0)
         scores = torch.cat([top.values for top in best], 1).masked_fill(~is_usable, -torch.inf)
+        if isinstance(sizes, Tensor):
+            rows = padded_nms(boxes, scores, levels, len(best), NMS_THRESHOLD, min(per_image, len(levels)))
+            return list(take(boxes, rows).masked_fill(rows[..., None] < 0, 0).unbind())
         kept = (grouped_nms(boxes[image], scores[image], levels, NMS_THRESHOLD) for image in range(len(sizes)))
         return [boxes[image][rows[:per_image]] for image, rows in enumerate(kept)]

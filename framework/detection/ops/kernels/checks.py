@@ -57,7 +57,11 @@ def check_mask_targets(device: torch.device) -> None:
     polygons, rows = points.to(device), torch.arange(8, device=device)
     # The second image has no polygons, so it is sampled.
     arguments = _boxes(8, generator).to(device), rows // 4, rows % 3 - 1, [masks, masks], [polygons, polygons[:0]], 28
-    assert_close(mask_targets_by_kernels(*arguments).cpu(), mask_targets_by_host(*arguments).cpu(), atol=1e-4, rtol=0)
+    expected = mask_targets_by_host(*arguments).cpu()
+    assert_close(mask_targets_by_kernels(*arguments).cpu(), expected, atol=1e-4, rtol=0)
+    packed = [masks[:1] + 2 * masks[1:]] * 2
+    found = mask_targets_by_kernels(*arguments[:3], packed, *arguments[4:], is_packed=True)
+    assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
 
 
 def _boxes(count: int, generator: torch.Generator) -> Tensor:

@@ -20,11 +20,15 @@ def pool(
     samples: int,
     aligned: bool,
     dtype: torch.dtype | None = None,
+    is_packed: bool = False,
 ) -> Tensor:
-    """Returns (R, C, S, S), as `roi_align` does. A region whose level or image does not exist gets zeros."""
+    """Returns (R, C, S, S), as `roi_align` does. A region whose level or image does not exist gets zeros.
+
+    With `is_packed`, the maps are uint8, and image i is bit i % 8 of the map's row i // 8.
+    """
     pooled = boxes.new_zeros(len(boxes), side, side, maps[0].shape[1], dtype=dtype or maps[0].dtype)
     tables = [each.permute(0, 2, 3, 1).contiguous() for each in maps]
-    _launch(tables, pooled, strides, boxes, images, levels, samples, aligned, is_backward=False)
+    _launch(tables, pooled, strides, boxes, images, levels, samples, aligned, is_backward=False, is_packed=is_packed)
     return pooled.permute(0, 3, 1, 2)
 
 
@@ -58,6 +62,7 @@ def _launch(
     samples: int,
     aligned: bool,
     is_backward: bool,
+    is_packed: bool = False,
 ) -> None:
     """Runs the kernel on each level's (N, H, W, C) table, for all regions. It skips those of other levels."""
     regions, side, _, channels = pooled.shape
@@ -74,6 +79,7 @@ def _launch(
                 SAMPLES=samples,
                 ALIGNED=aligned,
                 BACKWARD=is_backward,
+                PACKED=is_packed,
                 LANES=lanes,
                 BLOCK=min(_VALUES // lanes, _MOST_BINS),
             )
@@ -98,6 +104,7 @@ def roi_align_kernel(  # type: ignore[no-untyped-def]
     SAMPLES: tl.constexpr,
     ALIGNED: tl.constexpr,
     BACKWARD: tl.constexpr,
+    PACKED: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -105,7 +112,11 @@ def roi_align_kernel(  # type: ignore[no-untyped-def]
     region = bins // (SIDE * SIDE)
     is_own = tl.load(levels + region, region < regions, -1) == level
     image = tl.load(images + region, is_own, -1)
-    is_own &= (image >= 0) & (image < count)
+    is_own &= image >= 0
+    if PACKED:
+        bit = (image & 7).to(tl.int32)[:, None]
+        image = image >> 3
+    is_own &= image < count
     if tl.max(is_own.to(tl.int32), 0) > 0:
         top, bin_height, down = _span(boxes + region * 4 + 1, is_own, scale, SIDE, SAMPLES, ALIGNED)
         left, bin_width, across = _span(boxes + region * 4, is_own, scale, SIDE, SAMPLES, ALIGNED)
@@ -133,6 +144,9 @@ def roi_align_kernel(  # type: ignore[no-untyped-def]
                     places = table + ((image * height + y) * width + x)[:, None] * CHANNELS + channel
                     if BACKWARD:
                         tl.atomic_add(places, values * weight[:, None], is_read, sem="relaxed")
+                    elif PACKED:
+                        is_set = (tl.load(places, is_read, 0).to(tl.int32) >> bit) & 1
+                        values += is_set.to(tl.float32) * weight[:, None]
                     else:
                         values += tl.load(places, is_read, 0).to(tl.float32) * weight[:, None]
         if not BACKWARD:
