@@ -68,7 +68,7 @@ def _run_python(arguments):
     match arguments:
         case ["-c", code, *rest]:
             sys.argv = ["-c", *rest]
-            sys.path.insert(0, "")
+            sys.path.insert(0, os.getcwd())  # not "", which spawning replaces with the folder where pytest started
             exec(code, vars(main))
         case ["-m", module, *rest]:
             sys.argv = [module, *rest]
