@@ -1,6 +1,7 @@
 """Draws the chart of a dataset's classes and box sizes."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import ticker
@@ -30,7 +31,8 @@ def _class_bars(axes: Axes, report: DataReport, unit: str) -> None:
     ranked = sorted(report.classes, key=lambda name: -sum(counts[name] for counts in report.counts.values()))
     half = _MOST_CLASSES // 2
     shown = ranked if len(ranked) <= _MOST_CLASSES else ranked[:half] + ranked[-half:]
-    ends, stacks = np.zeros(len(shown), dtype=np.int64), []
+    ends = np.zeros(len(shown), dtype=np.int64)
+    stacks: list[Any] = []  # `legend` takes containers of bars, though its annotation says otherwise
     for counts in report.counts.values():
         stacks.append(axes.barh(range(len(shown)), widths := [counts[name] for name in shown], left=ends))
         ends = ends + widths
