@@ -37,7 +37,6 @@ class _Annotation(TypedDict, total=False):
 
 
 class _Document(TypedDict, total=False):
-    info: Any
     images: Any
     categories: Any
     annotations: list[_Annotation] | None
