@@ -24,6 +24,7 @@ _EXPORTS = {
     "NECKS": "detection.keys",
     "OPTIMIZERS": "registry",
     "READERS": "registry",
+    "RUNTIMES": "registry",
     "STEPS": "registry",
     "TASKS": "registry",
     "TRANSFORMS": "registry",
@@ -147,6 +148,7 @@ if TYPE_CHECKING:
     from framework.registry import MODELS as MODELS
     from framework.registry import OPTIMIZERS as OPTIMIZERS
     from framework.registry import READERS as READERS
+    from framework.registry import RUNTIMES as RUNTIMES
     from framework.registry import STEPS as STEPS
     from framework.registry import TASKS as TASKS
     from framework.registry import TRANSFORMS as TRANSFORMS

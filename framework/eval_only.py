@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from framework.checkpoint.folder import CONFIG, claim_for_evaluation, holds_run
 from framework.checkpoint.newest import newest_weights
 from framework.checkpoint.provenance import describe_data
@@ -22,6 +24,8 @@ from framework.distributed import comm
 from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
+from framework.exported.model import ExportedModel, refuse_changes_to_graph
+from framework.exported.onnx_file import OnnxFile, is_onnx, read_onnx
 from framework.metric_directions import write_directions
 from framework.modeling.build import build_starting_model, build_trained_model
 from framework.modeling.class_names import pair_names
@@ -29,6 +33,7 @@ from framework.registry.recorded_config import declared_secrets, recorded_config
 from framework.resolve import resolve_config
 from framework.runtime import log
 from framework.runtime.log import logger
+from framework.tasks.build import build_task
 from framework.tasks.vocabulary import Vocabulary
 from framework.training import log_setting, start_process
 from framework.weights.pixel_statistics import adopt_pixel_statistics
@@ -44,11 +49,14 @@ _AS_TRAINED = (
 )
 
 
-def evaluate(given: Config, config_file: Path | None = None) -> Results:
+def evaluate(given: Config, config_file: Path | None = None, runtime: str | None = None) -> Results:
     """Scores the weights that are asked for, else the run's newest, else the model as it builds itself.
 
-    The run is the one in OUTPUT_DIR or, if `config_file` is a run's own, the one beside that.
+    The run is the one in OUTPUT_DIR or, if `config_file` is a run's own, the one beside that. `runtime` is for
+    MODEL.WEIGHTS that are a .onnx file.
     """
+    if runtime and not is_onnx(given.MODEL.WEIGHTS):
+        raise UserError("--runtime is for a .onnx file as MODEL.WEIGHTS. `visionrig export` writes one.")
     home = config_file.parent if config_file and config_file.name == CONFIG else None
     home = home if home and holds_run(home) else None
     if home and not given.is_typed("OUTPUT_DIR"):  # the run may have been moved
@@ -63,13 +71,27 @@ def evaluate(given: Config, config_file: Path | None = None) -> Results:
         comm.run_on_rank0(lambda: claim_for_evaluation(cfg, folder))
         with log.to_file(folder, comm.rank()):
             log_setting(cfg, device)
-            weights = comm.run_on_rank0(lambda: _choose_weights(cfg, run, given.MODEL.is_typed("WEIGHTS")))
+            file = _read_exported(given, cfg.MODEL.WEIGHTS) if is_onnx(cfg.MODEL.WEIGHTS) else None
+            is_asked_for = given.MODEL.is_typed("WEIGHTS")
+            weights = file.weights if file else comm.run_on_rank0(lambda: _choose_weights(cfg, run, is_asked_for))
             starting = StartingWeights(cfg, weights)
             if weights and weights.config:
                 cfg = resolve_config(_adopt_trained_settings(given, cfg, weights))
             else:
                 adopt_pixel_statistics(cfg, starting)
-            return _score(cfg, starting, folder)
+            return _score(cfg, starting, folder, file, runtime)
+
+
+def _read_exported(given: Config, source: str) -> OnnxFile:
+    logger.info(f"Evaluating MODEL.WEIGHTS: {source}")
+    file = read_onnx(source)
+    refuse_changes_to_graph(given, file)
+    if file.metadata["format"] == 1:
+        logger.warning(
+            f"{source} does not record its run's hold-out. Data with no validation split is scored whole, with any "
+            "images that it was trained on. Export it again to avoid that."
+        )
+    return file
 
 
 def _choose_weights(cfg: Config, run: Path | None, is_asked_for: bool) -> Weights | None:
@@ -93,12 +115,15 @@ def _is_start_of(run: Path, weights: str) -> bool:
     return own is None or len({Path(mask_secrets(each)).parts[-2:] for each in (weights, own.MODEL.WEIGHTS)}) == 1
 
 
-def _score(cfg: Config, starting: StartingWeights, folder: Path) -> Results:
+def _score(cfg: Config, starting: StartingWeights, folder: Path, file: OnnxFile | None, runtime: str | None) -> Results:
     weights = starting.model
     vocabulary = weights.vocabulary if weights and weights.vocabulary.classes else _training_vocabulary(cfg)
     split = replace(split_of_weights(weights, cfg), is_evaluated=True)
     evaluation, vocabulary = build_evaluation(cfg, vocabulary, folder, split)
-    if weights:
+    model: nn.Module
+    if file:
+        model = ExportedModel(file, cfg, build_task(cfg, vocabulary), runtime)
+    elif weights:
         model = build_trained_model(cfg, vocabulary, weights)
     else:
         model = build_starting_model(cfg, vocabulary, starting)

@@ -38,6 +38,7 @@ if simulated_cuda.is_active():
 # Tests run two at a time, and threads that wait for a busy core are far slower than one.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a hundred new interpreters compiles the package again
 import_plugins([str(TOY.with_name(name)) for name in ("toy_plugin.py", "blocks_plugin.py", "scale_plugin.py")])
 

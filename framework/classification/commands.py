@@ -48,6 +48,9 @@ class ClassificationCommands(Task):
             raise UserError("In evaluation a classifier returns a tensor of logits, of the shape (images, classes).")
         return {"logits": logits}
 
+    def import_outputs(self, outputs: dict[str, Tensor]) -> Tensor:
+        return outputs["logits"]
+
     def check_predictions(self, predictions: Any, count: int) -> str:
         logits, expected = predictions, (count, len(self.classes))
         if not isinstance(logits, Tensor) or logits.shape != expected:

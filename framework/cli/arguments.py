@@ -56,6 +56,10 @@ def add_weights(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="RECIPE", help="a recipe or a config file, for weights that carry none")
 
 
+def add_runtime(parser: argparse.ArgumentParser, purpose: str = "what runs a .onnx file") -> None:
+    parser.add_argument("--runtime", metavar="NAME", help=f"{purpose}: onnxruntime (the default) or openvino")
+
+
 def add_masked_values(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys to set, such as masked ones")
 

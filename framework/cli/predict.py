@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framework.cli.arguments import add_masked_values, add_plugins, add_weights, path_of
+from framework.cli.arguments import add_masked_values, add_plugins, add_runtime, add_weights, path_of
 from framework.errors import UserError
 from framework.runtime import log
 
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-pictures", action="store_true", help="leave out pictures/")
     parser.add_argument("--batch-size", type=int, metavar="N", help="default: the run's TEST.IMS_PER_BATCH")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best present)")
+    add_runtime(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         options = {
             name: getattr(args, name) for name in ("batch_size", "overrides", "threshold", "config", "size", "tile")
         }
-        predictor = Predictor(args.weights, args.plugins, args.device, **options)
+        predictor = Predictor(args.weights, args.plugins, args.device, runtime=args.runtime, **options)
         if args.threshold is None and {"precision", "recall"} <= (point := predictor.operating_point).keys():
             log.logger.info(
                 f"The threshold is {predictor.threshold:.3g}. It had the best F1 in evaluation, with a precision of "

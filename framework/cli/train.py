@@ -4,7 +4,7 @@ import argparse
 import functools
 from pathlib import Path
 
-from framework.cli.arguments import add_config, config_overrides
+from framework.cli.arguments import add_config, add_runtime, config_overrides
 from framework.config.aliases import ALIASES, alias_overrides, processor_override
 from framework.config.node import Config, get_cfg
 from framework.config.sources import find_config
@@ -20,6 +20,7 @@ from framework.runtime.signals import exit_on_second_interrupt, stop_with_parent
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
     parser.add_argument("--eval-only", action="store_true", help="evaluate the run's newest weights, or MODEL.WEIGHTS")
+    add_runtime(parser)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +51,11 @@ def read_config(args: argparse.Namespace) -> tuple[Config, list[str]]:
 def run(args: argparse.Namespace) -> int:
     cfg, overrides = read_config(args)
     num_procs = count_processes(args.num_procs, cfg)
+    if args.runtime and not args.eval_only:
+        raise UserError("--runtime is for --eval-only, with a .onnx file as MODEL.WEIGHTS.")
 
     ask_for_huge_pages()
-    with_config = functools.partial(_run_here, args.eval_only, overrides, find_config(args.config))
+    with_config = functools.partial(_run_here, args.eval_only, args.runtime, overrides, find_config(args.config))
     work = functools.partial(with_config, cfg)
     if sagemaker.is_job():
         from framework.cli.sagemaker_job import run_as_job
@@ -87,7 +90,7 @@ def count_processes(asked: int | None, cfg: Config) -> int:
     return asked
 
 
-def _run_here(eval_only: bool, overrides: list[str], config_file: Path, cfg: Config) -> None:
+def _run_here(eval_only: bool, runtime: str | None, overrides: list[str], config_file: Path, cfg: Config) -> None:
     import_without_gc("framework.training")
     from framework.training import train
     from framework.workbench.demo import needs_sample, train_on_sample
@@ -95,7 +98,7 @@ def _run_here(eval_only: bool, overrides: list[str], config_file: Path, cfg: Con
     if eval_only:
         from framework.eval_only import evaluate
 
-        evaluate(cfg, config_file)
+        evaluate(cfg, config_file, runtime)
     elif needs_sample(cfg):
         train_on_sample(cfg, overrides, config_file.stem)
     else:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from framework import DATASETS, ImageBatch, Task, Tile, UserError
 
 from .evaluation.operating_point import RESULTS
-from .export import pair_detections
+from .export import pad_detections, pair_detections
 from .predict.tiles import Record, merge_detections
 
 _FIRST_OUTPUTS = ("boxes", "labels", "scores")
@@ -46,6 +46,8 @@ class DetectionCommands(Task):
         for layer in filters:
             layer.unlimited_from = None if "TEST.DETECTIONS_PER_IMAGE" in overridden else threshold
             self._across_classes = getattr(layer.nms, "across_classes", False)
+        if cfg := getattr(model, "exported_cfg", None):
+            self._across_classes = cfg.MODEL.NMS.ARGS.get("across_classes", False)
         self._may_be_limited = not filters
 
     def to_records(self, predictions: list[dict[str, Any]], threshold: float) -> list[list[Record]]:
@@ -77,13 +79,26 @@ class DetectionCommands(Task):
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def export_outputs(self, model: nn.Module, images: Tensor) -> dict[str, Tensor]:
-        output = self.forward(model, ImageBatch(images, [(images.shape[2], images.shape[3])]))
-        found = output[0] if isinstance(output, list | tuple) and len(output) == 1 else None
-        if not isinstance(found, dict) or not all(isinstance(found.get(name), Tensor) for name in _FIRST_OUTPUTS):
+        return self._detect_for_export(model, images, 1)[0]
+
+    def export_padded_outputs(self, model: nn.Module, images: Tensor) -> dict[str, Tensor]:
+        layer = self.find_score_filter(model)
+        limit = getattr(layer, "limit", None) or getattr(layer, "detections_per_img", _USUAL_LIMIT)
+        return pad_detections(self._detect_for_export(model, images, len(images)), limit)
+
+    def import_outputs(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return outputs
+
+    def _detect_for_export(self, model: nn.Module, images: Tensor, count: int) -> list[dict[str, Tensor]]:
+        output = self.forward(model, ImageBatch(images, [(images.shape[2], images.shape[3])] * count))
+        if not (isinstance(output, list | tuple) and len(output) == count and all(map(_is_detections, output))):
             raise UserError(
                 "In evaluation a detector returns for each image a dict of tensors: boxes, labels and scores."
             )
-        return {name: found[name] for name in (*_FIRST_OUTPUTS, *found) if isinstance(found[name], Tensor)}
+        return [
+            {name: found[name] for name in (*_FIRST_OUTPUTS, *found) if isinstance(found[name], Tensor)}
+            for found in output
+        ]
 
     def find_score_filter(self, model: nn.Module) -> nn.Module | None:
         from torchvision.models.detection import FCOS, RetinaNet
@@ -138,3 +153,7 @@ class DetectionCommands(Task):
 
     def empty_targets(self, targets: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
         return [{key: values[:0] for key, values in target.items()} for target in targets[:count]] + targets[count:]
+
+
+def _is_detections(found: Any) -> bool:
+    return isinstance(found, dict) and all(isinstance(found.get(name), Tensor) for name in _FIRST_OUTPUTS)

@@ -1,10 +1,22 @@
-"""Matches the detections of an exported graph with PyTorch's."""
+"""Pads the detections of an exported graph, and matches them with PyTorch's."""
 
+import torch
 from torch import Tensor
 
 _TOLERANCES = {"labels": 0.0, "scores": 1e-3, "boxes": 0.1, "keypoints": 0.1}
 _OTHER_TOLERANCE = 1e-2
 _MASK_TOLERANCE = 0.02  # the fraction of a mask's pixels that may differ
+
+
+def pad_detections(images: list[dict[str, Tensor]], limit: int) -> dict[str, Tensor]:
+    """Returns each field as (N, `limit`, ...), with zeros after an image's detections, and their (N,) `count`."""
+
+    def pad(rows: Tensor) -> Tensor:
+        return torch.cat([rows, rows.new_zeros(limit, *map(int, rows.shape[1:]))])[:limit]
+
+    padded = {name: torch.stack([pad(found[name]) for found in images]) for name in images[0]}
+    is_real = torch.stack([pad(torch.ones_like(found["labels"], dtype=torch.int64)) for found in images])
+    return padded | {"count": is_real.sum(1)}
 
 
 def pair_detections(expected: dict[str, Tensor], actual: dict[str, Tensor]) -> tuple[int, int]:

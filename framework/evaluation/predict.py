@@ -13,5 +13,5 @@ from framework.tasks.task import Task
 def predict_batch(task: Task, model: nn.Module, images: Any, targets: Any, precision: Precision) -> tuple[Any, Any]:
     """Returns the (predictions, targets) that evaluators get, on the CPU."""
     with precision.autocast(), nullcontext() if task.has_steady_shapes(False) else without_autotuning():
-        outputs = task.forward(model, images)
+        outputs = model(images) if getattr(model, "includes_forward", False) else task.forward(model, images)
     return task.postprocess(outputs, images, targets)

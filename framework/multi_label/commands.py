@@ -39,6 +39,10 @@ class MultiLabelCommands(Task):
     def export_outputs(self, model: nn.Module, images: Tensor) -> dict[str, Tensor]:
         return {"scores": self._require_logits(model(images)).sigmoid()}
 
+    def import_outputs(self, outputs: dict[str, Tensor]) -> Tensor:
+        """Returns logits. They stay finite where the sigmoid has rounded to 0 or 1."""
+        return outputs["scores"].double().logit(eps=1e-15).float()
+
     def check_predictions(self, predictions: Any, count: int) -> str:
         super().check_predictions(self._require_logits(predictions), count)
         if len(predictions) != count:

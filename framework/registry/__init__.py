@@ -109,4 +109,5 @@ EVALUATORS = Registry(
 WEIGHT_CONVERTERS = Registry(
     "weight converter", built_in.WEIGHT_CONVERTERS, called_with=("weights", "file_name", "content")
 )
+RUNTIMES = Registry("runtime", built_in.RUNTIMES, supplied=("content", "threads"))
 FILE_SCORERS = Registry("file scorer", built_in.FILE_SCORERS, called_with=("annotations", "results"))

@@ -117,4 +117,5 @@ EVALUATORS = {
     "framework.multi_label.evaluator": ["multi_label"],
 }
 WEIGHT_CONVERTERS = {"framework.detection.weights.converters": ["detectron2", "torchvision_detector"]}
+RUNTIMES = {"framework.exported.onnx_runtime": ["onnxruntime"], "framework.exported.open_vino": ["openvino"]}
 FILE_SCORERS = {"framework.detection.evaluation.results_file": ["coco"]}

@@ -129,6 +129,14 @@ class TaskCommands:
             )
         return dict(named)
 
+    def export_padded_outputs(self, model: nn.Module, images: Tensor) -> dict[str, Tensor]:
+        """Returns `export_outputs` for several images as (N, D, ...), and the (N,) `count` of each one's real rows."""
+        raise NotImplementedError
+
+    def import_outputs(self, outputs: dict[str, Tensor]) -> Any:
+        """Undoes `export_outputs`: returns what `forward` gave or, unless `export_rows` is `batch`, an image's part."""
+        raise NotImplementedError
+
     def find_score_filter(self, model: nn.Module) -> nn.Module | None:
         """Returns the layer whose attribute `score_thresh` decides which rows of the output `scores` are kept.
 

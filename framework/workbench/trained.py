@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from framework.annotations.holdout import Split
 from framework.config.node import Config, get_cfg, stored_cfg
 from framework.config.opt_level import precision_name
 from framework.config.plugins import import_plugins
@@ -16,6 +17,8 @@ from framework.data.datasets.build import build_training_set
 from framework.data.images.pixel_range import settle_range
 from framework.distributed.environment import placement
 from framework.errors import UserError, some_of
+from framework.exported.model import ExportedModel, refuse_changes_to_graph
+from framework.exported.onnx_file import is_onnx, read_onnx
 from framework.modeling.build import build_starting_model, build_trained_model, needs_training_set
 from framework.registry import DATASETS, MODELS
 from framework.registry.recorded_config import declared_secrets
@@ -36,7 +39,7 @@ PathName = str | os.PathLike[str]
 class Trained:
     """Holds a model, on its device and in evaluation mode, with its task and its run's config for one process.
 
-    `operating_point` and `image_size` are as in `Weights`.
+    `operating_point`, `image_size` and `split` are as in `Weights`.
     """
 
     cfg: Config
@@ -44,6 +47,7 @@ class Trained:
     task: Task
     operating_point: Mapping[str, float] = field(default_factory=dict)
     image_size: tuple[int, int] | None = None
+    split: Split = field(default_factory=Split)
 
 
 def load_trained(
@@ -52,11 +56,12 @@ def load_trained(
     device: str = "auto",
     overrides: Sequence[Any] = (),
     config: PathName | None = None,
+    runtime: str | None = None,
 ) -> Trained:
     """Builds the model of a weight file, or of another library's checkpoint that a registered model recognises.
 
     `config` is a recipe or a config file, for weights that carry none. Its PLUGINS and `plugins` are imported, and
-    never those that a weight file names.
+    never those that a weight file names. `runtime` is for a .onnx file.
     """
     source, cfg = os.fspath(source), get_cfg()
     named = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
@@ -65,6 +70,10 @@ def load_trained(
         if config is not None:
             cfg.merge_from_file(config)
             import_plugins(cfg.PLUGINS)
+        if is_onnx(source):
+            return _load_exported(source, device, overrides, runtime)
+        if runtime:
+            raise UserError(f"--runtime is for a .onnx file, which {source} is not. `visionrig export` writes one.")
         if classes := _recognise(source, cfg, has_recipe=config is not None):
             cfg.merge_from_list(overrides)
             adopt_pixel_statistics(cfg)
@@ -84,7 +93,20 @@ def load_trained(
             )
         cfg = _for_one_process(cfg, device)
         model = build_trained_model(cfg, vocabulary, weights).eval()
-        return Trained(cfg, model, build_task(cfg, vocabulary), weights.operating_point, weights.image_size)
+        task = build_task(cfg, vocabulary)
+        return Trained(cfg, model, task, weights.operating_point, weights.image_size, weights.split)
+
+
+def _load_exported(source: str, device: str, overrides: Sequence[Any], runtime: str | None) -> Trained:
+    if device not in ("auto", "cpu"):
+        raise UserError(f"The runtime decides where {source} runs, so leave out the device {device!r}.")
+    file = read_onnx(source)
+    weights, cfg = file.weights, _own_config(file.weights, overrides)
+    refuse_changes_to_graph(cfg, file)
+    cfg = _for_one_process(cfg, "cpu")
+    task = build_task(cfg, weights.vocabulary)
+    model = ExportedModel(file, cfg, task, runtime)
+    return Trained(cfg, model, task, weights.operating_point, weights.image_size, weights.split)
 
 
 def _recognise(source: str, cfg: Config, has_recipe: bool) -> list[str] | None:

@@ -170,7 +170,7 @@ def test_a_detectors_file_says_what_its_outputs_mean_and_how_to_resize(detector)
     assert [(each.name, each.shape) for each in session.get_inputs()] == [("images", [1, 3, "height", "width"])]
     assert session.get_outputs()[0].shape == ["detections", 4]
     wanted = {
-        "format": 1,
+        "format": 2,
         "task": "detection",
         "classes": NAMES.classes,
         "keypoints": NAMES.keypoints,

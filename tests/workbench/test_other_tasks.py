@@ -81,6 +81,10 @@ def test_a_multi_label_model_exports_its_sigmoid_scores(tagger):
     model = Predictor(tagger / "run" / "model_final.pth", tagger / "model.py", "cpu").model
     torch.testing.assert_close(run(session, pixels), {"scores": model(normalised(pixels)).sigmoid()}, atol=1e-4, rtol=0)
     assert metadata(session)["task"] == "multi_label"
+    exported = Predictor("model.onnx", tagger / "model.py").model
+    torch.testing.assert_close(
+        exported(normalised(pixels)).sigmoid(), model(normalised(pixels)).sigmoid(), atol=1e-4, rtol=0
+    )
 
 
 def test_a_multi_label_model_is_checked_and_the_wrong_sign_is_found(tagger, capsys):

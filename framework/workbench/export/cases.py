@@ -79,6 +79,16 @@ def make_check_cases(network: Network, image: Tensor) -> Iterator[Case]:
             yield _case_with_rows(count, network, resized)
 
 
+def fix_batch(network: Network, count: int, cases: list[Case]) -> list[Case]:
+    """Makes the network take `count` images, and returns the cases with that many. The added images are shifted."""
+    network.batch, filled = count, []
+    for case in cases:
+        own, step = case.images, case.size[1] // count + 1
+        images = [own[number % len(own)].roll(number // len(own) * step, 2) for number in range(count)]
+        filled.append(_case(network, torch.stack(images), case.threshold))
+    return filled
+
+
 def _other_sizes(height: int, width: int) -> list[Size]:
     """Returns a larger size of the other orientation and a smaller one, both odd, and one in multiples of 32."""
     return [

@@ -4,13 +4,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import onnx
-import onnxruntime  # type: ignore[import-untyped]
 import torch
 from torch import Tensor, nn
 
+from framework.exported.onnx_file import INPUT
+from framework.exported.onnx_runtime import OnnxRuntime
 from framework.workbench.export.cases import Case
 from framework.workbench.export.network import Network, Outputs
-from framework.workbench.export.tracing import INPUT, THRESHOLD
+from framework.workbench.export.tracing import THRESHOLD
 
 _TOLERANCE = 1e-4  # times the largest value, where that is above 1
 _UNPAIRED_FRACTION = 0.02
@@ -25,20 +26,18 @@ class Session:
     """Runs an ONNX model under onnxruntime."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 4  # it would print each error that it raises
-        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        self._runtime = OnnxRuntime(model.SerializeToString(), torch.get_num_threads())
+        self._inputs = [each.name for each in model.graph.input]
 
     def __call__(self, case: Case) -> Outputs:
         inputs = {INPUT: case.images, THRESHOLD: torch.tensor(case.threshold or 0.0)}
-        feed = {each.name: inputs[each.name].contiguous().numpy() for each in self._session.get_inputs()}
+        feed = {name: inputs[name].contiguous().numpy() for name in self._inputs}
         try:
-            values = self._session.run(list(case.expected), feed)
+            values = self._runtime(feed)
         except Exception as error:  # onnxruntime's have no narrower base
             cause = str(error).partition(" Status Message:")[0]  # the rest points into its C++ source
             raise Mismatch(f"onnxruntime fails on {case}: {cause.rstrip('.')}.") from None
-        return {name: torch.from_numpy(value) for name, value in zip(case.expected, values, strict=True)}
+        return {name: torch.from_numpy(values[name]) for name in case.expected}
 
 
 def compare_values(case: Case, actual: Outputs) -> float:
@@ -62,15 +61,21 @@ def compare_rows(network: Network, case: Case, actual: Outputs) -> int:
     Where scores nearly tie, rounding decides which rows are kept. So onnxruntime may differ from PyTorch about as much
     as PyTorch differs from itself when it rounds differently.
     """
-    pair_rows = network.task.pair_rows
+
+    def pair_rows(expected: Outputs, other: Outputs) -> tuple[int, int]:
+        pairs = list(map(network.task.pair_rows, network.by_image(expected), network.by_image(other)))
+        return sum(same for same, _ in pairs), sum(unpaired for _, unpaired in pairs)
+
+    def count_rows(outputs: Outputs) -> int:
+        return sum(len(next(iter(each.values()))) for each in network.by_image(outputs))
+
     same, unpaired = pair_rows(case.expected, actual)
     allowed = _UNPAIRED_FRACTION * (2 * same + unpaired)
     trials = (pair_rows(case.expected, _run_with_rounding_noise(network, case, seed))[1] for seed in range(_TRIALS))
     if unpaired > allowed and not any(unpaired <= allowed + 2 * own for own in trials):
-        first = next(iter(actual))
         raise Mismatch(
-            f"on {case}, PyTorch has {len(case.expected[first])} {network.task.export_rows} and onnxruntime "
-            f"{len(actual[first])}, of which {same} are the same."
+            f"on {case}, PyTorch has {count_rows(case.expected)} {network.task.export_rows} and onnxruntime "
+            f"{count_rows(actual)}, of which {same} are the same."
         )
     return same
 

@@ -9,14 +9,14 @@ from framework.config.node import Config
 from framework.config.values import plain
 from framework.credentials.masking import mask_paths, mask_secrets
 from framework.data.images.pixel_range import tones_of
+from framework.exported.onnx_file import FORMAT
 from framework.registry import TRANSFORMS
 from framework.registry.component import Component
-from framework.registry.recorded_config import secrets_of
+from framework.registry.recorded_config import recorded_config, secrets_of
 from framework.version import __version__
+from framework.weights.weight_file import weight_file_content
 from framework.workbench.export.network import Network
 from framework.workbench.trained import Trained
-
-FORMAT = 1
 
 
 def make_metadata(trained: Trained, network: Network) -> dict[str, str]:
@@ -35,8 +35,17 @@ def make_metadata(trained: Trained, network: Network) -> dict[str, str]:
         "normalises": network.normalises,
         "score_threshold": network.threshold,
         "operating_point": dict(trained.operating_point),
+        "batch": network.batch,
+        "run": _describe_run(trained),
     }
-    return {key: json.dumps(value) for key, value in values.items()}
+    return {key: json.dumps(value, default=str) for key, value in values.items()}
+
+
+def _describe_run(trained: Trained) -> dict[str, Any]:
+    """Returns a weight file's content without its tensors, with which the file is predicted with and scored."""
+    config = mask_paths(recorded_config(trained.cfg))
+    details = {"operating_point": dict(trained.operating_point), "image_size": trained.image_size}
+    return weight_file_content({}, config, trained.task.vocabulary, 0, trained.split, **details)
 
 
 def _describe_transform(cfg: Config, choice: Config) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Exports a trained model to ONNX: traces it, checks the graph against PyTorch, and adds its metadata."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -13,7 +14,7 @@ from framework.data.transforms.geometric import height_and_width
 from framework.errors import UserError, is_out_of_memory
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state
-from framework.workbench.export.cases import Case, draw_test_image, make_check_cases, make_trace_case
+from framework.workbench.export.cases import Case, draw_test_image, fix_batch, make_check_cases, make_trace_case
 from framework.workbench.export.compare import Mismatch, Session, compare_rows, compare_values
 from framework.workbench.export.metadata import make_metadata
 from framework.workbench.export.network import Network
@@ -25,8 +26,33 @@ _LONGEST_CAUSE = 400  # the exporter's errors can hold the whole graph
 _GIVE_AN_IMAGE = "Give an image like those that it was trained on, with --input."
 
 
-def export(trained: Trained, image_file: Path | None = None) -> bytes:
-    """Returns the content of the ONNX file, once it has passed the check. The model has to be on the CPU."""
+def with_one_size(trained: Trained, image_file: Path | None) -> Trained:
+    """Returns the model with test transforms that give one size, as a file of fixed shapes needs.
+
+    Where they give many, that size is the one that they give `image_file`, or else the run's training images.
+    """
+    with preserve_random_state():
+        image, has_one_size = _prepare_image(trained, image_file, trained.image_size or _PHOTO)
+    if has_one_size or not trained.cfg.INPUT.TEST_TRANSFORMS:
+        return trained
+    cfg, (height, width) = trained.cfg.thawed(), image.shape[1:]
+    steps = [{"NAME": each.NAME, "ARGS": each.ARGS.to_dict()} for each in cfg.INPUT.TEST_TRANSFORMS]
+    cfg.INPUT.TEST_TRANSFORMS = [*steps, {"NAME": "resize", "ARGS": {"input_size": [height, width]}}]
+    cfg.freeze()
+    logger.warning(
+        f"With --batch the file takes {width}x{height} pixels only, so images of another shape are stretched. "
+        "For another size, give --input an image of that shape."
+    )
+    return replace(trained, cfg=cfg)
+
+
+def export(trained: Trained, image_file: Path | None = None, batch: int | None = None) -> bytes:
+    """Returns the content of the ONNX file, once it has passed the check. The model has to be on the CPU.
+
+    With `batch`, the graph takes that many images of one size, and its outputs have fixed shapes.
+    """
+    if batch and trained.task.export_rows != "batch":
+        trained.task.require("export_padded_outputs", "--batch")
     with preserve_random_state():
         image, has_one_size = _prepare_image(trained, image_file)
         network = Network(trained, normalises=not image.is_floating_point())
@@ -35,7 +61,10 @@ def export(trained: Trained, image_file: Path | None = None) -> bytes:
                 "This model's graph takes one size of image, but INPUT.TEST_TRANSFORMS give many. Add "
                 "INPUT.TEST_TRANSFORMS resize INPUT.SIZE PIXELS to the command."
             )
+        network.takes_any_size &= not batch
         first, cases = _make_cases(network, image.as_subclass(Tensor).float(), image_file)
+        if batch:
+            first, *cases = fix_batch(network, batch, [first, *cases])
         same_size = [case for case in cases if case.size == first.size]
         try:
             model = _trace_and_check(network, first, cases)
@@ -50,7 +79,7 @@ def export(trained: Trained, image_file: Path | None = None) -> bytes:
     return model.SerializeToString()
 
 
-def _prepare_image(trained: Trained, file: Path | None) -> tuple[Tensor, bool]:
+def _prepare_image(trained: Trained, file: Path | None, drawn_size: tuple[int, int] = _PHOTO) -> tuple[Tensor, bool]:
     """Returns an image after the test transforms, and whether those give every image that size."""
     cfg, mapper = trained.cfg, make_test_mapper(trained.cfg, trained.task, "predict")
 
@@ -61,7 +90,7 @@ def _prepare_image(trained: Trained, file: Path | None) -> tuple[Tensor, bool]:
         return pixels
 
     if cfg.INPUT.TEST_TRANSFORMS or trained.task.export_rows != "batch":
-        image = prepare(read_image(file) if file else draw_test_image(_PHOTO))
+        image = prepare(read_image(file) if file else draw_test_image(drawn_size))
         return image, all(prepare(draw_test_image(size)).shape == image.shape for size in ((300, 200), (200, 500)))
     # With no transforms, batched images all had one size, which the weight file does not record.
     if file:

@@ -16,10 +16,12 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from framework.exported.branches import inline_nms_branches
+from framework.exported.onnx_file import INPUT
 from framework.workbench.export.cases import Case
 from framework.workbench.export.network import Network
 
-INPUT, THRESHOLD = "images", "score_threshold"
+THRESHOLD = "score_threshold"
 
 _OPSET = 17
 
@@ -50,12 +52,13 @@ def trace(network: Network, example: Case, cases: Sequence[Case]) -> onnx.ModelP
             file,  # type: ignore[arg-type]
             input_names=list(inputs),
             output_names=list(example.expected),
-            dynamic_axes={INPUT: free} | dict.fromkeys(example.expected, rows),
+            dynamic_axes=None if network.batch else {INPUT: free} | dict.fromkeys(example.expected, rows),
             opset_version=_OPSET,
             dynamo=False,
         )
     model = onnx.load_from_string(file.getvalue())
-    _declare_fixed_sizes(model, [example, *cases])
+    inline_nms_branches(model.graph)
+    _declare_fixed_sizes(model, [example, *cases], 0 if network.batch else 1)
     return model
 
 
@@ -79,11 +82,11 @@ def _silence_stdout() -> Iterator[None]:
         os.close(kept)
 
 
-def _declare_fixed_sizes(model: onnx.ModelProto, cases: Sequence[Case]) -> None:
+def _declare_fixed_sizes(model: onnx.ModelProto, cases: Sequence[Case], first_axis: int) -> None:
     """Writes the output sizes that are the same in all cases, such as a box's 4, which the exporter loses track of."""
     for output in model.graph.output:
-        shapes = [case.expected[output.name].shape[1:] for case in cases]
-        for dimension, *sizes in zip(output.type.tensor_type.shape.dim[1:], *shapes, strict=False):
+        shapes = [case.expected[output.name].shape[first_axis:] for case in cases]
+        for dimension, *sizes in zip(output.type.tensor_type.shape.dim[first_axis:], *shapes, strict=False):
             if len(set(sizes)) == 1:
                 dimension.dim_value = sizes[0]
 

@@ -45,8 +45,8 @@ class Predictor:
     """Runs a trained model on images, which it prepares as its run's evaluation did.
 
     Args:
-        weights: a weight file or a checkpoint that a run wrote, or one of transformers' detectors as
-            `hf://owner/repo` or a folder.
+        weights: a weight file or a checkpoint that a run wrote, a .onnx file that `export` wrote, or one of
+            transformers' detectors as `hf://owner/repo` or a folder.
         plugins: the files, folders or modules that register its model, if that is not built in.
         device: as MODEL.DEVICE.
         batch_size: the most images in one pass. By default, the run's TEST.IMS_PER_BATCH.
@@ -56,6 +56,7 @@ class Predictor:
         config: a recipe or a config file, for weights that carry no config.
         size: the short side, in pixels, to which images are resized in place of the run's.
         tile: cuts each image into overlapping squares of that many pixels, and merges their predictions.
+        runtime: the registered runtime that runs a .onnx file: `onnxruntime`, which is the default, or `openvino`.
 
     Attributes:
         model: the network, in evaluation mode.
@@ -77,11 +78,12 @@ class Predictor:
         config: PathName | None = None,
         size: int | None = None,
         tile: int | None = None,
+        runtime: str | None = None,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise UserError(f"The batch size is at least 1, not {batch_size}.")
         check_sizes(size, tile)
-        trained = load_trained(weights, plugins, str(device), overrides, config)
+        trained = load_trained(weights, plugins, str(device), overrides, config, runtime)
         trained.task.require("to_records", "predicting")
         if tile:
             trained.task.require("merge_tiles", "predicting in tiles")

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -187,6 +188,7 @@ def test_a_run_resumes_exactly_and_predicts_and_exports_without_its_checkpoint(c
     boxes, scores = onnxruntime.InferenceSession("a.onnx").run(["boxes", "scores"], {"images": pixels})
     assert scores == pytest.approx([each["score"] for each in expected], abs=1e-4)
     assert boxes[0].clip(0, SIDE) == pytest.approx(expected[0]["box"], abs=0.05)
+    assert "If" not in {node.op_type for node in onnx.load("a.onnx").graph.node}
 
 
 def test_the_fitted_head_prefers_boxes_on_the_new_class_and_leaves_all_else(checkpoint, blocks):
