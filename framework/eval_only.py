@@ -24,7 +24,7 @@ from framework.distributed import comm
 from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.summary import Results, describe_results, write_results
-from framework.exported.model import ExportedModel, refuse_changes_to_graph
+from framework.exported.model import ExportedModel, refuse_changes_to_graph, sparing_cores
 from framework.exported.onnx_file import OnnxFile, is_onnx, read_onnx
 from framework.metric_directions import write_directions
 from framework.modeling.build import build_starting_model, build_trained_model
@@ -133,7 +133,7 @@ def _score(cfg: Config, starting: StartingWeights, folder: Path, file: OnnxFile 
                 "There is no MODEL.WEIGHTS and no run in OUTPUT_DIR, so the model is evaluated as it is built. "
                 "Any part that it does not load by itself is untrained."
             )
-    with closing(evaluation):
+    with closing(evaluation), sparing_cores(model):
         provenance = describe_data(None, {each.prefix: each.dataset for each in evaluation.sets})
         results = evaluation(model)
     if results and comm.rank() == 0:

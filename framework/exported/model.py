@@ -1,8 +1,10 @@
 """The `ExportedModel`, which stands in for the PyTorch model that an ONNX file was exported from."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,7 +39,7 @@ class ExportedModel(nn.Module):
         if task.implements("export_outputs"):
             task.require("import_outputs", "running an exported file")
         self.file, self.exported_cfg, self._task, self._name = file, cfg, task, runtime or DEFAULT_RUNTIME
-        self._mean, self._std = (torch.tensor(cfg.MODEL[key]).view(-1, 1, 1) for key in ("PIXEL_MEAN", "PIXEL_STD"))
+        self._mean, self._std = np.array([cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD], np.float32)[..., None, None]
         make_runtime = RUNTIMES.get(self._name)
         try:
             self._runtime = make_runtime(content=file.content, threads=torch.get_num_threads())
@@ -68,9 +70,12 @@ class ExportedModel(nn.Module):
         for start in range(0, len(batch), step):
             for size in sizes[start : start + step]:
                 self._require_size(size)
-            own = batch[start : start + step, :, : size[0], : size[1]]
-            pixels = torch.empty(own.shape).copy_(own)
-            yield pixels.mul_(self._std).add_(self._mean) if self.file.metadata["normalises"] else pixels
+            # In NumPy, for the reason that `sparing_cores` gives.
+            pixels = np.array(batch[start : start + step, :, : size[0], : size[1]].numpy(), np.float32, order="C")
+            if self.file.metadata["normalises"]:
+                pixels *= self._std
+                pixels += self._mean
+            yield torch.from_numpy(pixels)
 
     def _require_size(self, size: tuple[int, int]) -> None:
         height, width = self.file.shape[2:]
@@ -100,6 +105,20 @@ class ExportedModel(nn.Module):
         if list(outputs) == [f"output_{number}" for number in range(len(outputs))]:
             return tuple(outputs.values())
         return outputs["output"] if list(outputs) == ["output"] else outputs
+
+
+@contextmanager
+def sparing_cores(model: nn.Module) -> Iterator[None]:
+    """Holds PyTorch to one thread if the model is exported. Its idle threads spin, on cores that the runtime needs."""
+    if not isinstance(model, ExportedModel):
+        yield
+        return
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def fill_batch(images: Tensor, count: int) -> Tensor:

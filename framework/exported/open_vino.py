@@ -31,14 +31,38 @@ def import_openvino() -> Any:
 
 @RUNTIMES.register("openvino")
 class OpenVino:
-    """Runs the `content` of an ONNX file under OpenVINO, on the CPU."""
+    """Runs the `content` of an ONNX file under OpenVINO, on the CPU.
+
+    A graph is faster when it is compiled for fixed shapes, and the images of a video or of one camera all have the
+    same. So it is compiled for the first input's shape and, only if another follows, again for any shape.
+    """
 
     def __init__(self, content: bytes, threads: int) -> None:
-        core = import_openvino().Core()
-        # Left to itself, it computes in bf16 or fp16 wherever the CPU has those.
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
-        self._request = core.compile_model(core.read_model(content), "CPU", settings).create_infer_request()
+        self._core, self._threads = import_openvino().Core(), threads
+        self._model = self._core.read_model(content)
+        self._first_shapes: dict[str, list[int]] | None = None
+        self._for_first = self._for_any = None
 
     def __call__(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        outputs = self._request.infer(dict(inputs), share_inputs=True)
+        request = self._request_for({name: list(value.shape) for name, value in inputs.items()})
+        outputs = request.infer(dict(inputs), share_inputs=True)
         return {name: value for port, value in outputs.items() for name in port.get_names()}
+
+    def _request_for(self, shapes: dict[str, list[int]]) -> Any:
+        if self._first_shapes is None:
+            fixed = self._model.clone()
+            fixed.reshape(shapes)
+            self._first_shapes, self._for_first = shapes, self._compile(fixed)
+        if shapes == self._first_shapes:
+            return self._for_first
+        if self._for_any is None:
+            self._for_any = self._compile(self._model)
+        return self._for_any
+
+    def _compile(self, model: Any) -> Any:
+        settings = {
+            "INFERENCE_PRECISION_HINT": "f32",  # or it computes in bf16 or fp16 wherever the CPU has those
+            "INFERENCE_NUM_THREADS": self._threads,
+            "ENABLE_CPU_PINNING": False,
+        }
+        return self._core.compile_model(model, "CPU", settings).create_infer_request()

@@ -21,7 +21,7 @@ from framework.modeling.build import construct_model
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import write_weights
 from framework.workbench.export.cases import draw_test_image
-from framework.workbench.export.int8 import choose_float_layers
+from framework.workbench.export.int8 import float_layer_choices
 from framework.workbench.export.quantise import Quantiser
 from framework.workbench.export.scoring import Scorer
 from tests.block_files import write_blocks
@@ -250,16 +250,15 @@ def test_an_int8_graph_is_close_to_the_float_one_and_a_quarter_of_its_size(runti
     assert error(quantiser(quantiser.layers[:1])) < 0.05
 
 
-def test_only_the_layers_that_cost_accuracy_stay_in_float():
+def test_the_layers_that_cost_most_accuracy_are_the_first_to_stay_in_float():
     costs = dict.fromkeys("abcdefgh", 0.01) | {"c": 30, "g": 2}
 
     def loss_of(in_float):
         return sum(cost for name, cost in costs.items() if name not in in_float)
 
-    assert choose_float_layers(list(costs), loss_of, 50) == []
-    assert choose_float_layers(list(costs), loss_of, 3) == ["c"]
-    assert choose_float_layers(list(costs), loss_of, 0.5) == ["c", "g"]
-    assert len(choose_float_layers(list(costs), loss_of, 0)) == 7
+    choices = list(float_layer_choices(list(costs), loss_of))
+    assert choices[:3] == [[], ["c"], ["c", "g"]]
+    assert len(choices[-1]) == 7
 
 
 def test_a_plugin_can_be_the_runtime(classifier):

@@ -1,7 +1,8 @@
 """`export --int8`: chooses the layers that go into int8, and accepts the file only if its score holds."""
 
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from framework.workbench.export.scoring import Scorer
 from framework.workbench.trained import Trained
 
 _GROUPS = 8  # of neighbouring layers. Each costs one pass over the sample of training images
-_SHARE_ON_TRAINING = 0.5  # of the loss that is allowed, since unseen images lose more
 
 
 def to_int8(content: bytes, trained: Trained, scorer: Scorer, runtime: str | None, max_loss: float) -> bytes:
@@ -23,20 +23,26 @@ def to_int8(content: bytes, trained: Trained, scorer: Scorer, runtime: str | Non
     def load(own: bytes) -> ExportedModel:
         return ExportedModel(parse_onnx(own, "the exported file"), trained.cfg, trained.task, runtime)
 
-    def loss_on_training(in_float: Sequence[str]) -> float:
-        loss = scorer.loss(on_training, scorer.on_training(load(quantiser(in_float).SerializeToString())))
-        logger.info(f"With {len(in_float)} of {len(quantiser.layers)} layers in float, training data loses {loss:.2f}.")
-        return loss
+    def harm_with(in_float: Sequence[str]) -> float:
+        model = load(quantiser(in_float).SerializeToString())
+        if trained.task.export_rows == "batch":  # an accuracy moves by chance too much to rank layers by
+            return scorer.squared_error(original, model)
+        return scorer.loss(on_training, scorer.on_training(model))
 
     original = load(content)
     before, on_training = scorer.on_validation(original), scorer.on_training(original)
     quantiser = Quantiser(content, scorer.calibration_inputs(original))
-    if not quantiser.layers:
+    if not (layers := quantiser.layers):
         raise UserError("--int8 has nothing to work on: the model has no convolution or linear layer before its last.")
-    in_float = choose_float_layers(quantiser.layers, loss_on_training, max_loss * _SHARE_ON_TRAINING)
-    graph = quantiser(in_float)
-    quantised = load(graph.SerializeToString())
-    after = scorer.on_validation(quantised)
+    for in_float in float_layer_choices(layers, harm_with):
+        graph, after = quantiser(in_float), None
+        quantised = load(graph.SerializeToString())
+        loss = scorer.loss(on_training, scorer.on_training(quantised))
+        logger.info(f"With {len(in_float)} of {len(layers)} layers in float, training images lose {loss:.2f}.")
+        if loss <= max_loss and scorer.loss(before, after := scorer.on_validation(quantised)) <= max_loss:
+            break
+    after = scorer.on_validation(quantised) if after is None else after
+
     logger.info(f"On the validation split, under {runtime or DEFAULT_RUNTIME}:")
     for name, model, score in (("float", original, before), ("int8", quantised, after)):
         size, latency = len(model.file.content) / 1e6, scorer.milliseconds(model)
@@ -44,29 +50,23 @@ def to_int8(content: bytes, trained: Trained, scorer: Scorer, runtime: str | Non
     if not (loss := scorer.loss(before, after)) <= max_loss:
         raise UserError(
             f"In int8, {scorer.metric} goes from {before:.2f} to {after:.2f}, which loses over {max_loss:g}. "
-            f"To accept that, add --max-loss {np.ceil(loss * 10) / 10:g}"
+            f"To accept that, add --max-loss {math.ceil(loss * 10) / 10:g}"
         )
-    counts = {"layers": len(quantiser.layers) - len(in_float), "layers_in_float": len(in_float)}
+    counts = {"layers": len(layers) - len(in_float), "layers_in_float": len(in_float)}
     scores = {"metric": scorer.metric, "float_score": before, "score": after, "runtime": runtime or DEFAULT_RUNTIME}
     graph.metadata_props.add(key="int8", value=json.dumps(counts | scores))
     return graph.SerializeToString()
 
 
-def choose_float_layers(layers: Sequence[str], loss_of: Callable[[list[str]], float], allowed: float) -> list[str]:
-    """Returns the layers to keep in float, where `loss_of` gives the loss that remains with some of them in float.
+def float_layer_choices(layers: Sequence[str], harm_with: Callable[[list[str]], float]) -> Iterator[list[str]]:
+    """Yields ever more layers to keep in float: none, and then groups of neighbours, the most helpful first.
 
-    It tries each group of neighbours alone, and then takes groups, the most helpful first, until the loss is
-    `allowed`. Some layers always stay in int8: if no choice is good enough, it returns the best that it has seen.
+    `harm_with` measures what int8 costs with some layers in float. One group always stays in int8.
     """
-    tried: list[tuple[float, list[str]]] = [(loss_of([]), [])]
-    if tried[0][0] <= allowed or len(layers) == 1:
-        return []
-    groups = [each.tolist() for each in np.array_split(np.array(layers), min(_GROUPS, len(layers)))]
-    ranked = sorted((loss_of(group), group) for group in groups)
-    tried.append(ranked[0])
-    for _, group in ranked[1:-1]:
-        if tried[-1][0] <= allowed:
-            break
-        kept = tried[-1][1] + group
-        tried.append((loss_of(kept), kept))
-    return min(tried, key=lambda each: each[0])[1]
+    yield []
+    if len(layers) > 1:
+        groups = [each.tolist() for each in np.array_split(np.array(layers), min(_GROUPS, len(layers)))]
+        kept: list[str] = []
+        for group in sorted(groups, key=harm_with)[:-1]:
+            kept = kept + group
+            yield kept

@@ -182,10 +182,12 @@ def _rounded(name: str) -> str:
 
 
 def _scale_and_zero(low: float, high: float) -> tuple[float, int]:
-    """Returns the step and the zero point with which 256 values span a range and 0."""
-    low, high = min(low, 0), max(high, 0)
-    scale = (high - low) / 255 or 1.0
-    return scale, round(-low / scale)
+    """Returns the step and the zero point with which a byte spans a range.
+
+    A range with negative values is made symmetric, since OpenVINO then needs no subtraction. It is still stored
+    unsigned, since onnxruntime fuses fewer layers around signed bytes.
+    """
+    return (high / 255 or 1.0, 0) if low >= 0 else (max(-low, high) / 127, 128)
 
 
 def _fold_constants(content: bytes) -> ModelProto:

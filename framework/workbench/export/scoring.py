@@ -16,10 +16,10 @@ from framework.errors import UserError
 from framework.evaluation.build import build_evaluation
 from framework.evaluation.predict import predict_batch
 from framework.evaluation.summary import Results
-from framework.exported.model import ExportedModel, fill_batch
+from framework.exported.model import ExportedModel, fill_batch, sparing_cores
 from framework.resolve import resolve_config
 from framework.runtime.log import muted
-from framework.structures import map_tensors
+from framework.structures import find_leaves, map_tensors
 from framework.workbench.trained import Trained
 
 _TRAINING_IMAGES, _CLASSIFIED_IMAGES = 128, 512  # an image gives a classifier one result, and a detector many
@@ -70,18 +70,28 @@ class Scorer:
         """Returns the score on the sample of training images."""
         evaluators, task = self._training.make_evaluators(), self._training.dataset.task
         shapes = [map_tensors(Tensor.size, image) for image, _ in self._samples]
-        for places in batches_of_alike(shapes, self._batch_size):
-            batch = self._collate([self._samples[place] for place in places])
-            predicted = predict_batch(task, model, *batch, self._validation.precision)
-            for evaluator in evaluators:
-                evaluator.process(*predicted)
-        with muted():
+        with muted(), sparing_cores(model):
+            for places in batches_of_alike(shapes, self._batch_size):
+                batch = self._collate([self._samples[place] for place in places])
+                predicted = predict_batch(task, model, *batch, self._validation.precision)
+                for evaluator in evaluators:
+                    evaluator.process(*predicted)
             results = {name: value for each in evaluators for name, value in each.compute().items()}
         return self._pick(results, self.metric if self.metric in results else self.metric.partition("/")[2])
 
+    def squared_error(self, original: ExportedModel, other: ExportedModel) -> float:
+        """Returns how far two models' outputs are apart on the calibration images. They need the same shapes."""
+        total = 0.0
+        with sparing_cores(original):
+            for sample in self._samples[:_CALIBRATION_IMAGES]:
+                images = self._collate([sample])[0]
+                pairs = zip(*(find_leaves(Tensor, model(images)) for model in (original, other)), strict=True)
+                total += sum(float((first.double() - second.double()).square().sum()) for first, second in pairs)
+        return total
+
     def on_validation(self, model: nn.Module) -> float:
         """Returns the score on the whole validation split."""
-        with muted():
+        with muted(), sparing_cores(model):
             results = self._validation(model)
         self.metric = self.metric or next(iter(results), "")
         return self._pick(results, self.metric)

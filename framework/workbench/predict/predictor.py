@@ -21,6 +21,7 @@ from framework.data.sampler import batches_of_alike
 from framework.distributed.device import choose_device, on_device
 from framework.errors import UserError, is_out_of_memory
 from framework.evaluation.predict import predict_batch
+from framework.exported.model import sparing_cores
 from framework.runtime.log import progress_bar
 from framework.solver.build import make_precision
 from framework.structures import map_tensors
@@ -148,7 +149,7 @@ class Predictor:
 
     def _predict_whole(self, named: Iterator[tuple[str, Any]]) -> Iterator[list[Record] | UserError]:
         """Predicts in batches, while threads prepare the next images."""
-        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool, sparing_cores(self.model):
 
             def start_more() -> list[tuple[str, Future[Any]]]:
                 more = itertools.islice(named, self._batch_size * _BATCHES_AHEAD)
