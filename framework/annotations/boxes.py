@@ -11,6 +11,12 @@ def to_corners(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
 
 
+def clipped_corners(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.float64]:
+    """Converts x, y, width, height to corners, clipped to `sizes`: (height, width), with 0 for unknown."""
+    limits = np.where(sizes > 0, sizes, np.inf)[..., [1, 0, 1, 0]]
+    return np.clip(to_corners(boxes), 0, limits)
+
+
 def from_corners(corners: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 

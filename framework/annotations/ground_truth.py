@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from framework.annotations.boxes import to_corners
+from framework.annotations.boxes import clipped_corners, to_corners
 from framework.annotations.index import Index, Shapes
 from framework.annotations.masks import as_rle, extent, rle_size, unpack_mask
 
@@ -94,7 +94,7 @@ class GroundTruth(Labels):
         """
         shapes, rows = self.shapes, self.index.rows(position)
         kept = np.arange(rows.start, rows.stop)[~shapes.crowd[rows]]
-        boxes = np.clip(to_corners(shapes.boxes[kept]), 0, self.size(position)[::-1] * 2)
+        boxes = clipped_corners(shapes.boxes[kept], np.array(self.size(position)))
         objects: dict[str, Any] = {"boxes": boxes, "labels": self.labels[kept]}
         if shapes.masks is not None:
             objects["segmentations"] = [unpack_mask(shapes.masks[row]) for row in kept.tolist()]

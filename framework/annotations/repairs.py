@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.annotations.boxes import from_corners, to_corners
+from framework.annotations.boxes import clipped_corners, from_corners
 from framework.annotations.class_names import plain_spelling
 from framework.annotations.findings import Findings
 from framework.annotations.index import Index, Shapes
@@ -70,12 +70,6 @@ def warn_of_similar_classes(index: Index, findings: Findings) -> None:
             f"{index.source}: these differ only in letter case or punctuation, and are separate classes: "
             f"{some_of(groups)}."
         )
-
-
-def clipped_corners(boxes: NDArray[np.float64], sizes: NDArray[np.int32]) -> NDArray[np.float64]:
-    """Converts x, y, width, height to corners, clipped to `sizes`: (height, width), with 0 for unknown."""
-    limits = np.where(sizes > 0, sizes, np.inf)[..., [1, 0, 1, 0]]
-    return np.clip(to_corners(boxes), 0, limits)
 
 
 def _shapes(index: Index) -> Shapes:

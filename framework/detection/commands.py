@@ -1,6 +1,5 @@
 """What `predict`, `export`, `check-data`, `check-model` and `new` do for a detector."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from framework import DATASETS, ImageBatch, Task, Tile, UserError
+from framework import DATASETS, ImageBatch, Task, Tile, UserError, logger
 
 from .evaluation.operating_point import RESULTS
 from .export import pad_detections, pair_detections
@@ -55,7 +54,7 @@ class DetectionCommands(Task):
         for scores in (found["scores"] for found in predictions):
             if self._may_be_limited and len(scores) >= _USUAL_LIMIT and scores.min() >= threshold > 0:
                 self._may_be_limited = False
-                logging.getLogger("visionrig").warning(
+                logger.warning(
                     f"All {len(scores)} detections of an image reach the threshold, so the model may have left more "
                     "out. Add a higher TEST.DETECTIONS_PER_IMAGE to the command, or predict with --tile."
                 )

@@ -14,9 +14,7 @@ from framework import InverseTransform, SampleInfo, UserError, rle
 from .dataset import DetectionDataset
 from .origin import find_origins
 from .outlines import Outlines, with_bitmaps
-from .targets import check_target, per_object_fields
-
-Truth = dict[str, Any]  # an image's ground truth, as evaluators get it
+from .targets import Truth, check_target, per_object_fields
 
 
 @dataclass(frozen=True)

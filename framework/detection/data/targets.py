@@ -18,6 +18,7 @@ from framework import UserError
 from .outlines import Outlines, with_bitmaps
 
 Target = dict[str, Any]
+Truth = dict[str, Any]  # an image's ground truth, as evaluators get it
 Size = tuple[int, int]
 Sample = tuple[Any, Any]  # a (C, H, W) image, or a tuple of such views, and its target
 

@@ -12,8 +12,9 @@ from framework import EVALUATORS, Dataset, Supplied, Task, UserError, logger, so
 
 from ..data.dataset import DetectionDataset
 from ..data.keypoints import oks_sigmas
+from ..data.targets import Truth
 from ..predict.postprocess import Detections
-from .metrics import Record, Scorer, Truth
+from .metrics import Record, Scorer
 from .operating_point import RESULTS, BestF1
 
 _KEY_OF_KIND = {"segm": "masks", "keypoints": "keypoints"}

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from framework import rle
 
-from ..data.targets import CHECKED_LABELS
+from ..data.targets import CHECKED_LABELS, Truth
 
 Record = dict[str, Any]  # a detection or an annotation, as COCO's files have it
-Truth = dict[str, Any]  # an image's ground truth, as evaluators get it
 
 _LVIS_KEYS = ("neg_category_ids", "not_exhaustive_category_ids")
 _COCO_CAPS = {"bbox": 100, "segm": 100, "keypoints": 20}

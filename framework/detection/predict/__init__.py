@@ -1,1 +1,1 @@
-"""From a detector's outputs to an image's detections, whole or in tiles, and to a labelling tool's files."""
+"""From a detector's outputs to an image's detections, whole or in tiles."""
