@@ -127,5 +127,10 @@ def _may_be_ours(file: Path) -> bool:
     """Tells whether it is a checkpoint, or looks like a truncated or zeroed one. The latter is never deleted."""
     if not file.is_file():
         return False
-    starts_right = file.stat().st_size == 0 or has_mark(file, rb"\A(PK|\0\0)")
-    return _is_ours(file) or (starts_right and not is_intact(file))
+    try:
+        starts_right = file.stat().st_size == 0 or has_mark(file, rb"\A(PK|\0\0)")
+        return _is_ours(file) or (starts_right and not is_intact(file))
+    except (FileNotFoundError, UserError):
+        if file.exists():
+            raise
+        return False  # the writer has just deleted it: the upload lists the folder from another thread
