@@ -1,5 +1,6 @@
 """Converts (N, 4) boxes between COCO's x, y, width, height and the corners x1, y1, x2, y2."""
 
+import cmath
 import math
 from collections.abc import Sequence
 
@@ -27,6 +28,14 @@ def rotated_extent(box: Sequence[float], degrees: float) -> list[float]:
     cos, sin = (abs(each(math.radians(degrees))) for each in (math.cos, math.sin))
     out_w, out_h = width * cos + height * sin, width * sin + height * cos
     return [round(each, 9) for each in (x + (width - out_w) / 2, y + (height - out_h) / 2, out_w, out_h)]
+
+
+def box_polygon(box: Sequence[float], degrees: float = 0) -> list[float]:
+    """Returns x, y of each corner of an x, y, width, height box, rotated clockwise on screen about its centre."""
+    half = complex(*box[2:]) / 2
+    centre, turn = complex(*box[:2]) + half, cmath.rect(1, math.radians(degrees))
+    corners = (centre + turn * each for each in (-half, half.conjugate(), half, -half.conjugate()))
+    return [value for corner in corners for value in (corner.real, corner.imag)]
 
 
 def describe_rotated(count: int) -> str:

@@ -27,6 +27,7 @@ class Wanted:
         masks, keypoints: read those too.
         crowd_as_instances: treat crowd regions as ordinary objects.
         images: the folder of images, if the user has named one.
+        contours: the `masks` are wanted only for the points round each object. One with no mask gets its box's corners.
     """
 
     shapes: bool = True
@@ -34,6 +35,7 @@ class Wanted:
     keypoints: bool = False
     crowd_as_instances: bool = False
     images: Path | None = None
+    contours: bool = False
 
 
 class IndexBuilder:

@@ -8,7 +8,7 @@ import numpy as np
 
 from framework.annotations.boxes import clipped_corners, to_corners
 from framework.annotations.index import Index, Shapes
-from framework.annotations.masks import as_rle, extent, rle_size, unpack_mask
+from framework.annotations.masks import as_rle, contours_of, extent, rle_size, unpack_mask
 
 # One image's ground truth, in its original pixels, with the keys documented for evaluators. The extra key `bbox`
 # keeps the file's own x, y, width, height: a round trip through corners could move an IoU of 0.5 across the threshold.
@@ -45,11 +45,11 @@ class Labels:
 
 
 class GroundTruth(Labels):
-    """Gives each image's objects in the form that evaluators take."""
+    """Gives each image's objects in the form that evaluators take. With `as_contours`, masks become `contours`."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, as_contours: bool = False) -> None:
         super().__init__(index)
-        self.index = index
+        self.index, self._as_contours = index, as_contours
 
     @property
     def shapes(self) -> Shapes:
@@ -96,7 +96,9 @@ class GroundTruth(Labels):
         kept = np.arange(rows.start, rows.stop)[~shapes.crowd[rows]]
         boxes = clipped_corners(shapes.boxes[kept], np.array(self.size(position)))
         objects: dict[str, Any] = {"boxes": boxes, "labels": self.labels[kept]}
-        if shapes.masks is not None:
+        if shapes.masks is not None and self._as_contours:
+            objects["contours"] = contours_of([shapes.masks[row] for row in kept.tolist()])
+        elif shapes.masks is not None:
             objects["segmentations"] = [unpack_mask(shapes.masks[row]) for row in kept.tolist()]
         if shapes.keypoints is not None:
             objects["keypoints"] = shapes.keypoints[kept]
@@ -121,7 +123,9 @@ class GroundTruth(Labels):
             "iscrowd": shapes.crowd[rows],
             "difficult": shapes.difficult[rows],
         }
-        if shapes.masks is not None:
+        if self._as_contours:
+            truth["contours"] = contours_of(self.packed_masks(position))
+        elif shapes.masks is not None:
             truth["masks"] = [as_rle(mask, size) if mask else None for mask in self.packed_masks(position)]
         if shapes.keypoints is not None:
             truth["keypoints"] = shapes.keypoints[rows]

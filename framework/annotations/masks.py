@@ -1,6 +1,7 @@
 """Converts instance masks between COCO's forms and the index's packed bytes."""
 
 import struct
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.index import PackedBytes
-from framework.rle import Rle, codec, from_polygons
+from framework.rle import Rle, codec, decode, from_polygons
 
 _POLYGONS, _RLE = b"P", b"R"
 _SIZE = struct.Struct("<II")
@@ -120,6 +121,24 @@ def as_rle(packed: bytes, size: tuple[int, int]) -> Rle:
 def unpack_mask(packed: bytes) -> list[list[float]] | Rle:
     """Returns a packed mask as COCO's `segmentation`: an RLE, or its polygons, of which an empty mask has none."""
     return as_rle(packed, size) if (size := rle_size(packed)) else polygons_of(packed)
+
+
+def contours_of(masks: Sequence[bytes]) -> NDArray[np.float32]:
+    """Returns (N, P, 2): points whose convex hull is that of each packed mask. The last one repeats as padding."""
+    contours = list(map(_contour, masks))
+    longest = max(map(len, contours), default=4)
+    padded = [points[np.minimum(np.arange(longest), len(points) - 1)] for points in contours]
+    return np.array(padded, dtype=np.float32).reshape(len(masks), longest, 2)
+
+
+def _contour(packed: bytes) -> NDArray[Any]:
+    """Returns the points of a mask's polygons or, for an RLE, the corners of each row's outermost pixels."""
+    if not (size := rle_size(packed)):
+        return np.concatenate(polygons_of(packed)).reshape(-1, 2)
+    pixels = decode(as_rle(packed, size))
+    rows = np.flatnonzero(pixels.any(1))
+    ends = pixels[rows].argmax(1), size[1] - pixels[rows, ::-1].argmax(1)
+    return np.concatenate([np.column_stack([x, y]) for x in ends for y in (rows, rows + 1)])
 
 
 def extent(packed: bytes) -> tuple[list[float], float]:

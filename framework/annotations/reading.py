@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from framework.annotations import cache
+from framework.annotations.boxes import box_polygon
 from framework.annotations.builder import IndexBuilder, Wanted
 from framework.annotations.findings import Findings
 from framework.annotations.headers import check_headers
@@ -19,7 +20,7 @@ from framework.annotations.image_lookup import locate_images
 from framework.annotations.index import Index, PackedBytes
 from framework.annotations.layout import Layout
 from framework.annotations.left_out import warn_of_unread_validation
-from framework.annotations.masks import scaled_polygon
+from framework.annotations.masks import extent, pack_mask, rle_size, scaled_polygon
 from framework.annotations.readers.tags import tag_separator
 from framework.annotations.repairs import check_duplicates, detect_corner_boxes, repaired, warn_of_similar_classes
 from framework.annotations.splits import matching_splits, role_of
@@ -68,6 +69,7 @@ def _read(layout: Layout, split: str, wanted: Wanted) -> tuple[Index | None, Fin
             index = _scale_to_pixels(index) if builder.in_fractions else index
             if builder.may_be_corners:
                 index = detect_corner_boxes(index, _training_had_corners(layout, split, wanted), findings)
+            index = _with_box_contours(index) if wanted.contours else index
             index = repaired(index, wanted.crowd_as_instances, CROWD_OPTION, findings)
             index = check_duplicates(index, layout.entry.options["keeps_duplicates"], findings)
         elif not layout.has_objects and (separator := tag_separator(list(index.categories.values()), "label")):
@@ -100,6 +102,18 @@ def _scale_to_pixels(index: Index) -> Index:
     return replace(
         index, shapes=replace(shapes, boxes=shapes.boxes * np.tile(scales, 2), masks=masks, keypoints=points)
     )
+
+
+def _with_box_contours(index: Index) -> Index:
+    """Gives each object that has no mask, or an RLE of no pixels, the corners of its box as one."""
+    shapes = index.shapes
+    assert shapes is not None
+    given = (shapes.masks[row] if shapes.masks else b"" for row in range(len(shapes.boxes)))
+    masks = PackedBytes(
+        mask if mask and (not rle_size(mask) or extent(mask)[1]) else pack_mask([box_polygon(box)])[0]
+        for mask, box in zip(given, shapes.boxes.tolist(), strict=True)
+    )
+    return replace(index, shapes=replace(shapes, masks=masks))
 
 
 def _digest(index: Index) -> str:

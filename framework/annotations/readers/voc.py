@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from xml.etree import ElementTree
 
 from framework.annotations import limits
-from framework.annotations.boxes import describe_rotated, rotated_extent
+from framework.annotations.boxes import box_polygon, describe_rotated, rotated_extent
 from framework.annotations.builder import IndexBuilder
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
 from framework.annotations.readers.coco.fields import class_name, flag, number
@@ -29,13 +29,13 @@ _IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img")
 class _Annotation:
     """One XML file's content.
 
-    `size` is a height and width, or zeros. Each object is a class name, corners and the difficult flag. `rotated`
-    counts the rotated boxes.
+    `size` is a height and width, or zeros. Each object is a class name, corners, the difficult flag, and a rotated
+    box's polygon. `rotated` counts those boxes.
     """
 
     file_name: str
     size: list[int]
-    objects: list[tuple[str, list[float], bool]]
+    objects: list[tuple[str, list[float], bool, list[float]]]
     rotated: int
 
 
@@ -89,9 +89,9 @@ class Voc:
         index.folder = index.wanted.images or (images.folder_for(files[0].parent) if files else None)
         for file, annotation in annotations.items():
             index.add_image(images.name_for(file, annotation, index), size=annotation.size)
-            for name, corners, is_difficult in annotation.objects:
-                index.add_object(name, corners, difficult=is_difficult)
-        if rotated := sum(annotation.rotated for annotation in annotations.values()):
+            for name, corners, is_difficult, polygon in annotation.objects:
+                index.add_object(name, corners, polygon if index.wanted.contours else (), difficult=is_difficult)
+        if not index.wanted.contours and (rotated := sum(each.rotated for each in annotations.values())):
             index.findings.reread(f"{source}: {describe_rotated(rotated)}.", since=4)
         if split in self._folders and len(annotations) == len(files) and (unlabelled := images.unclaimed()):
             index.repair(
@@ -233,7 +233,7 @@ def _rotation(element: ElementTree.Element) -> float:
     return number(values.get("rotation") or 0, "rotation") % 180
 
 
-def _parse_object(element: ElementTree.Element) -> tuple[str, list[float], bool]:
+def _parse_object(element: ElementTree.Element) -> tuple[str, list[float], bool, list[float]]:
     texts = {path: _text(element, path) for path in ("name", *(f"bndbox/{corner}" for corner in _CORNERS))}
     for path, text in texts.items():
         if not text:
@@ -241,9 +241,12 @@ def _parse_object(element: ElementTree.Element) -> tuple[str, list[float], bool]
     if len(element.findall("bndbox")) > 1:
         raise ValueError("has several <bndbox>. Give each its own <object>.")
     corners = [number(texts[f"bndbox/{corner}"], corner) for corner in _CORNERS]
+    polygon = []
     if degrees := _rotation(element):
         x1, y1, x2, y2 = corners
+        polygon = box_polygon([x1, y1, x2 - x1, y2 - y1], degrees)
         x, y, width, height = rotated_extent([x1, y1, x2 - x1, y2 - y1], degrees)
         corners = [x, y, x + width, y + height]
     difficult = _text(element, "difficult")
-    return class_name(texts["name"]), corners, difficult.lower() != "unspecified" and flag(difficult, "difficult")
+    is_difficult = difficult.lower() != "unspecified" and flag(difficult, "difficult")
+    return class_name(texts["name"]), corners, is_difficult, polygon

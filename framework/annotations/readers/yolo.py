@@ -122,7 +122,7 @@ class Yolo:
 
     def _report_polygons(self, polygons: list[list[float]], oriented: int, split: str, index: IndexBuilder) -> None:
         file = self._project.file
-        if oriented:
+        if oriented and not index.wanted.contours:
             index.repair(f"{file}: in `{split}`, {describe_rotated(oriented)}, or as masks.")
         if self._project.keypoint_shape == (0, 3) and look_like_poses(polygons):
             index.error(

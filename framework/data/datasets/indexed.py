@@ -50,7 +50,7 @@ class IndexedDataset:
             logger.warning(describe_holdout(layout, len(index), len(is_held), holdout.earlier.has_seen(hashes)))
         elif role_of(split) == "val" and (layout.is_unsplit or role_of(name) != "val"):
             logger.warning(f"There is no validation split, and none is held out. All of {index.source} is evaluated.")
-        self.index = index
+        self.index, self._wants_contours = index, wanted.contours
         # Weights have to remember such images, so that no later hold-out has them.
         self._is_unsplit_whole = layout.lacks_validation and part == "whole"
         self.origin = (os.path.abspath(index.source), name, part, part != "whole" and (holdout.share, holdout.seed))
@@ -60,7 +60,7 @@ class IndexedDataset:
         """The images' classes and objects, with labels numbered from 0."""
         from framework.annotations.ground_truth import GroundTruth
 
-        return GroundTruth(self.index)
+        return GroundTruth(self.index, self._wants_contours)
 
     def require_one_label(self) -> None:
         """Raises a UserError if an image has several labels, or none."""

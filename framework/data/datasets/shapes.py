@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from framework.annotations.boxes import box_polygon
 from framework.data.datasets.generated import SHAPES, Shape, draw_scene
 from framework.errors import UserError
 from framework.registry import DATASETS, Supplied
@@ -56,6 +57,7 @@ class Shapes:
             "boxes": [[each.x, each.y, each.x + each.side, each.y + each.side] for each in shapes],
             "labels": [each.label for each in shapes],
             "masks": [np.array(each.mask) for each in shapes],
+            "contours": [np.reshape(box_polygon([each.x, each.y, each.side, each.side]), (4, 2)) for each in shapes],
             "keypoints": [self._ring(each.x, each.y, each.side) for each in shapes],
         }
         return image, {key: torch.from_numpy(np.array(columns[key])) for key in self._fields}

@@ -55,7 +55,9 @@ class DetectionDataset(IndexedDataset):
                     f"The split {split!r} is asked for, but `annotations` names the file {annotations}. Keep one."
                 )
             split = "all"
-        super().__init__(found, split, Wanted(True, with_masks, with_keypoints, crowd_as_instances, images), holdout)
+        contours = task is not None and "contours" in task.fields
+        wanted = Wanted(True, with_masks or contours, with_keypoints, crowd_as_instances, images, contours=contours)
+        super().__init__(found, split, wanted, holdout)
         index = self.index
         self.classes, self.labels = self.truth.classes, self.truth.labels
         self.keypoint_names = self.truth.keypoint_names
@@ -77,6 +79,8 @@ class DetectionDataset(IndexedDataset):
         note_origin(target, self, position)
         if "segmentations" in objects:
             target["masks"] = Outlines.of_image(objects["segmentations"], self.size_of(position))
+        if "contours" in objects:
+            target["contours"] = torch.from_numpy(objects["contours"])
         if "keypoints" in objects:
             target["keypoints"] = torch.from_numpy(objects["keypoints"]).float()
         elif "keypoints" in self.fields:

@@ -26,7 +26,10 @@ Sample = tuple[Any, Any]  # a (C, H, W) image, or a tuple of such views, and its
 CHECKED_LABELS = ("absent_labels", "partial_labels")
 
 _MIN_SIDE = 0.01  # in pixels
-PER_OBJECT = ("boxes", "labels", "masks", "polygons", "keypoints", "visibility", "iscrowd", "area", "difficult")
+PER_OBJECT = (
+    *("boxes", "labels", "masks", "polygons", "contours", "keypoints", "visibility"),
+    *("iscrowd", "area", "difficult"),
+)
 
 
 def size_of(image: Any) -> Size:

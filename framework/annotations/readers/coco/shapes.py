@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from framework.annotations.boxes import describe_rotated, rotated_extent
+from framework.annotations.boxes import box_polygon, describe_rotated, rotated_extent
 from framework.annotations.findings import Findings
 from framework.annotations.ground_truth import unnamed
 from framework.annotations.index import PackedBytes, Shapes
@@ -26,8 +26,8 @@ _NO_BOX: tuple[Any, ...] = (None, [], [0, 0, 0, 0])
 class ShapeReader:
     """Collects the geometry of one file's annotations, in order. Masks and keypoints are read only on request."""
 
-    def __init__(self, masks: bool = False, keypoints: bool = False) -> None:
-        self._wants_masks, self._wants_keypoints = masks, keypoints
+    def __init__(self, masks: bool = False, keypoints: bool = False, contours: bool = False) -> None:
+        self._wants_masks, self._wants_keypoints, self._wants_contours = masks, keypoints, contours
         self._keypoint_names: tuple[str, ...] = ()
         self._boxes, self._areas, self._keypoints = array("d"), array("d"), array("d")
         self._crowd: list[bool] = []
@@ -59,9 +59,11 @@ class ShapeReader:
         degrees = fields.number(_rotation(record), "rotation") % 180
         if count := len(self._keypoint_names):
             self._keypoints.extend(fields.keypoint_list(record, count) if record.get("keypoints") else [0] * 3 * count)
+        if degrees and self._wants_contours:
+            mask = pack_mask([box_polygon(box, degrees)])[0]
         self._boxes.extend(rotated_extent(box, degrees) if degrees else box)
         self._areas.append(area)
-        self._rotated += bool(degrees)
+        self._rotated += bool(degrees) and not self._wants_contours
         self._from_corners += has_corners
         if is_ignored and not is_crowd:
             self._ignored.append(len(self._crowd))
