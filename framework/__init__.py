@@ -25,6 +25,7 @@ _EXPORTS = {
     "OPTIMIZERS": "registry",
     "READERS": "registry",
     "RUNTIMES": "registry",
+    "SAMPLERS": "registry",
     "STEPS": "registry",
     "TASKS": "registry",
     "TRANSFORMS": "registry",
@@ -149,6 +150,7 @@ if TYPE_CHECKING:
     from framework.registry import OPTIMIZERS as OPTIMIZERS
     from framework.registry import READERS as READERS
     from framework.registry import RUNTIMES as RUNTIMES
+    from framework.registry import SAMPLERS as SAMPLERS
     from framework.registry import STEPS as STEPS
     from framework.registry import TASKS as TASKS
     from framework.registry import TRANSFORMS as TRANSFORMS

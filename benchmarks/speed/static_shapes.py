@@ -63,6 +63,7 @@ def count_shapes(overrides: list[str]) -> Result:
     import numpy as np
     import torch
 
+    from framework.data.orders import Shuffle
     from framework.data.sampler import TrainingSampler
     from framework.detection.data.padding import PaddedSides, padded_points, padded_rows
 
@@ -75,7 +76,7 @@ def count_shapes(overrides: list[str]) -> Result:
     images = np.resize(np.flatnonzero(objects), EPOCH)
     short_sides = np.random.RandomState(cfg.SEED).choice(cfg.INPUT.MIN_SIZE_TRAIN, EPOCH)
     groups = np.array(task.batch_groups(dataset.sizes, training=True), dtype=np.int64)[images]
-    sampler = TrainingSampler(EPOCH, cfg.SOLVER.IMS_PER_BATCH, cfg.SEED, groups)
+    sampler = TrainingSampler(Shuffle(EPOCH), cfg.SOLVER.IMS_PER_BATCH, cfg.SEED, groups)
     usual_size = PaddedSides(cfg.INPUT.PAD_MULTIPLE, is_fixed=True)
 
     @functools.cache

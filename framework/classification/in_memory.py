@@ -34,6 +34,9 @@ class InMemory:
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.images[index].clone(), int(self.labels[index])  # a transform may work in place
 
+    def labels_of(self, index: int) -> list[int]:
+        return [int(self.labels[index])]
+
     def get_batch(self, indices: list[int]) -> tuple[Tensor, Tensor]:
         rows = torch.from_numpy(np.array(indices))
         return self.images.index_select(0, rows), self.labels.index_select(0, rows)

@@ -130,6 +130,7 @@ KEYS: dict[str, Any] = {
     "DATALOADER": {
         "NUM_WORKERS": Key(int | None, None, minimum=0, free=True),
         "CACHE": Key(bool | None, None, free=True),
+        "SAMPLER": choice_keys("shuffle"),
         "ASPECT_RATIO_GROUPING": Key(bool, True),
         "FILTER_EMPTY_ANNOTATIONS": Key(bool, False),
         "REPEAT_THRESHOLD": Key(float, 0.0, minimum=0),

@@ -1,20 +1,16 @@
 """Building the mappers and the loaders from a config."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from framework.config.derived import global_batch_size, run_length, steps_until, training_transforms
+from framework.config.derived import run_length, steps_until, training_transforms
 from framework.config.node import Config
 from framework.config.opt_level import channels_last_choice
-from framework.data.datasets.filtering import images_to_train_on
 from framework.data.datasets.joined import Dataset
 from framework.data.images.convert import as_tensor
 from framework.data.images.decoder import Decoder
@@ -24,7 +20,8 @@ from framework.data.loader.batch_maker import BatchMaker, SlicingBatchMaker, Str
 from framework.data.loader.loaders import EvaluationLoader, TrainingLoader
 from framework.data.loader.workers import Workers
 from framework.data.mapper import BATCH_TRANSFORMS_REFUSED, Mapper, Mode
-from framework.data.sampler import BatchPlan, TrainingSampler, evaluation_plans, repeat_factors
+from framework.data.sampler import BatchPlan, evaluation_plans
+from framework.data.sampler_choice import make_sampler
 from framework.data.transforms.context import takes_context
 from framework.data.transforms.flip_pairs import class_pairs
 from framework.data.transforms.transform import Transform
@@ -44,13 +41,13 @@ from framework.tasks.task import Task
 
 def make_training_loader(cfg: Config, dataset: Dataset) -> TrainingLoader:
     """Returns the loader of the training set and its streams. Its workers start with the first batch."""
-    sampler, pixels = _make_sampler(cfg, dataset), training_pixel_format(cfg, dataset.task)
+    sampler, pixels = make_sampler(cfg, dataset), training_pixel_format(cfg, dataset.task)
     length = run_length(cfg, sampler.iters_per_epoch)
     mapper = _add_cache(cfg, make_training_mapper(cfg, dataset, length), dataset, "DATASETS.TRAIN")
     make = choose_batch_maker(dataset, mapper, training=True)
     makers = {}
     for name, stream in dataset.streams.items():
-        sampler.streams[name] = _make_sampler(cfg, stream, name)
+        sampler.streams[name] = make_sampler(cfg, stream, name)
         _require_even_split(cfg, name, sampler.batch_size, sampler.streams[name].batch_size)
         own = _add_cache(cfg, make_stream_mapper(cfg, name, dataset.task, length), stream, f"DATASETS.STREAMS.{name}")
         makers[name] = choose_batch_maker(stream, own, training=True)
@@ -138,31 +135,6 @@ def log_transform_ends(cfg: Config, length: int, earlier_length: int) -> None:
                 logger.info(line)
             else:
                 logger.warning(f"{line} The run's new length has moved that point from step {earlier:,}.")
-
-
-def _make_sampler(cfg: Config, dataset: Dataset, stream: str = "") -> TrainingSampler:
-    repeats = None if stream else _repeats(cfg, dataset)
-    groups = dataset.task.batch_groups(dataset.sizes, training=True)
-    return TrainingSampler(
-        len(dataset),
-        global_batch_size(cfg, comm.world_size(), cfg.DATASETS.STREAMS.get(stream)),
-        cfg.SEED,
-        groups=None if groups is None else np.array(groups, dtype=np.int64),
-        repeats=repeats,
-        name=stream,
-        is_full=bool(cfg.DATASETS.STREAMS),
-    )
-
-
-def _repeats(cfg: Config, dataset: Dataset) -> NDArray[np.float64] | None:
-    """Returns how often an epoch shows each training image, or None if that is once for all."""
-    kept = images_to_train_on(cfg, dataset)
-    repeats = kept.astype(np.float64)
-    if not (threshold := cfg.DATALOADER.REPEAT_THRESHOLD):
-        return None if kept.all() else repeats
-    repeats[kept] = repeat_factors(list(itertools.compress(dataset.image_labels(), kept)), threshold)
-    logger.info(f"With rare classes repeated, an epoch shows {round(repeats.sum()):,} of {kept.sum():,} images.")
-    return repeats
 
 
 def _require_even_split(cfg: Config, name: str, main: int, stream: int) -> None:

@@ -1,15 +1,18 @@
-"""The samplers, which choose the samples of each batch."""
+"""Plans each step's batches: cuts an epoch's order into global batches, and those into each rank's."""
 
 import itertools
-from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from framework.errors import UserError
 from framework.runtime.seeding import derive_seed
+
+# A built DATALOADER.SAMPLER: a function of the epoch and its random numbers.
+Order = Callable[[int, np.random.RandomState], NDArray[np.int64]]
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ class TrainingSampler:
     """Chooses each step's global batch from the seed and the step alone.
 
     Args:
+        order: returns an epoch's samples, in order. Every epoch has as many.
         groups: a number for each sample. A batch holds samples of one group, but for what is left over of each.
-        repeats: how often an epoch shows each sample, on average. By default that is once.
         name: its name in DATASETS.STREAMS, or "" for DATASETS.TRAIN.
         is_full: an epoch's last batch is filled up with the epoch's first samples.
 
@@ -50,19 +53,17 @@ class TrainingSampler:
 
     def __init__(
         self,
-        length: int,
+        order: Order,
         batch_size: int,
         seed: int,
         groups: NDArray[np.int64] | None = None,
-        repeats: NDArray[np.float64] | None = None,
         name: str = "",
         is_full: bool = False,
     ) -> None:
         self.streams: dict[str, TrainingSampler] = {}
         self._seeds, self._is_full = (seed, "stream", name) if name else (seed,), is_full
-        self._samples, self.batch_size = length, batch_size
-        self._groups, self._repeats = groups, repeats
-        self.epoch_length = length if repeats is None else round(repeats.sum())
+        self._draw_order, self.batch_size, self._groups = order, batch_size, groups
+        self.epoch_length = len(order(0, self._random(0)))
         self.iters_per_epoch = -(-self.epoch_length // batch_size)
         self._epoch = -1
         self._order: NDArray[np.int64] = np.empty(0, dtype=np.int64)
@@ -89,29 +90,24 @@ class TrainingSampler:
         indices = self._epoch_order(epoch)[first : first + max(size, 1)].tolist()
         return BatchPlan(indices, (*self._seeds, "train", epoch), first, size, weight, longest, step, streams)
 
+    def _random(self, epoch: int) -> np.random.RandomState:
+        # RandomState, unlike Generator, promises the same numbers in every NumPy version.
+        return np.random.RandomState(derive_seed(*self._seeds, "order", epoch))
+
     def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
         if epoch != self._epoch:
-            # RandomState, unlike Generator, promises the same numbers in every NumPy version.
-            random = np.random.RandomState(derive_seed(*self._seeds, "order", epoch))
-            order = random.permutation(self._samples)
-            if self._repeats is not None:
-                order = random.permutation(np.repeat(order, _rounded(self._repeats[order], self.epoch_length, random)))
+            order = self._draw_order(epoch, random := self._random(epoch))
+            if len(order) != self.epoch_length:
+                raise UserError(
+                    f"DATALOADER.SAMPLER gives {len(order):,} samples for epoch {epoch}, and {self.epoch_length:,} for "
+                    "epoch 0. Every epoch has to be equally long."
+                )
             if self._is_full:
                 order = np.resize(order, self.iters_per_epoch * self.batch_size)
             if self._groups is not None:
                 order = _grouped(order, self._groups, self.batch_size, random)
             self._order, self._epoch = order, epoch
         return self._order
-
-
-def _rounded(repeats: NDArray[np.float64], total: int, random: np.random.RandomState) -> NDArray[np.int64]:
-    """Rounds each up or down by the odds of its fraction, and yet to a fixed total: every epoch is as long."""
-    counts = np.floor(repeats).astype(np.int64)
-    if spare := total - counts.sum():
-        ends = np.cumsum(repeats - counts)
-        marks = (np.arange(spare) + random.uniform()) * ends[-1] / spare
-        counts += np.bincount(np.searchsorted(ends[:-1], marks, side="right"), minlength=len(counts))
-    return counts
 
 
 def _grouped(
@@ -121,16 +117,6 @@ def _grouped(
     whole, rests = zip(*(np.split(each, [len(each) - len(each) % batch_size]) for each in members), strict=True)
     batches, last = np.split(np.concatenate([*whole, *rests]), [len(order) - len(order) % batch_size])
     return np.concatenate([random.permutation(batches.reshape(-1, batch_size)).ravel(), last])
-
-
-def repeat_factors(labels: Sequence[Iterable[int]], threshold: float) -> NDArray[np.float64]:
-    """Returns how often an epoch shows each image, by the rule of LVIS (Gupta, Dollár and Girshick, 2019).
-
-    That is sqrt(threshold / f) and at least 1, where f is the share of images that have its rarest class.
-    """
-    images_with = Counter(label for each in labels for label in set(each))
-    rarest = np.array([min((images_with[label] for label in each), default=np.inf) for each in labels])
-    return np.maximum(1, np.sqrt(threshold * len(labels) / rarest))
 
 
 def evaluation_plans(sizes: Sequence[Hashable], batch_size: int, seed: int) -> list[BatchPlan]:

@@ -74,6 +74,13 @@ BATCH_TRANSFORMS = Registry(
     options={"mirrors": False},
     called_with=("images", "draws"),
 )
+SAMPLERS = Registry(
+    "sampler",
+    built_in.SAMPLERS,
+    supplied=("length", "indices", "labels", "repeats", "batch_size"),
+    options={"may_regroup": False},
+    called_with=("epoch", "random"),
+)
 OPTIMIZERS = Registry(
     "optimizer",
     built_in.OPTIMIZERS,

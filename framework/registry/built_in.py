@@ -79,6 +79,7 @@ TRANSFORMS = {
 BATCH_TRANSFORMS = {
     "framework.data.transforms.batched": ["flip", "shift", "random_resized_crop", "color_jitter", "random_erasing"],
 }
+SAMPLERS = {"framework.data.orders": ["shuffle", "class_balanced", "pk"]}
 OPTIMIZERS = {
     "framework.solver.optimizers": ["sgd", "adam", "adamw"],
     "framework.solver.lamb": ["lamb"],

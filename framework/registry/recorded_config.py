@@ -21,6 +21,7 @@ from framework.registry import (
     LR_SCHEDULERS,
     MODELS,
     OPTIMIZERS,
+    SAMPLERS,
     STEPS,
     TASKS,
     TRANSFORMS,
@@ -49,6 +50,7 @@ def _core_choices(cfg: Config) -> Iterator[tuple[Registry, Config]]:
         (DATASETS, [*training_datasets(cfg), *cfg.DATASETS.TEST]),
         (TRANSFORMS, [*training_transforms(cfg), *cfg.INPUT.TEST_TRANSFORMS]),
         (BATCH_TRANSFORMS, cfg.INPUT.BATCH_TRANSFORMS),
+        (SAMPLERS, [cfg.DATALOADER.SAMPLER]),
         (
             OPTIMIZERS,
             [cfg.SOLVER.OPTIMIZER, *(each.OPTIMIZER for each in cfg.SOLVER.PARAM_GROUPS if each.OPTIMIZER.NAME)],

@@ -15,6 +15,7 @@ from framework.classification.in_memory import InMemory
 from framework.classification.mnist import Mnist
 from framework.data.build import make_training_mapper
 from framework.data.loader.batch_maker import choose_batch_maker
+from framework.data.orders import Shuffle
 from framework.data.sampler import TrainingSampler
 from tests.runs import config
 from tests.small_files import write_cifar10, write_mnist
@@ -127,6 +128,6 @@ def test_a_batchs_augmentation_does_not_depend_on_the_processes_or_the_workers()
     assert all(torch.equal(ours[0], theirs[0]) for ours, theirs in zip(here, by_worker, strict=True))
     by_worker.close()
     slicer = choose_batch_maker(here.dataset, make_training_mapper(augmented(), here.dataset), training=True)
-    sampler = TrainingSampler(40, 11, seed=0)
+    sampler = TrainingSampler(Shuffle(40), 11, seed=0)
     slices = [slicer(sampler.plan(5, rank, 3)).images for rank in range(3)]
     assert torch.equal(torch.cat(slices), slicer(sampler.plan(5)).images)
