@@ -16,6 +16,7 @@ from framework.data.datasets.location import dataset_root, datasets_in, is_nowhe
 from framework.engine.hook import priority_value
 from framework.errors import UserError, some_of
 from framework.modeling.cpu_kernels import default_cpu_kernels
+from framework.registry import TRANSFORMS
 from framework.registry.component import Component
 from framework.registry.recorded_config import choices_of, declared_secrets, list_used_keys
 from framework.runtime.log import logger
@@ -35,6 +36,7 @@ def resolve_config(cfg: Config) -> Config:
         _check_components(cfg)  # a mistake in the config comes before any look at the data
         fit_datasets_to(cfg, root)
     _check_components(cfg)
+    _test_at_training_scale(cfg)
     precision_name(cfg)
     if cfg.MODEL.CPU_KERNELS is None:
         cfg.MODEL.settle("CPU_KERNELS", default_cpu_kernels(), FOUND)
@@ -46,6 +48,20 @@ def resolve_config(cfg: Config) -> Config:
             section.rewrite("WEIGHTS", os.path.abspath(os.path.expanduser(section.WEIGHTS)))
     cfg.freeze()
     return cfg
+
+
+def _test_at_training_scale(cfg: Config) -> None:
+    """Puts a training transform that `sets_scale` in place of the test transforms that change an image's size."""
+
+    def having(choices: list[Config], option: str, value: object) -> list[Config]:
+        return [choice for choice in choices if TRANSFORMS.entry(choice.NAME).options[option] == value]
+
+    training, testing = cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.TEST_TRANSFORMS
+    if (scaling := having(training, "sets_scale", True)) and not having(testing, "sets_scale", True):
+        kept = [*scaling, *having(testing, "output_size", "same")]
+        cfg.INPUT.rewrite("TEST_TRANSFORMS", [{"NAME": choice.NAME, "ARGS": plain(choice.ARGS)} for choice in kept])
+        names = ", ".join(choice.NAME for choice in kept)
+        logger.info(f"Evaluation and `predict` work at the scale of training, so INPUT.TEST_TRANSFORMS are: {names}.")
 
 
 def _locate_outputs(section: Config) -> None:

@@ -114,6 +114,7 @@ KEYS: dict[str, Any] = {
     },
     "INPUT": {
         "SIZE": Key(list[int], [224, 224], minimum=1),
+        "SCALE": Key(float, 1.0, minimum=1e-3),
         "MIN_SIZE_TRAIN": Key(list[int], [800], minimum=1),
         "MAX_SIZE_TRAIN": Key(int, 1333, minimum=1),
         "MIN_SIZE_TEST": Key(int, 800, minimum=1),

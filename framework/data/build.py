@@ -176,13 +176,17 @@ def _make_mapper(
     for each in (each for component in components for each in component.walk() if each.registry is TRANSFORMS):
         each.adapt = as_transform
     transforms = [component.build(cfg, task=task, **supplied) for component in components]
-    return Mapper(task, mode, transforms, decoder, decoder.for_transforms(transforms, reduces))
+    scaling = [each for each in transforms[:1] if each.options["sets_scale"] and each.is_steady]
+    return Mapper(task, mode, transforms, replace(decoder, fixed=scaling), decoder.for_transforms(transforms, reduces))
 
 
 def _add_cache(cfg: Config, mapper: Mapper, dataset: Dataset, purpose: str) -> Mapper:
-    """Adds the image cache that DATALOADER.CACHE asks for. By default a run on a GPU gets one, if it fits."""
+    """Adds the image cache that DATALOADER.CACHE asks for.
+
+    By default there is one, if it fits, on a GPU and for images that keep their scale, since those may be large.
+    """
     choice = cfg.DATALOADER.CACHE
-    if not (choose_device(cfg).type != "cpu" if choice is None else choice):
+    if not (choose_device(cfg).type != "cpu" or mapper.decoder.fixed if choice is None else choice):
         return mapper
     from framework.data.images.cache_builder import find_cache
 

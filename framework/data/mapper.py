@@ -16,6 +16,7 @@ from framework.data.images.convert import as_tensor, size_of
 from framework.data.images.decoder import Decoder
 from framework.data.images.image_file import ImageFile, as_image_file
 from framework.data.transforms.context import TransformContext, use_context
+from framework.data.transforms.geometric import resize_sample
 from framework.data.transforms.transform import Transform, require_pair
 from framework.errors import UserError
 from framework.structures import find_leaves
@@ -41,7 +42,7 @@ class Mapper:
     """Turns a dataset's sample into one that the task can collate.
 
     Attributes:
-        decoder: decodes an image whole.
+        decoder: decodes an image whose target follows it. It applies the first transform too, if that `sets_scale`.
         shrinking_decoder: decodes an image whose target does not follow it, and applies the first transforms too.
         cache: holds one of those decoders' results.
         has_batch_transforms: INPUT.BATCH_TRANSFORMS will move the images later, and leave the targets.
@@ -89,15 +90,18 @@ class Mapper:
         """Returns a sample after its first `count` transforms, or all, with the task that prepares it."""
         part, position = dataset.locate(index)
         image, target = require_pair(part.samples[position], "the dataset")
-        task, done = self._task_for(target), 0
+        task, done, size = self._task_for(target), 0, None
         if file := as_image_file(image):
             decoder = self.decoder_for(target)
             image, done = self._decode(file, decoder), len(decoder.fixed)
+            size = file.size() if done and decoder is self.decoder else None
         image = as_tensor(image, self.decoder.channels, self.decoder.tones)
-        info = SampleInfo(self.mode, size_of(image), part.samples, position, target, part.label_map)
+        info = SampleInfo(self.mode, size or size_of(image), part.samples, position, target, part.label_map)
         if part.label_map is not None and target is not None:
             target = task.relabel(target, part.label_map)
         sample = task.before_transforms((image, target), info)
+        if size:  # the decoder has scaled the image, and the target has yet to follow
+            sample = task.apply_transform(replace(self.transforms[0], call=_fit_target_to_image), sample)
         if self.has_batch_transforms and _is_spatial(sample[1]):
             raise UserError(BATCH_TRANSFORMS_REFUSED)
         for number, transform in enumerate(self.transforms[done:count], done):
@@ -145,6 +149,10 @@ BATCH_TRANSFORMS_REFUSED = (
     "INPUT.BATCH_TRANSFORMS move only the images: they would leave boxes and masks where they were. "
     "Use INPUT.TRAIN_TRANSFORMS."
 )
+
+
+def _fit_target_to_image(sample: Sample) -> Sample:
+    return sample[0], resize_sample(((), sample[1]), *size_of(sample[0]))[1]
 
 
 def _is_spatial(target: Any) -> bool:

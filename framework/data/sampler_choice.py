@@ -79,9 +79,9 @@ def _is_repeatable(order: Order) -> bool:
 
 def _repeats(cfg: Config, dataset: Dataset, kept: NDArray[np.bool_]) -> NDArray[np.float64] | None:
     """Returns how often an epoch shows each training image, or None if that is once for all."""
-    repeats = kept.astype(np.float64)
+    repeats = kept * np.asarray(dataset.task.samples_per_image(dataset.sizes), dtype=np.float64)
     if not (threshold := cfg.DATALOADER.REPEAT_THRESHOLD):
-        return None if kept.all() else repeats
-    repeats[kept] = repeat_factors(list(itertools.compress(dataset.image_labels(), kept)), threshold)
+        return None if (repeats == 1).all() else repeats
+    repeats[kept] *= repeat_factors(list(itertools.compress(dataset.image_labels(), kept)), threshold)
     logger.info(f"With rare classes repeated, an epoch shows {round(repeats.sum()):,} of {kept.sum():,} images.")
     return repeats

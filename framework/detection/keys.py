@@ -122,6 +122,7 @@ declare_keys(
         "INPUT.KEYPOINT_FLIP_PAIRS": Key(list[list[str]] | None, None),
         "INPUT.KEYPOINT_OFFSET": Key(float, 0.0, as_trained=True),
         "TEST.DETECTIONS_PER_IMAGE": Key(int | None, None, minimum=1),
+        "TEST.TILE_SIZE": Key(list[int] | None, None, minimum=32, earlier=[], as_trained=True, is_open=True),
         "TEST.KEYPOINT_OKS_SIGMAS": Key(list[float], [], minimum=1e-6),
     }
 )

@@ -19,8 +19,10 @@ from .data.ground_truth import TestTarget, ground_truth_of
 from .data.keypoints import keypoint_pairs
 from .data.padding import PaddedSides, pad_targets, trim_masks
 from .data.targets import CHECKED_LABELS, Sample, size_of
+from .data.tiles import count_tiles
 from .evaluation.mistakes import DetectorMistakes
 from .predict.postprocess import postprocess
+from .predict.tiled import detect_in_tiles, needs_tiles
 
 _HEADS = {"masks": "MODEL.ROI_MASK_HEAD", "keypoints": "MODEL.ROI_KEYPOINT_HEAD"}
 _KEYPOINT_FILTER = ("MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE", "keypoint_count", "too few labelled keypoints")
@@ -55,6 +57,10 @@ class Detection(DetectionCommands):
         transforms: Annotated[Sequence[Mapping[str, Any]], Supplied("INPUT.TRAIN_TRANSFORMS")] = (),
         short_sides: Annotated[Sequence[int], Supplied("INPUT.MIN_SIZE_TRAIN")] = (),
         longest_side: Annotated[int, Supplied("INPUT.MAX_SIZE_TRAIN")] = 0,
+        input_size: Annotated[Sequence[int], Supplied("INPUT.SIZE")] = (),
+        scale: Annotated[float, Supplied("INPUT.SCALE")] = 1.0,
+        test_tile: Annotated[list[int] | None, Supplied("TEST.TILE_SIZE")] = None,
+        test_batch: Annotated[int, Supplied("TEST.IMS_PER_BATCH")] = 1,
     ) -> None:
         switches = {"masks": masks, "keypoints": keypoints}
         self._optional = [name for name, is_on in switches.items() if (model_options[name] if is_on is None else is_on)]
@@ -67,6 +73,10 @@ class Detection(DetectionCommands):
         self._wants_static_shapes = compiles if static_shapes is None else static_shapes
         self._model_name, self._step_name, self._sizing = model_name, step_name, (transforms, short_sides, longest_side)
         self._object_fields: set[str] = set()
+        names = {choice["NAME"] for choice in transforms}
+        self._training_tile = [input_size[0], input_size[-1]] if {"rescale", "crop_around_objects"} <= names else []
+        self._test_tile = self._training_tile if test_tile is None else test_tile
+        self._scale, self._test_batch = scale, test_batch
 
     def check_dataset(self, dataset: Any) -> None:
         self._object_fields.update(targets.per_object_fields(dataset))
@@ -81,7 +91,7 @@ class Detection(DetectionCommands):
 
             is_required = self.has_static_shapes
             self.has_static_shapes = choose_static_shapes(is_required, self._model_name, self._step_name, make_model)
-        return {"MODEL.STATIC_SHAPES": self.has_static_shapes}
+        return {"MODEL.STATIC_SHAPES": self.has_static_shapes, "TEST.TILE_SIZE": self._test_tile}
 
     def has_steady_shapes(self, is_fixed_size: bool) -> bool:
         # A mask or keypoint head gets another number of regions at every step.
@@ -98,8 +108,19 @@ class Detection(DetectionCommands):
 
     def batch_groups(self, sizes: Callable[[], list[Any]], training: bool) -> Sequence[Hashable] | None:
         if not training:
-            return sizes()  # padding moves a detector's predictions, so a batch holds images of one size
-        return [operator.gt(*size) if size else 2 for size in sizes()] if self._groups_by_aspect else None
+            # Padding moves a detector's predictions, so a batch holds images of one size. A large one is alone.
+            return [size if size and not self.is_tiled(size) else None for size in sizes()]
+        if self._training_tile or not self._groups_by_aspect:
+            return None
+        return [operator.gt(*size) if size else 2 for size in sizes()]
+
+    def is_tiled(self, size: tuple[int, int]) -> bool:
+        return needs_tiles((round(size[0] * self._scale), round(size[1] * self._scale)), self._test_tile)
+
+    def samples_per_image(self, sizes: Callable[[], list[Any]]) -> Sequence[float] | float:
+        if not self._training_tile:
+            return 1.0
+        return [count_tiles(size, self._scale, self._training_tile) if size else 1.0 for size in sizes()]
 
     def before_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
         image, target = sample
@@ -160,6 +181,20 @@ class Detection(DetectionCommands):
             targets = [trim_masks(target, self.padded_size(images.sizes)) for target in targets]
         return trim(images), targets
 
+    def predict(self, forward: Callable[[Any], Any], images: Any, targets: list[TestTarget]) -> tuple[Any, Any]:
+        if not (isinstance(images, ImageBatch) and any(needs_tiles(size, self._test_tile) for size in images.sizes)):
+            return super().predict(forward, images, targets)
+
+        def detect(tiles: ImageBatch) -> Any:
+            unmoved = [TestTarget(InverseTransform(size, (1, 1), (0, 0)), {}) for size in tiles.sizes]
+            return self.postprocess(forward(tiles), tiles, unmoved)[0]
+
+        found = [
+            detect_in_tiles(detect, self, image[:, :height, :width], target.inverse, self._test_tile, self._test_batch)
+            for image, (height, width), target in zip(images.tensors, images.sizes, targets, strict=True)
+        ]
+        return found, list(map(_truth_as_tensors, targets))
+
     def forward(self, model: nn.Module, images: Any) -> Any:
         options = {"box_masks": True} if "box_masks" in inspect.signature(model.forward).parameters else {}
         return model(images, **options)
@@ -167,13 +202,9 @@ class Detection(DetectionCommands):
     def postprocess(self, outputs: Any, images: Any, targets: list[TestTarget]) -> tuple[Any, Any]:
         """Returns two lists with a dict for each image, both in the original images' pixels."""
         inverses = [target.inverse for target in targets]
-        truths = [
-            {key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in each.truth.items()}
-            for each in targets
-        ]
         on_cpu, _ = super().postprocess(outputs, images, None)
         found = postprocess(on_cpu, images, inverses, len(self.classes))
-        return [_shift_keypoints(each, -self._keypoint_offset) for each in found], truths
+        return [_shift_keypoints(each, -self._keypoint_offset) for each in found], list(map(_truth_as_tensors, targets))
 
     def rank_mistakes(self) -> DetectorMistakes:
         return DetectorMistakes(self.classes)
@@ -191,6 +222,10 @@ class Detection(DetectionCommands):
             if key not in target and ("bbox" not in target or len(target["bbox"])):
                 raise UserError(f"its target has no `{key}`, which the model needs.")
         return target
+
+
+def _truth_as_tensors(target: TestTarget) -> dict[str, Any]:
+    return {key: torch.tensor(value) if isinstance(value, np.ndarray) else value for key, value in target.truth.items()}
 
 
 def _shift_keypoints(objects: dict[str, Any], offset: float) -> dict[str, Any]:

@@ -59,6 +59,7 @@ TRANSFORMS = Registry(
     options={
         "output_size": "",
         "deterministic": False,
+        "sets_scale": False,
         "spare_resolution": None,
         "moves_outlines": False,
         "mirrors": False,

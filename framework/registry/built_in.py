@@ -65,6 +65,7 @@ TRANSFORMS = {
         "resize_without_antialiasing",
         "resize_short_side",
         "resize_shortest_edge",
+        "rescale",
         "flip",
         "crop",
         "shift",
@@ -74,6 +75,7 @@ TRANSFORMS = {
     ],
     "framework.data.transforms.photo": ["random_resized_crop", "center_crop", "rand_augment", "random_erasing"],
     "framework.data.transforms.views": ["views"],
+    "framework.detection.data.tiles": ["crop_around_objects"],
     "framework.detection.data.transforms": ["mosaic", "mixup", "copy_paste", "iou_crop"],
 }
 BATCH_TRANSFORMS = {

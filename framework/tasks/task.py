@@ -45,7 +45,7 @@ class Task(TaskCommands):
         sample = after_transforms(sample, info)
         images, targets = collate(samples, training)
         losses = model(*split(images, targets, rows))          # in training, for each micro-batch
-        outputs = forward(model, images)                       # in evaluation
+        outputs = forward(model, images)                       # in evaluation, where `predict` calls these two
         predictions, targets = postprocess(outputs, images, targets)
 
     Attributes:
@@ -123,6 +123,10 @@ class Task(TaskCommands):
         """
         return None
 
+    def samples_per_image(self, sizes: Callable[[], list[Any]]) -> Sequence[float] | float:
+        """Returns how often an epoch shows each training image, or all of them. `sizes` is as in `batch_groups`."""
+        return 1.0
+
     def before_transforms(self, sample: Sample, info: SampleInfo) -> Sample:
         """Returns the (image, target) that the first transform gets. The image is a (C, H, W) `tv_tensors.Image`."""
         return sample
@@ -150,6 +154,10 @@ class Task(TaskCommands):
     def split(self, images: Any, targets: Any, rows: slice) -> tuple[Any, Any]:
         """Returns the micro-batch that holds some `rows` of a batch, for gradient accumulation."""
         return select_rows(images, targets, rows)
+
+    def predict(self, forward: Callable[[Any], Any], images: Any, targets: Any) -> tuple[Any, Any]:
+        """Returns a batch's (predictions, targets) for the evaluators. It may call `forward(images)` several times."""
+        return self.postprocess(forward(images), images, targets)
 
     def forward(self, model: nn.Module, images: Any) -> Any:
         """Calls the model in evaluation, inside autocast and without gradients."""

@@ -7,6 +7,7 @@ image that is not in it has a shape of zeros, and is read from its own file, wit
 import hashlib
 import mmap
 import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from framework.runtime.shared_memory import new_tensor
 FORMAT = 1
 DIGEST_BYTES = 32
 SHAPE_TYPE = np.dtype("<i4")
+_LARGE_BYTES = 2**22  # of an image, from which a crop is likely to read only a small part
 
 
 def pixels_start(images: int) -> int:
@@ -50,8 +52,9 @@ class ImageCache:
 
     def __init__(self, file: Path, digest: bytes, keys: NDArray[np.int64], decoder: Decoder) -> None:
         self._arguments, self.decoder = (file, digest, keys, decoder), decoder
-        with file.open("rb") as opened:
-            content = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        self._descriptor = os.open(file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        content = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         self._bytes, self._shapes = np.frombuffer(content, np.uint8), read_shapes(content, len(keys))
         self._starts = pixels_start(len(keys)) + np.append(0, self._shapes.prod(1).cumsum())
         self._keys, self._indices = np.unique(keys, return_index=True)
@@ -68,8 +71,15 @@ class ImageCache:
         """Returns uint8 (C, H, W), or None if it is not here. It is a copy, since a transform may work in place."""
         key = key_of(file)
         place = min(int(self._keys.searchsorted(key)), len(self._keys) - 1)
-        pixels = self._pixels(self._indices[place])
-        return torch.from_numpy(pixels.copy()).permute(2, 0, 1) if self._keys[place] == key and pixels.size else None
+        pixels = self._pixels(index := self._indices[place])
+        if self._keys[place] != key or not pixels.size:
+            return None
+        if pixels.size < _LARGE_BYTES:
+            return torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+        # A private mapping is copied page by page, and only where it is written to.
+        start, skipped = int(self._starts[index]), int(self._starts[index]) % mmap.ALLOCATIONGRANULARITY
+        content = mmap.mmap(self._descriptor, skipped + pixels.size, access=mmap.ACCESS_COPY, offset=start - skipped)
+        return torch.frombuffer(content, dtype=torch.uint8, offset=skipped).view(pixels.shape).permute(2, 0, 1)
 
     def batch(self, indices: Sequence[int]) -> Tensor | None:
         """Returns some of the dataset's images as uint8 (N, C, H, W), if they are all here and of one size."""

@@ -85,6 +85,10 @@ class _Source:
 
     def count_bytes(self, images: Files) -> int:
         """Returns how much these take decoded. Of a decoder that transforms them, it is an estimate."""
+        if [each.options["sets_scale"] for each in self.decoder.fixed] == [True]:
+            first = next((image for image in images if image and self._decode(image).numel()), None)
+            share = self._decode(first).numel() / self._bytes_of(first) if first else 0
+            return round(share * sum(map(self._bytes_of, filter(None, images))))
         if self.decoder.fixed:
             decoded = filter(None, (self._decode(image).numel() for image in filter(None, images)))
             return next(decoded, 0) * sum(map(bool, images))

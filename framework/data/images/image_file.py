@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from framework.annotations.image_files import Size, read_image
+from framework.annotations.image_files import Size, opened, read_image, shown_size
 from framework.annotations.packs import Member
 
 
@@ -22,6 +22,13 @@ class ImageFile:
 
     path: Path | Member
     recorded_size: Size | None = None
+
+    def size(self) -> Size:
+        """Returns the (height, width) that `open` gives, without decoding the image."""
+        if self.recorded_size:
+            return self.recorded_size
+        with opened(self.path) as header:
+            return shown_size(header, None, self.path)
 
     def open(self) -> Image.Image:
         """Decodes the whole image, turned as its EXIF tag says."""

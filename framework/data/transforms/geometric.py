@@ -1,5 +1,6 @@
 """The transforms that serve every task. Each takes the `tv_tensors` of a target along with its image."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
+from framework.annotations import limits
 from framework.annotations.tones import GREY
 from framework.data.images.convert import size_of
 from framework.errors import UserError
@@ -56,6 +58,15 @@ def resize_shortest_edge(sample: Sample, short_sides: list[int], longest_side: i
     if max(sides) > longest_side:  # a second scaling, since its rounding errors decide which way a half goes
         sides = [longest_side / max(sides) * side for side in sides]
     return resize_sample(sample, *(max(1, int(side + 0.5)) for side in sides))
+
+
+@TRANSFORMS.register("rescale", moves_outlines=True, deterministic=True, sets_scale=True)
+def rescale(sample: Sample, factor: Annotated[float, Supplied("INPUT.SCALE")]) -> Sample:
+    """Scales by the factor INPUT.SCALE, whatever the image's size. Evaluation and `predict` then use that scale too."""
+    size = size_of(sample[0])
+    if factor > 1 and math.prod(size) * factor**2 > limits.PIXELS:
+        raise UserError(f"INPUT.SCALE {factor:g} gives it over {limits.PIXELS:,} pixels. It is a factor, such as 0.5.")
+    return scale_sample(sample, factor)
 
 
 def _draw_short_side(short_sides: list[int], longest_side: int) -> int:

@@ -1,6 +1,6 @@
 """The augmentations that add or drop objects: mosaic, MixUp, copy-paste and SSD's IoU crop."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from .targets import (
     size_of,
 )
 
-_GREY = 128
+GREY = 128
 
 
 @TRANSFORMS.register("mosaic", output_size="same", moves_outlines=True)
@@ -49,23 +49,24 @@ def mosaic(
     Each is fitted into that size, times a random scale, and cut off at the edges. An object is dropped if less than
     `min_visible` of its box is left.
     """
-    _require_objects("mosaic", sample)
+    require_objects("mosaic", sample)
     if not 0 < min_scale <= max_scale:
         raise UserError(f"mosaic needs 0 < min_scale <= max_scale, not {min_scale} and {max_scale}.")
     size, fields = size_of(sample[0]), per_object_fields(context.dataset)
     if torch.rand(()) >= p or min(size) < 2:
         return sample
-    y, x = (min(max(round(side * _uniform(0.25, 0.75)), 1), side - 1) for side in size)
+    y, x = (min(max(round(side * uniform(0.25, 0.75)), 1), side - 1) for side in size)
     canvas, placed = _blank_like(sample[0]), []
     for number, corner in enumerate(torch.randperm(4).tolist()):
         tile, is_below, is_right = context.draw() if number else sample, corner // 2, corner % 2
         full, room = size_of(tile[0]), (size[0] - y if is_below else y, size[1] - x if is_right else x)
-        scale = _uniform(min_scale, max_scale) * _fitting_scale(tile, size)
+        scale = uniform(min_scale, max_scale) * _fitting_scale(tile, size)
         height, width = (min(max(round(side * scale), 1), most) for side, most in zip(full, room, strict=True))
         # The tile's corner touches the point. Its far sides are cut off first, so that they are never resized.
         shown = min(max(round(height / scale), 1), full[0]), min(max(round(width / scale), 1), full[1])
         window = 0 if is_below else full[0] - shown[0], 0 if is_right else full[1] - shown[1]
-        tile = resize_sample(_crop_tile(tile, *window, shown, min_visible, fields & tile[1].keys()), height, width)
+        least = min_visible * box_areas(tile[1]["boxes"].numpy())
+        tile = resize_sample(crop_objects(tile, (*window, *shown), least, fields & tile[1].keys()), height, width)
         placed.append(_paste(tile, canvas, y if is_below else y - height, x if is_right else x - width))
     return canvas, _join(sample[1], placed, context)
 
@@ -73,7 +74,7 @@ def mosaic(
 @TRANSFORMS.register("mixup", output_size="same", moves_outlines=True)
 def mixup(sample: Sample, context: TransformContext, p: float = 0.5, alpha: float = 32.0) -> Sample:
     """With the probability `p`, blends in another image by a share from Beta(alpha, alpha), and adds its objects."""
-    _require_objects("mixup", sample, " A classifier has the SOLVER.STEP `mixup`.")
+    require_objects("mixup", sample, " A classifier has the SOLVER.STEP `mixup`.")
     if alpha <= 0:
         raise UserError(f"mixup's alpha is above 0, not {alpha}.")
     if torch.rand(()) >= p:
@@ -94,7 +95,7 @@ def copy_paste(
     They are cut out by their masks or, for a model without masks, by their boxes. What they cover is removed from this
     image's masks, boxes and keypoints, and an object is dropped if less than `min_visible` of it is left.
     """
-    _require_objects("copy_paste", sample)
+    require_objects("copy_paste", sample)
     if not 0 < share <= 1:
         raise UserError(f"copy_paste's share is above 0 and at most 1, not {share}.")
     if torch.rand(()) >= p:
@@ -122,7 +123,7 @@ def iou_crop(sample: Sample, context: TransformContext, min_scale: float = 0.3) 
 
     Each side keeps at least `min_scale` of its length. One time in seven, the image is left as it is.
     """
-    _require_objects("iou_crop", sample)
+    require_objects("iou_crop", sample)
     if not 0 < min_scale <= 1:
         raise UserError(f"iou_crop's min_scale is above 0 and at most 1, not {min_scale}.")
     image, target = sample
@@ -134,13 +135,13 @@ def iou_crop(sample: Sample, context: TransformContext, min_scale: float = 0.3) 
     return _crop((image, target), (chosen["top"], chosen["left"], chosen["height"], chosen["width"]))
 
 
-def _require_objects(name: str, sample: Sample, advice: str = "") -> None:
+def require_objects(name: str, sample: Sample, advice: str = "") -> None:
     image, target = sample
     if not (isinstance(image, Tensor) and isinstance(target, Mapping) and {"boxes", "labels"} <= target.keys()):
         raise UserError(f"the transform {name} is for one image with a detector's boxes.{advice}")
 
 
-def _uniform(low: float, high: float) -> float:
+def uniform(low: float, high: float) -> float:
     return low + (high - low) * float(torch.rand(()))
 
 
@@ -151,7 +152,7 @@ def _crop(sample: Sample, window: tuple[int, int, int, int], cut: list[int] | No
 
 def _blank_like(image: Tensor) -> Tensor:
     """Returns a grey image. Floats are normalised already, so their grey is 0."""
-    return torch.full_like(image.as_subclass(Tensor), 0 if image.is_floating_point() else _GREY)
+    return torch.full_like(image.as_subclass(Tensor), 0 if image.is_floating_point() else GREY)
 
 
 def _fitting_scale(sample: Sample, size: Size) -> float:
@@ -159,20 +160,22 @@ def _fitting_scale(sample: Sample, size: Size) -> float:
     return min(side / own for side, own in zip(size, size_of(sample[0]), strict=True))
 
 
-def _crop_tile(tile: Sample, top: int, left: int, size: Size, min_visible: float, fields: set[str]) -> Sample:
-    """Crops a sample, and drops the objects that keep less than `min_visible` of their box."""
-    corners, window = tile[1]["boxes"].numpy().reshape(-1, 2, 2), np.add([(0, 0), size[::-1]], (left, top))
-    clipped, least = corners.clip(*window), min_visible * _areas(corners)
+def crop_objects(
+    tile: Sample, window: tuple[int, int, int, int], least: NDArray[np.floating], fields: Collection[str]
+) -> Sample:
+    """Crops a sample to a top, left, height and width, and drops each object whose box keeps less area than `least`."""
+    (top, left), size, corners = window[:2], window[2:], tile[1]["boxes"].numpy().reshape(-1, 2, 2)
+    clipped = corners.clip(*np.add([(0, 0), size[::-1]], (left, top)))
     # By the boxes first, which saves rasterising the masks of objects that are dropped or left whole.
-    may_stay = _areas(clipped) >= least
+    may_stay = box_areas(clipped) >= least
     cut = np.flatnonzero((clipped != corners).any((1, 2))[may_stay]).tolist()
     target = select_objects(tile[1], torch.from_numpy(may_stay), fields)
-    pixels, target = _crop((tile[0], target), (top, left, *size), cut)
-    is_kept = torch.from_numpy(_areas(target["boxes"].numpy()) >= least[may_stay])
+    pixels, target = _crop((tile[0], target), window, cut)
+    is_kept = torch.from_numpy(box_areas(target["boxes"].numpy()) >= least[may_stay])
     return pixels, select_objects(hide_outside_keypoints(target, size), is_kept, fields)
 
 
-def _areas(boxes: NDArray[np.floating]) -> NDArray[np.floating]:
+def box_areas(boxes: NDArray[np.floating]) -> NDArray[np.floating]:
     return np.diff(boxes.reshape(-1, 2, 2), axis=1).prod((1, 2))
 
 

@@ -58,10 +58,13 @@ def _describe_transform(cfg: Config, choice: Config) -> dict[str, Any]:
     }
     sizes = {
         "input_size": [cfg.INPUT.SIZE[0], cfg.INPUT.SIZE[-1]],
+        "factor": cfg.INPUT.SCALE,
         "short_sides": [cfg.INPUT.MIN_SIZE_TEST],
         "longest_side": cfg.INPUT.MAX_SIZE_TEST,
     }
-    supplied = {name: value for name, value in sizes.items() if component.takes(name)}
+    supplied = {
+        name: value for name, value in sizes.items() if component.takes(name) and name in component.signature.supplied
+    }
     declared = {key.removeprefix(choice.ARGS.key_of("")): each for key, each in secrets_of(TRANSFORMS, choice).items()}
     arguments = mask_secrets(defaults | plain(supplied | component.args), declared)
     return {"name": choice.NAME, "args": mask_paths(arguments)}

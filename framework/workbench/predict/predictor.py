@@ -84,7 +84,8 @@ class Predictor:
         if batch_size is not None and batch_size < 1:
             raise UserError(f"The batch size is at least 1, not {batch_size}.")
         check_sizes(size, tile)
-        trained = load_trained(weights, plugins, str(device), overrides, config, runtime)
+        batch = ["TEST.IMS_PER_BATCH", batch_size] if batch_size else []
+        trained = load_trained(weights, plugins, str(device), [*overrides, *batch], config, runtime)
         trained.task.require("to_records", "predicting")
         if tile:
             trained.task.require("merge_tiles", "predicting in tiles")
@@ -97,8 +98,10 @@ class Predictor:
         self.task, self.classes = self._task.name, self._task.classes
         self.keypoint_names = self._task.vocabulary.keypoints
         self._before_batch: Callable[[], None] = lambda: None  # where a command acts on a signal
-        self._batch_size = batch_size or self.cfg.TEST.IMS_PER_BATCH
         self._mapper = make_test_mapper(self.cfg, self._task, "predict")
+        # An image that keeps its scale may be very large, and its task then makes batches of its parts.
+        is_large = self._mapper.decoder.fixed and not tile
+        self._batch_size = 1 if is_large else self.cfg.TEST.IMS_PER_BATCH
         self._pixels = pixel_format(self.cfg, "the Predictor")
         self._precision = make_precision(self.cfg, choose_device(self.cfg))
 
@@ -196,7 +199,8 @@ class Predictor:
             predictions, _ = predict_batch(self._task, self.model, self._pixels.apply(images), targets, self._precision)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
-                raise UserError(f"Out of memory. Lower the batch size from {self._batch_size}. {error}") from None
+                size = self.cfg.TEST.IMS_PER_BATCH
+                raise UserError(f"Out of memory. Lower the batch size from {size}. {error}") from None
             if not self.cfg.INPUT.TEST_TRANSFORMS:
                 height, width = samples[0][0].shape[-2:]
                 raise UserError(
