@@ -8,4 +8,5 @@ MODEL:
     candidates: [500, 500]
     proposals: [300, 300]
     regions_per_image: 128
+  RPN_MATCHER: {ARGS: {every_object: true}}
   ROI_BOX_HEAD: {NAME: two_fc, ARGS: {width: 256}}

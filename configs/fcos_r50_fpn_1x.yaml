@@ -2,5 +2,7 @@
 _BASE_: bases/r50_fpn_1x.yaml
 MODEL:
   NAME: fcos
+  FCOS_HEAD: {ARGS: {first_distance: 1, signed: true}}
+  FCOS_MATCHER: {ARGS: {every_object: true}}
 SOLVER:
   BASE_LR: 1e-4

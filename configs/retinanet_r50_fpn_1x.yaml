@@ -2,5 +2,6 @@
 _BASE_: bases/r50_fpn_1x.yaml
 MODEL:
   NAME: retinanet
+  RETINANET_MATCHER: {ARGS: {every_object: true}}
 SOLVER:
   BASE_LR: 1e-4

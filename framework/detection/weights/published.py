@@ -54,6 +54,7 @@ def torchvision_settings(state: Mapping[str, Tensor]) -> dict[str, Any]:
         "roi_heads.mask_head.0.1.running_mean": {"MODEL.ROI_MASK_HEAD.ARGS.norm": "batch"},
         "head.classification_head.conv.0.1.weight": {"MODEL.RETINANET_HEAD.ARGS.norm": "group"},
     }
+    signs["head.regression_head.bbox_ctrness.weight"] = {"MODEL.FCOS_HEAD.ARGS.signed": False}
     for key in signs.keys() & state.keys():
         settings |= signs[key]
     if (p6 := state.get("backbone.fpn.extra_blocks.p6.weight")) is not None and p6.shape[0] != p6.shape[1]:

@@ -9,6 +9,7 @@ from ..detector import Maker, Pyramid
 from ..parts.box_coders import DistanceCoder
 from ..parts.detection_filter import DetectionFilter
 from ..parts.ground_truth import Objects
+from ..parts.matchers import every_object_setting
 from ..parts.sizes import check_size
 from .one_stage import STRIDES, OneStage
 
@@ -53,13 +54,21 @@ class Fcos(OneStage):
             detection_filter=DetectionFilter(score_threshold, nms_threshold, detections_per_image, make_nms),
             candidates=candidates,
         )
+        self._matches_every_object = bool(every_object_setting(self.matcher))
 
     def foreground_losses(self, outputs: Objects, anchors: Tensor, objects: Tensor) -> Objects:
         losses = super().foreground_losses(outputs, anchors, objects)
+        if self._matches_every_object:
+            usual, more = losses["bbox_regression"], self._narrow_losses(outputs["bbox_regression"], anchors, objects)
+            usual = usual.flatten(1).sum(1) if usual.ndim > 1 else usual
+            losses["bbox_regression"] = usual + (more if usual.ndim else more.sum())
         if "bbox_ctrness" not in outputs:
             return losses
-        # A plugin's matcher may choose a position outside its object, whose centre-ness is then 0.
-        before, after = DistanceCoder().encode(objects, anchors).clamp(min=0).chunk(2, 1)
+        # A position outside its object has a centre-ness of 0. But an object under two strides wide may have no better
+        # position, and would never be detected. There each side counts as at least half a stride away.
+        before, after = DistanceCoder().encode(objects, anchors).chunk(2, 1)
+        least = (before + after < 2) * (0.5 if self._matches_every_object else 0.0)
+        before, after = before.maximum(least), after.maximum(least)
         centerness = (before.minimum(after) / before.maximum(after)).prod(1).sqrt()
         loss = functional.binary_cross_entropy_with_logits(outputs["bbox_ctrness"][:, 0], centerness, reduction="none")
         return losses | {"bbox_ctrness": loss}
@@ -67,3 +76,14 @@ class Fcos(OneStage):
     def scores(self, outputs: Objects) -> Tensor:
         scores = super().scores(outputs)
         return (scores * outputs["bbox_ctrness"].sigmoid()).sqrt() if "bbox_ctrness" in outputs else scores
+
+    def _narrow_losses(self, deltas: Tensor, anchors: Tensor, objects: Tensor) -> Tensor:
+        """Returns an (R,) L1 loss for objects that are under a stride wide or high, and 0 for the others.
+
+        Such an object barely overlaps an untrained head's box, so a loss of their IoU has next to no gradient.
+        """
+        strides = (anchors[:, 2] - anchors[:, 0])[:, None]
+        sides = (objects[:, 2:] - objects[:, :2]) / strides
+        errors = (self.coder.decode(deltas, anchors) - objects).abs() / strides
+        weights = 0.5 * sides.clamp(min=1).rsqrt().repeat(1, 2)  # a line's length must not drown its width
+        return (errors * weights).sum(1).where(sides.amin(1) < 1, 0)

@@ -78,14 +78,23 @@ class _Towers(nn.Module):
 
 
 class _Distances(nn.Module):
-    """FCOS's box tower without its centre-ness. Its weights keep their names."""
+    """FCOS's box tower with signed distances, or without its centre-ness. Its weights keep their names."""
 
-    def __init__(self, tower: fcos.FCOSRegressionHead) -> None:
+    def __init__(self, tower: fcos.FCOSRegressionHead, centerness: bool, signed: bool) -> None:
         super().__init__()
-        self.conv, self.bbox_reg = tower.conv, tower.bbox_reg
+        self.conv, self.bbox_reg, self._is_signed = tower.conv, tower.bbox_reg, signed
+        self.bbox_ctrness = tower.bbox_ctrness if centerness else None
 
-    def forward(self, maps: list[Tensor]) -> Tensor:
-        return torch.cat([self.bbox_reg(self.conv(each)).relu().flatten(2).mT for each in maps], 1)
+    def forward(self, maps: list[Tensor]) -> Tensor | tuple[Tensor, Tensor]:
+        hidden = [self.conv(each) for each in maps]
+
+        def predict(layer: nn.Module) -> Tensor:
+            return torch.cat([layer(each).flatten(2).mT for each in hidden], 1)
+
+        distances = predict(self.bbox_reg)
+        # Opposite sides that have crossed change places, so that no box is inside out.
+        distances = distances.maximum(-distances.roll(2, -1)) if self._is_signed else distances.relu()
+        return distances if self.bbox_ctrness is None else (distances, predict(self.bbox_ctrness))
 
 
 @HEADS.register("retinanet_towers", part="RETINANET_HEAD", check_arg=check_size)
@@ -109,15 +118,20 @@ def fcos_head(
     norm: Norm = "group",
     first_distance: float = 0.0,
     centerness: bool = True,
+    signed: bool = False,
 ) -> nn.Module:
     """For MODEL.FCOS_HEAD: one tower of convolutions for classes, and one for boxes and centre-ness.
 
     An untrained box's sides are `first_distance` strides away. Targets reach 8, which is far from 0 for a short run.
-    Without `centerness`, a detection's score is that of its class alone.
+    Without `centerness`, a detection's score is that of its class alone. With `signed`, a distance may be negative, so
+    that a position can predict a tiny or thin object that lies beside it.
     """
     norm_layer = NORM_LAYERS[norm] or nn.Identity
     head = fcos.FCOSHead(in_channels, 1, num_outputs, num_convs=0)  # its own towers have no choice of norm
     head.classification_head = fcos.FCOSClassificationHead(in_channels, 1, num_outputs, convs, norm_layer=norm_layer)
     head.regression_head = fcos.FCOSRegressionHead(in_channels, 1, convs, norm_layer)
     nn.init.constant_(head.regression_head.bbox_reg.bias, first_distance)
-    return _Towers(head.classification_head, head.regression_head if centerness else _Distances(head.regression_head))
+    boxes = head.regression_head
+    return _Towers(
+        head.classification_head, _Distances(boxes, centerness, signed) if signed or not centerness else boxes
+    )
