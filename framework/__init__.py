@@ -75,6 +75,7 @@ _EXPORTS = {
     "resize_sample": "data.transforms.geometric",
     "pad_images": "tasks.collate",
     "Tile": "tasks.commands",
+    "ObjectField": "tasks.vocabulary",
     "Vocabulary": "tasks.vocabulary",
     "Weights": "weights.weight_file",
     "WEIGHT_CONVERTERS": "registry",
@@ -171,6 +172,7 @@ if TYPE_CHECKING:
     from framework.tasks.commands import Tile as Tile
     from framework.tasks.task import SampleInfo as SampleInfo
     from framework.tasks.task import Task as Task
+    from framework.tasks.vocabulary import ObjectField as ObjectField
     from framework.tasks.vocabulary import Vocabulary as Vocabulary
     from framework.tracking.tracker import TrackedRun as TrackedRun
     from framework.tracking.tracker import Tracker as Tracker

@@ -3,9 +3,10 @@
 import math
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from framework.annotations.boxes import from_corners
 from framework.annotations.findings import Findings
 from framework.annotations.index import Index, PackedBytes, Shapes, pack_ids, pack_names
 from framework.annotations.masks import pack_mask
+from framework.annotations.object_fields import FieldCollector
 from framework.annotations.packs import Member
 from framework.annotations.readers.coco.fields import class_name
 from framework.errors import UserError
@@ -28,6 +30,7 @@ class Wanted:
         crowd_as_instances: treat crowd regions as ordinary objects.
         images: the folder of images, if the user has named one.
         contours: the `masks` are wanted only for the points round each object. One with no mask gets its box's corners.
+        fields: the names of the objects' further fields to read.
     """
 
     shapes: bool = True
@@ -36,6 +39,7 @@ class Wanted:
     crowd_as_instances: bool = False
     images: Path | None = None
     contours: bool = False
+    fields: tuple[str, ...] = ()
 
 
 class IndexBuilder:
@@ -61,6 +65,7 @@ class IndexBuilder:
         self._corners, self._keypoints, self._difficult = array("d"), array("d"), array("b")
         self._crowd = array("b")
         self._masks: list[bytes] = []
+        self._fields = FieldCollector(wanted.fields)
         self._packs: dict[str, int] = {}
         self._spans = array("q")
         self._has_tags = False
@@ -110,6 +115,7 @@ class IndexBuilder:
         keypoints: Sequence[float] = (),
         difficult: bool = False,
         crowd: bool = False,
+        fields: Mapping[str, Any] | None = None,
     ) -> None:
         """Adds an object to the image that was added last.
 
@@ -119,9 +125,14 @@ class IndexBuilder:
             polygon: x, y of each point, or a list of such lists for a mask in several parts.
             keypoints: x, y and COCO's visibility flag for each keypoint.
             difficult, crowd: as in `Shapes`.
+            fields: its further fields by name, each a flag, a number or text. Only those that are wanted are kept.
         """
         if not self._files or len(box) != 4 or not math.isfinite(sum(box)):
             raise UserError(f"{self.source}: an object comes after its image, with four finite numbers, not {box}.")
+        try:
+            self._fields.add(fields or {})
+        except ValueError as error:
+            raise UserError(f"{self.source}: an object of {self._files[-1]} {error}") from None
         self._labels.append(self._id_of(label))
         self._corners.extend(box)
         self._difficult.append(difficult)
@@ -167,6 +178,7 @@ class IndexBuilder:
             masks=PackedBytes(self._masks) if self.wanted.masks else None,
             keypoints=np.array(self._keypoints).reshape(-1, len(self.keypoint_names), 3) if has_keypoints else None,
             keypoint_names=self.keypoint_names if has_keypoints else (),
+            fields=self._fields.finish(),
         )
         return Index(
             source=self.source,

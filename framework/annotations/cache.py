@@ -20,7 +20,7 @@ from filelock import FileLock
 
 from framework.annotations.findings import Findings
 from framework.annotations.folder import DataFolder
-from framework.annotations.index import Index, PackedBytes, Shapes
+from framework.annotations.index import FieldTable, Index, PackedBytes, Shapes
 from framework.io.files import atomic_write
 from framework.runtime.log import logger
 from framework.version import __version__
@@ -110,7 +110,8 @@ def _load(file: Path, data: DataFolder) -> Reading | None:
             if pack.suffix == ".pack":
                 os.utime(pack)  # so that it is kept. If it is gone, the data is read again
         if shapes := fields["shapes"]:
-            fields["shapes"] = Shapes(**shapes | {"keypoint_names": tuple(shapes["keypoint_names"])})
+            table = shapes["fields"] and FieldTable(**shapes["fields"])
+            fields["shapes"] = Shapes(**shapes | {"keypoint_names": tuple(shapes["keypoint_names"]), "fields": table})
         paths = {name: Path(fields[name]) for name in ("source", "folder")}
         index = Index(
             **fields | paths | {"categories": dict(fields["categories"]), "headings": frozenset(fields["headings"])}

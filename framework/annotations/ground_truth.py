@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from framework.annotations.boxes import clipped_corners, to_corners
 from framework.annotations.index import Index, Shapes
@@ -45,11 +46,16 @@ class Labels:
 
 
 class GroundTruth(Labels):
-    """Gives each image's objects in the form that evaluators take. With `as_contours`, masks become `contours`."""
+    """Gives each image's objects in the form that evaluators take. With `as_contours`, masks become `contours`.
+
+    Attributes:
+        fields: (M,) numbers for each of the index's further fields, once the run has decided how to code them.
+    """
 
     def __init__(self, index: Index, as_contours: bool = False) -> None:
         super().__init__(index)
         self.index, self._as_contours = index, as_contours
+        self.fields: dict[str, NDArray[Any]] = {}
 
     @property
     def shapes(self) -> Shapes:
@@ -104,6 +110,11 @@ class GroundTruth(Labels):
             objects["keypoints"] = shapes.keypoints[kept]
         return objects
 
+    def fields_of(self, position: int) -> dict[str, NDArray[Any]]:
+        """Returns the further fields of an image's `objects`."""
+        rows = self.index.rows(position)
+        return {name: values[rows][~self.shapes.crowd[rows]] for name, values in self.fields.items()}
+
     def count_keypoints(self, position: int) -> int:
         """Returns the number of an image's labelled keypoints."""
         points = self.shapes.keypoints
@@ -123,6 +134,7 @@ class GroundTruth(Labels):
             "iscrowd": shapes.crowd[rows],
             "difficult": shapes.difficult[rows],
         }
+        truth = {name: values[rows] for name, values in self.fields.items()} | truth
         if self._as_contours:
             truth["contours"] = contours_of(self.packed_masks(position))
         elif shapes.masks is not None:

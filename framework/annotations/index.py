@@ -50,6 +50,31 @@ class PackedBytes:
 
 
 @dataclass(frozen=True)
+class FieldTable:
+    """The F further fields of M objects, as text.
+
+    Attributes:
+        cells: (M, F), each value's position in `texts`, or -1 where an object has none.
+        found: the names of all the fields that the source has, whether or not they were read.
+    """
+
+    names: list[str]
+    cells: NDArray[np.int32]
+    texts: PackedBytes
+    found: list[str]
+
+    def take(self, rows: NDArray[np.intp]) -> "FieldTable":
+        return replace(self, cells=self.cells[rows])
+
+    def column(self, name: str) -> tuple[list[str], NDArray[np.intp]]:
+        """Returns a field's distinct values, and (M,) the position of each object's among those, or -1."""
+        cells = self.cells[:, self.names.index(name)]
+        used = np.unique(cells[cells >= 0])
+        texts = [self.texts[place].decode(errors="surrogatepass") for place in used.tolist()]
+        return texts, np.where(cells >= 0, np.searchsorted(used, cells), -1)
+
+
+@dataclass(frozen=True)
 class Shapes:
     """The geometry of M objects, in pixels.
 
@@ -60,6 +85,7 @@ class Shapes:
         difficult: (M,), objects that are trained on but ignored in scoring.
         masks: each as `masks.pack_mask` returns it, or None if masks were not requested.
         keypoints: (M, K, 3), as x, y and COCO's visibility flag, or None if keypoints were not requested.
+        fields: the objects' further fields, or None if none were requested.
     """
 
     boxes: NDArray[np.float64]
@@ -69,6 +95,7 @@ class Shapes:
     masks: PackedBytes | None = None
     keypoints: NDArray[np.float64] | None = None
     keypoint_names: tuple[str, ...] = ()
+    fields: FieldTable | None = None
 
     def take(self, rows: NDArray[np.intp]) -> "Shapes":
         return Shapes(
@@ -79,6 +106,7 @@ class Shapes:
             None if self.masks is None else self.masks.take(rows),
             None if self.keypoints is None else self.keypoints[rows],
             self.keypoint_names,
+            self.fields and self.fields.take(rows),
         )
 
 

@@ -123,6 +123,9 @@ def _digest(index: Index) -> str:
         parts += [shapes.boxes, shapes.crowd, shapes.difficult]
         if shapes.keypoints is not None:
             parts.append(shapes.keypoints)
+        if table := shapes.fields:
+            parts += [table.cells, table.texts.starts]
+            digest.update(table.texts.buffer)
         # Masks can be hundreds of megabytes, and a CRC is several times faster than SHA-256.
         digest.update(b"" if shapes.masks is None else zlib.crc32(shapes.masks.buffer).to_bytes(4))
     for values in parts:

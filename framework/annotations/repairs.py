@@ -26,6 +26,7 @@ def repaired(index: Index, crowd_as_instances: bool, crowd_option: str, findings
     shapes = _shapes(index)
     _check_masks(index, findings)
     _check_near_boxes(index, findings)
+    _check_difficult_field(index, findings)
     crowd = shapes.crowd & shapes.difficult if crowd_as_instances else shapes.crowd
     if len(crowd) and crowd.all():
         findings.error(
@@ -184,6 +185,19 @@ def _check_near_boxes(index: Index, findings: Findings) -> None:
             findings.error(
                 f"{index.source}: the {kind} of most objects lie away from their boxes. All have to be in pixels, "
                 "and a box is its top left corner, not its centre, and then its width and height."
+            )
+
+
+def _check_difficult_field(index: Index, findings: Findings) -> None:
+    """Reports an error if a field called `difficult` is not the flag that evaluators get under that name."""
+    shapes = _shapes(index)
+    if shapes.fields and "difficult" in shapes.fields.names:
+        texts, places = shapes.fields.column("difficult")
+        is_set = np.array([*(text.lower() not in ("0", "0.0", "false", "none") for text in texts), False])
+        if (is_set[places] != shapes.difficult).any():
+            findings.error(
+                f"{index.source}: its `difficult` is not Pascal VOC's flag, which evaluators get under that name. In "
+                "DATASETS.OBJECT_FIELDS, write `attributes.difficult`."
             )
 
 

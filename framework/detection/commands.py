@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from framework import DATASETS, ImageBatch, Task, Tile, UserError, logger
 
+from .data.fields import further_columns
 from .evaluation.operating_point import RESULTS
 from .export import pad_detections, pair_detections
 from .predict.tiles import Record, merge_detections
@@ -58,7 +59,15 @@ class DetectionCommands(Task):
                     f"All {len(scores)} detections of an image reach the threshold, so the model may have left more "
                     "out. Add a higher TEST.DETECTIONS_PER_IMAGE to the command, or predict with --tile."
                 )
-        return [sorted(self.target_to_records(found), key=lambda each: -each["score"]) for found in predictions]
+        return [sorted(self._describe_detections(found), key=lambda each: -each["score"]) for found in predictions]
+
+    def _describe_detections(self, found: dict[str, Any]) -> list[Record]:
+        """Returns an image's records, with whatever the model has added to each detection."""
+        records = self.target_to_records(found)
+        for name, values in further_columns(found, self.vocabulary.object_fields).items():
+            for record, value in zip(records, values, strict=False):
+                record.setdefault(name, value)
+        return records
 
     def operating_point(self, results: Mapping[str, float | None]) -> dict[str, float]:
         return {key: value for key, name in RESULTS.items() if (value := results.get(name)) is not None}
@@ -135,6 +144,8 @@ class DetectionCommands(Task):
         for size, index in _OVERFIT_SCENES:
             shapes = DATASETS.get("shapes")(size=size, keypoints=len(self.vocabulary.keypoints), task=self)
             image, target = shapes[index]
+            for name, field in self.vocabulary.object_fields.items():
+                target[name] = target[name] % len(field.values) if field.values else target[name].float()
             samples.append((image, target | {"labels": target["labels"] % len(self.classes)}))
         return samples
 

@@ -78,7 +78,7 @@ ROI_BRANCHES = Registry(
     "RoI branch",
     {".models.rcnn.mask_branch": ["mask"], ".models.rcnn.keypoint_branch": ["keypoint"]},
     supplied=(
-        *("in_channels", "num_classes"),
+        *("in_channels", "num_classes", "object_fields"),
         *("make_mask_head", "mask_pooled_size", "mask_targets", "make_keypoint_head", "keypoint_pooled_size"),
     ),
     options=_CHECKED,
@@ -119,6 +119,8 @@ declare_keys(
         "MODEL.FCOS_BOX_CODER": Part(BOX_CODERS, "distances"),
         "MODEL.FCOS_CLASS_LOSS": Part(CLASS_LOSSES, "focal"),
         "MODEL.FCOS_BOX_LOSS": Part(BOX_LOSSES, "giou"),
+        "DATASETS.OBJECT_FIELDS": Key(list[str], []),
+        "INPUT.FIELD_FLIP_PAIRS": Key(list[list[str]] | None, None),
         "INPUT.KEYPOINT_FLIP_PAIRS": Key(list[list[str]] | None, None),
         "INPUT.KEYPOINT_OFFSET": Key(float, 0.0, as_trained=True),
         "TEST.DETECTIONS_PER_IMAGE": Key(int | None, None, minimum=1),

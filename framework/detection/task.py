@@ -15,6 +15,7 @@ from framework import TASKS, ImageBatch, InverseTransform, SampleInfo, Supplied,
 from .commands import DetectionCommands
 from .data import targets
 from .data.cropping import shrink_cut_boxes
+from .data.fields import mirrored_codes, parse_field_names
 from .data.ground_truth import TestTarget, ground_truth_of
 from .data.keypoints import keypoint_pairs
 from .data.padding import PaddedSides, pad_targets, trim_masks
@@ -61,6 +62,8 @@ class Detection(DetectionCommands):
         scale: Annotated[float, Supplied("INPUT.SCALE")] = 1.0,
         test_tile: Annotated[list[int] | None, Supplied("TEST.TILE_SIZE")] = None,
         test_batch: Annotated[int, Supplied("TEST.IMS_PER_BATCH")] = 1,
+        object_fields: Annotated[Sequence[str], Supplied("DATASETS.OBJECT_FIELDS")] = (),
+        field_pairs: Annotated[list[list[str]] | None, Supplied("INPUT.FIELD_FLIP_PAIRS")] = None,
     ) -> None:
         switches = {"masks": masks, "keypoints": keypoints}
         self._optional = [name for name, is_on in switches.items() if (model_options[name] if is_on is None else is_on)]
@@ -72,14 +75,16 @@ class Detection(DetectionCommands):
         self.has_static_shapes = bool(static_shapes)
         self._wants_static_shapes = compiles if static_shapes is None else static_shapes
         self._model_name, self._step_name, self._sizing = model_name, step_name, (transforms, short_sides, longest_side)
-        self._object_fields: set[str] = set()
         names = {choice["NAME"] for choice in transforms}
         self._training_tile = [input_size[0], input_size[-1]] if {"rescale", "crop_around_objects"} <= names else []
         self._test_tile = self._training_tile if test_tile is None else test_tile
         self._scale, self._test_batch = scale, test_batch
+        self.object_fields, self._field_pairs = parse_field_names(object_fields), field_pairs
+        self._mirrored_codes: dict[str, Tensor] = {}
+        self._per_object = set(self.object_fields)
 
     def check_dataset(self, dataset: Any) -> None:
-        self._object_fields.update(targets.per_object_fields(dataset))
+        self._per_object.update(targets.per_object_fields(dataset))
 
     def check_model(self, name: str, model: Callable[..., Any], parts: Collection[str]) -> None:
         if getattr(model, "boxes_only", False) and any(_HEADS[field] not in parts for field in self._optional):
@@ -99,6 +104,7 @@ class Detection(DetectionCommands):
 
     def prepare_training(self) -> None:
         self._flip_pairs = keypoint_pairs(self.vocabulary.keypoints, self._given_pairs)
+        self._mirrored_codes = mirrored_codes(self.vocabulary.object_fields, self._field_pairs)
 
     def relabel(self, target: Any, label_map: Tensor) -> Any:
         if not isinstance(target, Mapping):
@@ -126,14 +132,16 @@ class Detection(DetectionCommands):
         image, target = sample
         if info.mode != "train":
             return image, InverseTransform.probe(info.size)
-        wrapped = targets.wrap_target(target, info.size, targets.per_object_fields(info.dataset))
+        declared = targets.per_object_fields(info.dataset)
+        wrapped = targets.wrap_target(target, info.size, declared, self.object_fields, bool(self._mirrored_codes))
         return image, self._require_fields(_shift_keypoints(wrapped, self._keypoint_offset))
 
     def apply_transform(self, transform: Any, sample: Sample) -> Sample:
         image, before = sample
         before = before if transform.options["moves_outlines"] else targets.rasterise_masks(before)
         moved, after = transform((image, dict(before)))
-        return moved, targets.check_transformed(before, after, size_of(image), size_of(moved), self._flip_pairs)
+        sizes = size_of(image), size_of(moved)
+        return moved, targets.check_transformed(before, after, *sizes, self._flip_pairs, self._mirrored_codes)
 
     def after_crop(self, before: Any, target: Any, window: tuple[int, int, int, int]) -> Any:
         return shrink_cut_boxes(before, target, window)
@@ -144,7 +152,7 @@ class Detection(DetectionCommands):
             target = targets.unwrap_target(target, size_of(image), targets.per_object_fields(info.dataset))
             _check_labels(target["labels"], len(self.classes))
             return image, target
-        truth = self._require_fields(ground_truth_of(info)) if info.mode == "test" else {}
+        truth = self._require_fields(ground_truth_of(info, self.object_fields)) if info.mode == "test" else {}
         if truth and info.label_map is not None:
             truth = self.relabel(truth, info.label_map)
             truth = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in truth.items()}
@@ -161,7 +169,7 @@ class Detection(DetectionCommands):
         images, objects = [image for image, _ in samples], [target for _, target in samples]
         if training and self.has_static_shapes:
             sizes = list(map(size_of, images))
-            objects = pad_targets(objects, sizes, self.padded_size(sizes), self._object_fields)
+            objects = pad_targets(objects, sizes, self.padded_size(sizes), self._per_object)
         return pad(images), objects
 
     def split(self, images: Any, targets: Any, rows: slice) -> tuple[Any, Any]:
@@ -217,7 +225,7 @@ class Detection(DetectionCommands):
         return PaddedSides(self._pad_multiple, is_fixed=True)
 
     def _require_fields(self, target: dict[str, Any]) -> dict[str, Any]:
-        for key in self._optional:
+        for key in (*self._optional, *self.object_fields):
             # An empty test set of an index has none of its optional fields.
             if key not in target and ("bbox" not in target or len(target["bbox"])):
                 raise UserError(f"its target has no `{key}`, which the model needs.")

@@ -25,11 +25,11 @@ from framework.weights.weight_file import Weights
 
 
 def needs_training_set(cfg: Config, has_classes: bool) -> bool:
-    """Tells whether the model takes something that only the training set can give: its classes or its keypoints."""
-    model = Component(MODELS, cfg.MODEL)
+    """Tells whether the model takes something that only the training set can give: classes, keypoints or fields."""
+    model, task = Component(MODELS, cfg.MODEL), build_task(cfg)
     needs_classes = model.takes("classes") or (model.takes("num_classes") and not cfg.MODEL.NUM_CLASSES)
-    needs_keypoints = "keypoints" in build_task(cfg).fields and model.takes("num_keypoints")
-    return (needs_classes and not has_classes) or needs_keypoints
+    needs_keypoints = "keypoints" in task.fields and model.takes("num_keypoints")
+    return (needs_classes and not has_classes) or needs_keypoints or bool(task.object_fields)
 
 
 def build_starting_model(cfg: Config, vocabulary: Vocabulary, starting: StartingWeights | None = None) -> nn.Module:
@@ -89,6 +89,7 @@ def construct_model(
         "num_classes": cfg.MODEL.NUM_CLASSES or len(vocabulary.classes),
         "classes": vocabulary.classes,
         "num_keypoints": len(vocabulary.keypoints) or None,
+        "object_fields": dict(vocabulary.object_fields),
         **_parts_left_out(cfg, component),
     }
     component.check_parts(cfg, supplied)  # before the backbone's weights are downloaded

@@ -1,7 +1,7 @@
-"""Transfers a trained head's rows to a model with other classes or keypoints, by their names."""
+"""Transfers a trained head's rows to a model with other classes, keypoints or values of a field, by their names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,10 +11,11 @@ from torch.nn.parameter import is_lazy
 from framework.errors import some_of
 from framework.modeling.class_names import describe_renamed, pair_names
 from framework.runtime.log import logger
-from framework.tasks.vocabulary import Vocabulary
+from framework.tasks.vocabulary import ObjectField, Vocabulary
 from framework.weights.matching import Match
 
 _BACKGROUND = None  # in place of a name
+_ONE_MORE = "(one more)"
 
 
 def match_by_name(
@@ -24,8 +25,7 @@ def match_by_name(
 
     `construct` builds the model for another vocabulary. Adding one name shows which tensors have a row for each.
     """
-    for kind in ("classes", "keypoints"):
-        trained_names, own_names = getattr(trained, kind), getattr(own, kind)
+    for kind, trained_names, own_names, larger in _named_outputs(trained, own):
         if not (trained_names and own_names) or trained_names == own_names:
             continue
         renamed = describe_renamed(own_names, trained_names) if kind == "classes" else []
@@ -33,7 +33,9 @@ def match_by_name(
             own_name_of = dict(zip(pair_names(own_names, trained_names), own_names, strict=True))
             trained_names = [own_name_of.get(row, name) for row, name in enumerate(trained_names)]
         state, resized, initial = dict(match.state), dict(match.resized), model.state_dict()
-        axes = _per_class_axes(model, construct(replace(own, **{kind: [*own_names, "(one more)"]})))
+        axes = _per_class_axes(model, construct(larger))
+        if not axes and kind not in ("classes", "keypoints"):  # the model does not predict that field
+            continue
         is_copied = True
         for name, axis in (axes or _last_layer(model, len(own_names))).items():
             if (values := state.get(name, resized.pop(name, None))) is not None:
@@ -49,6 +51,18 @@ def match_by_name(
         logger.info(f"The head keeps its trained rows for {kept}.{taken}{reset}")
         match = replace(match, state=state, resized=resized)
     return match
+
+
+def _named_outputs(trained: Vocabulary, own: Vocabulary) -> Iterator[tuple[str, list[str], list[str], Vocabulary]]:
+    """Yields each kind of output, with its trained and its own names, and `own` with one more name of that kind."""
+    yield "classes", trained.classes, own.classes, replace(own, classes=[*own.classes, _ONE_MORE])
+    yield "keypoints", trained.keypoints, own.keypoints, replace(own, keypoints=[*own.keypoints, _ONE_MORE])
+    for name, field in own.object_fields.items():
+        if field.kind == "text" and (known := trained.object_fields.get(name)):
+            larger = replace(
+                own, object_fields=own.object_fields | {name: ObjectField("text", [*field.values, _ONE_MORE])}
+            )
+            yield f"values of `{name}`", list(known.values), list(field.values), larger
 
 
 def _per_class_axes(model: nn.Module, larger: nn.Module) -> dict[str, int]:

@@ -10,7 +10,7 @@ TASKS = Registry("task", built_in.TASKS)
 MODELS = Registry(
     "model",
     built_in.MODELS,
-    supplied=("num_classes", "classes", "num_keypoints", "backbone"),
+    supplied=("num_classes", "classes", "num_keypoints", "object_fields", "backbone"),
     from_keys={"detections_per_image": "TEST.DETECTIONS_PER_IMAGE"},
     parts_in="MODEL",
     options={

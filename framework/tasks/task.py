@@ -1,6 +1,6 @@
 """The `Task` base class: what the loader, the engine, evaluation and the commands ask about a kind of problem."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -54,6 +54,8 @@ class Task(TaskCommands):
         needs_classes: a dataset without `classes` is refused.
         fields: the parts of a target that the built-in datasets are to give, of `boxes`, `labels`, `masks` and
             `keypoints`.
+        object_fields: the further fields that those datasets are to give for each object, each with its kind, or with
+            "" if the data is to decide.
         has_spatial_targets: whether targets follow the image through geometric transforms. Such an image is always
             decoded at its full size, and cannot go through INPUT.BATCH_TRANSFORMS. With None, they do if they hold a
             `tv_tensors` value.
@@ -63,13 +65,14 @@ class Task(TaskCommands):
         image_filters: rules that leave training images out. Each is a config key with the least count, the dataset's
             method that counts for an index, and what such an image has, for the log.
         name: the name that it is registered under. The framework sets it.
-        vocabulary: the model's `classes` and `keypoints`. The framework sets it once it has read the data.
+        vocabulary: the model's `classes`, `keypoints` and `object_fields`. The framework sets it from the data.
     """
 
     evaluators: Sequence[str] = ()
     dataset: str = ""
     needs_classes: bool = False
     fields: Collection[str] = ()
+    object_fields: Mapping[str, str] = {}
     has_spatial_targets: bool | None = None
     allows_shortcuts: bool = False
     has_static_shapes: bool = False

@@ -20,7 +20,7 @@ from framework.registry import WEIGHT_CONVERTERS
 from framework.registry.component import require_unmasked
 from framework.structures import Place, host_copy, map_leaves, map_placed_tensors
 from framework.tasks.build import needed_to_predict
-from framework.tasks.vocabulary import Vocabulary
+from framework.tasks.vocabulary import ObjectField, Vocabulary
 from framework.weights.checksum import add_checksum, has_checksum, is_intact
 from framework.weights.sharded_folder import STATE, read_folder
 from framework.weights.sources import locate
@@ -107,7 +107,8 @@ def stored_split(content: Mapping[str, Any]) -> Split:
 
 
 def stored_vocabulary(content: Mapping[str, Any]) -> Vocabulary:
-    return Vocabulary(list(content["classes"]), list(content.get("keypoints", ())))
+    fields = {name: ObjectField(**each) for name, each in content.get("object_fields", {}).items()}
+    return Vocabulary(list(content["classes"]), list(content.get("keypoints", ())), fields)
 
 
 def weight_file_content(
@@ -117,6 +118,7 @@ def weight_file_content(
     needed = needed_to_predict(stored_cfg(config))
     optional = {
         "keypoints": vocabulary.keypoints,
+        "object_fields": vocabulary.stored_fields(),
         "from_plugins": [[registry.kind, name] for registry, name in needed if registry.is_from_plugin(name)],
         "split": split.stored(),
         **details,

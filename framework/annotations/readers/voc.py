@@ -6,12 +6,14 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import Any
 from xml.etree import ElementTree
 
 from framework.annotations import limits
 from framework.annotations.boxes import box_polygon, describe_rotated, rotated_extent
 from framework.annotations.builder import IndexBuilder
 from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
+from framework.annotations.object_fields import ATTRIBUTES, key_of
 from framework.annotations.readers.coco.fields import class_name, flag, number
 from framework.annotations.readers.damaged import with_damaged
 from framework.annotations.readers.xml_file import read_xml
@@ -29,13 +31,13 @@ _IMAGE_FOLDERS = ("jpegimages", "images", "image", "imgs", "img")
 class _Annotation:
     """One XML file's content.
 
-    `size` is a height and width, or zeros. Each object is a class name, corners, the difficult flag, and a rotated
-    box's polygon. `rotated` counts those boxes.
+    `size` is a height and width, or zeros. Each object is a class name, corners, the difficult flag, a rotated
+    box's polygon, and its further fields. `rotated` counts the rotated boxes.
     """
 
     file_name: str
     size: list[int]
-    objects: list[tuple[str, list[float], bool, list[float]]]
+    objects: list[tuple[str, list[float], bool, list[float], dict[str, Any] | None]]
     rotated: int
 
 
@@ -89,8 +91,10 @@ class Voc:
         index.folder = index.wanted.images or (images.folder_for(files[0].parent) if files else None)
         for file, annotation in annotations.items():
             index.add_image(images.name_for(file, annotation, index), size=annotation.size)
-            for name, corners, is_difficult, polygon in annotation.objects:
-                index.add_object(name, corners, polygon if index.wanted.contours else (), difficult=is_difficult)
+            for name, corners, is_difficult, polygon, fields in annotation.objects:
+                index.add_object(
+                    name, corners, polygon if index.wanted.contours else (), difficult=is_difficult, fields=fields
+                )
         if not index.wanted.contours and (rotated := sum(each.rotated for each in annotations.values())):
             index.findings.reread(f"{source}: {describe_rotated(rotated)}.", since=4)
         if split in self._folders and len(annotations) == len(files) and (unlabelled := images.unclaimed()):
@@ -211,7 +215,7 @@ def _read_annotation(data: DataFolder, file: Path, index: IndexBuilder) -> _Anno
     objects, rotated = [], 0
     for place, element in enumerate(root.iter("object"), 1):
         try:
-            objects.append(_parse_object(element))
+            objects.append((*_parse_object(element), _fields(element, index.wanted.fields)))
             rotated += bool(_rotation(element))
         except ValueError as error:
             index.error(f"{file}: object {place} {error}")
@@ -227,10 +231,25 @@ def _text(element: ElementTree.Element, path: str) -> str:
     return element.findtext(path, "").strip()
 
 
+def _attributes(element: ElementTree.Element) -> dict[str, str]:
+    """Returns the attributes that CVAT writes for an object."""
+    return {_text(each, "name"): _text(each, "value") for each in element.iterfind("attributes/attribute")}
+
+
 def _rotation(element: ElementTree.Element) -> float:
     """Returns the rotation in degrees that CVAT writes for a rotated box, or 0."""
-    values = {_text(each, "name"): _text(each, "value") for each in element.iterfind("attributes/attribute")}
-    return number(values.get("rotation") or 0, "rotation") % 180
+    return number(_attributes(element).get("rotation") or 0, "rotation") % 180
+
+
+def _fields(element: ElementTree.Element, wanted: tuple[str, ...]) -> dict[str, Any] | None:
+    """Returns an object's plain elements, such as <truncated>, with its <actions> and its attributes."""
+    if not wanted:
+        return None
+    leaves = (each for path in ("*", "actions/*") for each in element.iterfind(path) if not len(each))
+    texts = {each.tag: text for each in leaves if (text := (each.text or "").strip()).lower() != "unspecified"}
+    # The tags are in lower case by now.
+    as_wanted = {key: texts[key.lower()] for key in map(key_of, wanted) if key.lower() in texts}
+    return texts | as_wanted | {ATTRIBUTES: _attributes(element)}
 
 
 def _parse_object(element: ElementTree.Element) -> tuple[str, list[float], bool, list[float]]:

@@ -27,7 +27,7 @@ from framework.runtime.log import logger, muted
 from framework.runtime.seeding import peek_random_numbers, preserve_random_state, reseed
 from framework.tasks.build import build_task
 from framework.tasks.task import Task
-from framework.tasks.vocabulary import Vocabulary
+from framework.tasks.vocabulary import ObjectField, Vocabulary
 
 
 def build_training_set(cfg: Config, earlier: Split | None = None) -> Dataset:
@@ -59,6 +59,10 @@ def build_training_set(cfg: Config, earlier: Split | None = None) -> Dataset:
     if any(map(_has_undeclared_classes, parts)):
         classes = classes + _classes_of_tests(cfg, classes, earlier)
     task.vocabulary = Vocabulary(_pad_classes(cfg.MODEL, classes), keypoints)
+    if task.object_fields:
+        # The test sets' values count too, so that one that is too rare to be in training has its code.
+        fields = _code_fields(task, parts, {}, _test_parts(cfg, classes, earlier), is_trained=True)
+        task.vocabulary = replace(task.vocabulary, object_fields=fields)
     dataset = Dataset(parts, task, earlier)
     dataset.streams = {name: _build_stream(cfg, each, task, earlier) for name, each in cfg.DATASETS.STREAMS.items()}
     return dataset
@@ -71,15 +75,35 @@ def _has_undeclared_classes(part: Part) -> bool:
 def _classes_of_tests(cfg: Config, trained: list[str], earlier: Split | None) -> list[str]:
     """Returns the classes that only the test sets have, in a format that could not have declared them for training."""
     added: list[str] = []
-    for choice in cfg.DATASETS.TEST:
-        with suppress(UserError):  # evaluation builds it again, and reports what it finds
-            with muted():
-                part = _build_part(cfg, choice, build_task(cfg), trained, earlier, is_test=True)
-            used = getattr(part.samples, "used_classes", ()) if _has_undeclared_classes(part) else ()
-            if names := untrained_classes([*trained, *added], used):
-                logger.warning(describe_untrained(_source(part, _describe(choice)), names))
-                added += names
+    for part in filter(_has_undeclared_classes, _test_parts(cfg, trained, earlier)):
+        if names := untrained_classes([*trained, *added], getattr(part.samples, "used_classes", ())):
+            logger.warning(describe_untrained(part.indexed[0].index.source, names))
+            added += names
     return added
+
+
+def _test_parts(cfg: Config, trained: list[str], earlier: Split | None) -> list[Part]:
+    """Returns the test sets that can be built. Evaluation builds them again, and reports what it finds."""
+    parts = []
+    for choice in cfg.DATASETS.TEST:
+        with suppress(UserError), muted():
+            parts.append(_build_part(cfg, choice, build_task(cfg), trained, earlier, is_test=True))
+    return parts
+
+
+def _code_fields(
+    task: Task, parts: list[Part], known: dict[str, ObjectField], others: Sequence[Part] = (), is_trained: bool = False
+) -> dict[str, ObjectField]:
+    """Codes the further fields of the objects in `parts`, and returns `known` with the task's other fields added."""
+    if not task.object_fields:
+        return known
+    from framework.data.datasets.object_fields import code_fields, find_fields
+
+    new = find_fields({name: kind for name, kind in task.object_fields.items() if name not in known}, parts, others)
+    if new:
+        logger.info(f"Of each object's fields, {', '.join(f'`{name}` is {each}' for name, each in new.items())}.")
+    code_fields(parts, known | new, is_trained)
+    return known | new
 
 
 def _build_stream(cfg: Config, stream: Config, task: Task, earlier: Split | None) -> Dataset:
@@ -94,6 +118,7 @@ def _build_stream(cfg: Config, stream: Config, task: Task, earlier: Split | None
         if "keypoints" in task.fields and own:
             _join_keypoints(part.samples, label, task.vocabulary.keypoints)
         parts.append(_with_label_map(part, label, own, task.classes))
+    _code_fields(task, parts, task.vocabulary.object_fields, is_trained=True)
     return Dataset(parts, task, earlier)
 
 
@@ -112,7 +137,7 @@ def build_test_set(cfg: Config, choice: Config, model: Vocabulary, earlier: Spli
             )
     _refuse_unknown_classes(part, label, own, classes)
     keypoints = _join_keypoints(part.samples, label, model.keypoints) if "keypoints" in task.fields else []
-    task.vocabulary = Vocabulary(classes, keypoints)
+    task.vocabulary = Vocabulary(classes, keypoints, _code_fields(task, [part], model.object_fields))
     return Dataset([_with_label_map(part, label, own, classes)], task)
 
 

@@ -12,6 +12,7 @@ from framework.data.datasets.generated import SHAPES, Shape, draw_scene
 from framework.errors import UserError
 from framework.registry import DATASETS, Supplied
 from framework.tasks.task import Task
+from framework.tasks.vocabulary import ObjectField
 
 _LENGTHS = {"train": 512, "val": 96, "test": 96}
 _SMALLEST_SIDE = 8
@@ -22,7 +23,7 @@ class Shapes:
     """Generated discs, squares, triangles and crosses, to try a model with no data. `--data` takes its place.
 
     An image has one of them and its label or, for a task with `fields`, up to three and a dict of those.
-    Keypoints lie on a ring in the box.
+    Keypoints lie on a ring in the box. Any further field is a flag, which says whether the label is odd.
     """
 
     classes = SHAPES
@@ -38,6 +39,8 @@ class Shapes:
             raise UserError(f"shapes has the splits {', '.join(_LENGTHS)}, with sides from {_SMALLEST_SIDE} pixels.")
         self.fingerprint = f"{split} {size}"
         self.keypoint_names = [f"point {number}" for number in range(keypoints)]
+        if task and task.object_fields:
+            self.object_fields = dict.fromkeys(task.object_fields, ObjectField("flag"))
         self._split, self._size, self._fields = split, size, list(task.fields if task else ())
 
     def __len__(self) -> int:
@@ -60,7 +63,8 @@ class Shapes:
             "contours": [np.reshape(box_polygon([each.x, each.y, each.side, each.side]), (4, 2)) for each in shapes],
             "keypoints": [self._ring(each.x, each.y, each.side) for each in shapes],
         }
-        return image, {key: torch.from_numpy(np.array(columns[key])) for key in self._fields}
+        target = {key: torch.from_numpy(np.array(columns[key])) for key in self._fields}
+        return image, target | dict.fromkeys(getattr(self, "object_fields", ()), target["labels"] % 2)
 
     def _draw(self, index: int) -> tuple[Image.Image, list[Shape]]:
         return draw_scene(self._split, range(len(self))[index], self._size, several=bool(self._fields))

@@ -56,7 +56,8 @@ class DetectionDataset(IndexedDataset):
                 )
             split = "all"
         contours = task is not None and "contours" in task.fields
-        wanted = Wanted(True, with_masks or contours, with_keypoints, crowd_as_instances, images, contours=contours)
+        further = tuple(getattr(task, "object_fields", ()))
+        wanted = Wanted(True, with_masks or contours, with_keypoints, crowd_as_instances, images, contours, further)
         super().__init__(found, split, wanted, holdout)
         index = self.index
         self.classes, self.labels = self.truth.classes, self.truth.labels
@@ -85,7 +86,7 @@ class DetectionDataset(IndexedDataset):
             target["keypoints"] = torch.from_numpy(objects["keypoints"]).float()
         elif "keypoints" in self.fields:
             target["keypoints"] = torch.zeros(0, len(self.keypoint_names), 3)
-        return target
+        return target | {name: torch.from_numpy(values) for name, values in self.truth.fields_of(position).items()}
 
     def size_of(self, position: int) -> tuple[int, int]:
         return self.truth.size(position)

@@ -25,20 +25,28 @@ class TestTarget:
     truth: Truth
 
 
-def ground_truth_of(info: SampleInfo) -> Truth:
+def ground_truth_of(info: SampleInfo, fields: Collection[str] = ()) -> Truth:
     """Returns a sample's objects as evaluators get them, under its dataset's own labels.
 
     A target that a built-in dataset gave is scored by its index, with the crowd regions, areas and ids that training
     leaves out. That holds for a dataset that wraps or extends a built-in one too, unless it has changed the objects.
+    A change to the objects' further `fields` alone does not count as that.
     """
     target = check_target(info.target, info.size)
     origins = [each for each in find_origins(info) if each.dataset.truth.size(each.position) == info.size]
     for origin in origins:
         original = DetectionDataset.target(origin.dataset, origin.position)  # a subclass's own may change the objects
+        original = {key: value for key, value in original.items() if key not in fields}
         is_same = all(key in target and _is_same(target[key], value) for key, value in original.items())
         if is_same and _keeps_labels(info.dataset, origin.dataset.truth.classes):
             added = _as_arrays({key: value for key, value in target.items() if key not in original})
-            return _add_fields(origin.dataset.truth.of_image(origin.position), added, per_object_fields(info.dataset))
+            truth = origin.dataset.truth.of_image(origin.position)
+            for name in truth.keys() & set(fields) - {"difficult"}:
+                if not _has_form_of(added.get(name), truth[name]):
+                    del truth[name]
+            if "difficult" in fields:  # as a field it is -1 where it is missing, which is not difficult
+                added.pop("difficult", None)
+            return _add_fields(truth, added, {*per_object_fields(info.dataset), *fields})
     truth = _as_arrays(target)
     truth["bbox"] = box_convert(target["boxes"].double(), "xyxy", "xywh").numpy()
     areas, unflagged = truth["bbox"][:, 2:].prod(1), [False] * len(truth["bbox"])
@@ -49,8 +57,13 @@ def ground_truth_of(info: SampleInfo) -> Truth:
         "image_id": truth.get("image_id", image_id),
         "size": info.size,
         "area": np.asarray(truth.get("area", areas), dtype=np.float64),
-        **{key: np.asarray(truth.get(key, unflagged), dtype=bool) for key in ("iscrowd", "difficult")},
+        **{key: np.asarray(truth.get(key, unflagged)) > 0 for key in ("iscrowd", "difficult")},
     }
+
+
+def _has_form_of(values: Any, original: np.ndarray) -> bool:
+    """Tells whether a field is still as the index gives it, so that the crowd regions' values fit among its own."""
+    return isinstance(values, np.ndarray) and values.dtype == original.dtype and values.ndim == original.ndim
 
 
 def _is_same(given: Any, original: Tensor | Outlines) -> bool:

@@ -30,6 +30,8 @@ PER_OBJECT = (
     *("boxes", "labels", "masks", "polygons", "contours", "keypoints", "visibility"),
     *("iscrowd", "area", "difficult"),
 )
+# The key under which a target names its DATASETS.OBJECT_FIELDS, while it goes through the transforms.
+FIELD_NAMES = "object_fields"
 
 
 def size_of(image: Any) -> Size:
@@ -74,9 +76,18 @@ def check_target(target: Any, size: Size) -> Target:
     return target
 
 
-def wrap_target(target: Any, size: Size, per_object: Collection[str] = ()) -> Target:
-    """Returns a dataset's target as the transforms get it, without its crowd regions."""
+def wrap_target(
+    target: Any, size: Size, per_object: Collection[str] = (), fields: Collection[str] = (), has_sides: bool = False
+) -> Target:
+    """Returns a dataset's target as the transforms get it, without its crowd regions.
+
+    `fields` are DATASETS.OBJECT_FIELDS, and `has_sides` says that some of their values change in a mirror.
+    """
     target = check_target(target, size)
+    if fields:
+        target |= {name: _tensor(target[name]) for name in fields if name in target} | {FIELD_NAMES: tuple(fields)}
+    if has_sides:
+        target["handedness"] = None
     if "iscrowd" in target:
         target = select_objects(target, ~target["iscrowd"], per_object)
     if "keypoints" in target:
@@ -92,11 +103,16 @@ def rasterise_masks(target: Target) -> Target:
 
 
 def check_transformed(
-    before: Target, after: Any, old_size: Size, size: Size, flip_pairs: Sequence[tuple[int, int]]
+    before: Target,
+    after: Any,
+    old_size: Size,
+    size: Size,
+    flip_pairs: Sequence[tuple[int, int]],
+    mirrored_codes: Mapping[str, Tensor] | None = None,
 ) -> Target:
     """Checks that a transform has taken everything along, and wraps again what it has left as plain tensors.
 
-    Left and right keypoints change places if it has mirrored the image.
+    Left and right keypoints change places if it has mirrored the image, and fields change by `mirrored_codes`.
     """
     if not isinstance(after, Mapping) or not before.keys() <= after.keys():
         raise UserError(f"a transform has to return a dict with the keys that it was given: {list(before)}.")
@@ -112,16 +128,21 @@ def check_transformed(
     counts = {key: len(target[key]) for key in ("boxes", "labels", "masks", "keypoints", "visibility") if key in target}
     if len(set(counts.values())) > 1:
         raise UserError(f"a transform left different numbers of {counts}. Empty boxes are dropped for you.")
-    if "visibility" in target:
-        # Now, because padding could bring a point that has been cut off back onto the canvas.
-        target = hide_outside_keypoints(target, size)
-        corner, *ends = _tensor(target["handedness"])
-        if len(target["keypoints"]) and torch.det(torch.stack(ends) - corner) < 0:
+    # Now, because padding could bring a point that has been cut off back onto the canvas.
+    target = hide_outside_keypoints(target, size)
+    if "handedness" in target and _is_mirrored(target):
+        target |= {name: codes[target[name].long()] for name, codes in (mirrored_codes or {}).items()}
+        if len(target.get("keypoints", ())):
             order = list(range(target["keypoints"].shape[1]))
             for first, second in flip_pairs:
                 order[first], order[second] = second, first
             target |= {key: _tensor(target[key])[:, order] for key in ("keypoints", "visibility")}
     return _wrap(target, size, getattr(before["boxes"], "clamping_mode", "soft"))
+
+
+def _is_mirrored(target: Target) -> bool:
+    corner, *ends = _tensor(target["handedness"])
+    return bool(torch.det(torch.stack(ends) - corner) < 0)
 
 
 def hide_outside_keypoints(target: Target, size: Size) -> Target:
@@ -142,8 +163,8 @@ def unwrap_target(target: Target, size: Size, per_object: Collection[str] = ()) 
         points = target["keypoints"]
         visibility = target.pop("visibility") * _inside(points, size)
         target["keypoints"] = torch.cat([points, visibility[..., None]], -1) * (visibility > 0)[..., None]
-        del target["handedness"]
-    return select_objects(target, (boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE).all(1), per_object)
+    target = select_objects(target, (boxes[:, 2:] - boxes[:, :2] >= _MIN_SIDE).all(1), per_object)
+    return {key: value for key, value in target.items() if key not in ("handedness", FIELD_NAMES)}
 
 
 def _inside(points: Tensor, size: Size) -> Tensor:
@@ -161,10 +182,11 @@ def _wrap(target: Target, size: Size, clamping_mode: str | None) -> Target:
     target["boxes"] = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size, clamping_mode=clamping_mode)
     if "masks" in target and not isinstance(target["masks"], Outlines):
         target["masks"] = tv_tensors.Mask(target["masks"])
-    if "keypoints" in target:
+    if "keypoints" in target or "handedness" in target:
         # A right angle. Whatever a transform does, that turns the other way if the image is mirrored.
         angle = torch.tensor([[1.0, 1.0], [2.0, 1.0], [1.0, 2.0]]) * torch.tensor(size[::-1]) / 3
         target["handedness"] = tv_tensors.KeyPoints(angle, canvas_size=size)
+    if "keypoints" in target:
         target["keypoints"] = tv_tensors.KeyPoints(target["keypoints"], canvas_size=size)
     return target
 
@@ -172,6 +194,7 @@ def _wrap(target: Target, size: Size, clamping_mode: str | None) -> Target:
 def select_objects(target: Target, kept: Tensor, declared: Collection[str]) -> Target:
     """Returns the target with only some objects. `declared` are the dataset's own fields with an entry for each."""
     rows, target = kept.nonzero()[:, 0].tolist(), dict(target)
+    declared = {*declared, *target.get(FIELD_NAMES, ())}
     for key in target.keys() & {*PER_OBJECT, *declared}:
         values = target[key]
         if key in declared and (not isinstance(values, Sized) or len(values) != len(kept)):
@@ -185,7 +208,7 @@ def select_objects(target: Target, kept: Tensor, declared: Collection[str]) -> T
 
 def join_objects(targets: Sequence[Target], declared: Collection[str]) -> Target:
     """Returns the first target with the objects of all, which are on images of one size."""
-    joined = dict(targets[0])
+    joined, declared = dict(targets[0]), {*declared, *targets[0].get(FIELD_NAMES, ())}
     for key in joined.keys() & {*PER_OBJECT, *declared}:
         if key in declared and not all(key in each for each in targets):
             raise UserError(f"its `{key}` is among `per_object_fields`, but another training set's objects lack that.")

@@ -169,7 +169,7 @@ def _substitute_missing_data(cfg: Config) -> Config:
         cfg.DATASETS.TRAIN = [{"NAME": name, "ARGS": {"size": list(size)}}]
         for stream in cfg.DATASETS.STREAMS.values():
             stream.DATASETS = cfg.DATASETS.TRAIN
-        cfg.INPUT.KEYPOINT_FLIP_PAIRS = []
+        cfg.INPUT.KEYPOINT_FLIP_PAIRS, cfg.INPUT.FIELD_FLIP_PAIRS = [], None
         if len(getattr(DATASETS.get(name), "classes", ())) > cfg.MODEL.NUM_CLASSES:
             cfg.MODEL.NUM_CLASSES = 0
     return cfg

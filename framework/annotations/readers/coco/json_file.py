@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from framework.annotations.class_names import distinct_names
 from framework.annotations.findings import Findings
 from framework.annotations.index import ImageId, Index, PackedBytes, pack_ids, pack_names, starts_of
+from framework.annotations.object_fields import key_of
 from framework.annotations.readers.coco import fields
 from framework.annotations.readers.coco.fields import Record
 from framework.annotations.readers.coco.shapes import ShapeReader
@@ -36,10 +37,10 @@ class _Annotation(TypedDict, total=False):
     segmentation: msgspec.Raw
 
 
-class _Document(TypedDict, total=False):
-    images: Any
-    categories: Any
-    annotations: list[_Annotation] | None
+def _document_type(annotation: Any) -> Any:
+    """Returns the type of a document whose annotations are of that type. The parser skips every other key."""
+    keys = {"images": Any, "categories": Any, "annotations": list[annotation] | None}
+    return TypedDict("Document", keys, total=False)  # type: ignore[operator]
 
 
 def read_coco(file: Path, shapes: ShapeReader | None, findings: Findings, needs_files: bool = False) -> Index:
@@ -49,7 +50,10 @@ def read_coco(file: Path, shapes: ShapeReader | None, findings: Findings, needs_
         shapes: collects the objects' geometry, and allows a file with no annotations. With None, only classes are read.
         needs_files: every image record must name its file.
     """
-    document = fields.read_json(file, msgspec.json.Decoder(_Document).decode)
+    further = {key_of(name) for name in shapes.further.names} if shapes else set()
+    keys = dict.fromkeys(further, Any) | _Annotation.__annotations__
+    annotation = TypedDict("Annotation", keys, total=False)  # type: ignore[misc]
+    document = fields.read_json(file, msgspec.json.Decoder(_document_type(annotation)).decode)
     try:
         return _build_index(_RecordLists(document, file, findings), shapes, needs_files)
     except ValueError as error:
@@ -114,6 +118,8 @@ def _build_index(lists: _RecordLists, shapes: ShapeReader | None, needs_files: b
         lists.findings.repair(
             f"{file}: {orphans} annotations belong to images that it does not list, and were left out."
         )
+    if shapes and not shapes.further.found.issuperset(map(key_of, shapes.further.names)):
+        shapes.further.found |= _annotation_keys(file)
     rows = np.argsort(owners, kind="stable")[orphans:]
     headings = _headings(declared, set(np.unique(category_ids).tolist()))
     categories |= _namesakes([each for each in declared if each[0] not in headings], file, lists.findings)
@@ -130,6 +136,12 @@ def _build_index(lists: _RecordLists, shapes: ShapeReader | None, needs_files: b
         shapes=shapes.finish(rows, file, lists.findings) if shapes else None,
         checked=_checked_categories(lists) if shapes else None,
     )
+
+
+def _annotation_keys(file: Path) -> set[str]:
+    """Returns every key of the file's annotations, so that a misspelt field gets a suggestion."""
+    document = fields.read_json(file, msgspec.json.Decoder(_document_type(dict[str, msgspec.Raw])).decode)
+    return set().union(*document.get("annotations") or ())
 
 
 def _read_objects_fast(

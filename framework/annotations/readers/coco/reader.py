@@ -43,7 +43,7 @@ class Coco:
         if wanted.keypoints:
             file = self._siblings[file.parent, _kind_and_name(file)[1]].get("person_keypoints", file)
         self._data.watch(file)
-        shapes = ShapeReader(wanted.masks, wanted.keypoints, wanted.contours) if wanted.shapes else None
+        shapes = ShapeReader(wanted.masks, wanted.keypoints, wanted.contours, wanted.fields) if wanted.shapes else None
         return read_coco(file, shapes, index.findings, needs_files=True)
 
 

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 from array import array
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,7 @@ from framework.annotations.findings import Findings
 from framework.annotations.ground_truth import unnamed
 from framework.annotations.index import PackedBytes, Shapes
 from framework.annotations.masks import extent, pack_mask
+from framework.annotations.object_fields import FieldCollector
 from framework.annotations.readers.coco import fields
 from framework.annotations.readers.coco.fields import Record
 from framework.errors import some_of
@@ -24,9 +26,16 @@ _NO_BOX: tuple[Any, ...] = (None, [], [0, 0, 0, 0])
 
 
 class ShapeReader:
-    """Collects the geometry of one file's annotations, in order. Masks and keypoints are read only on request."""
+    """Collects the geometry of one file's annotations, in order. Masks and keypoints are read only on request.
 
-    def __init__(self, masks: bool = False, keypoints: bool = False, contours: bool = False) -> None:
+    Attributes:
+        further: collects the annotations' further fields.
+    """
+
+    def __init__(
+        self, masks: bool = False, keypoints: bool = False, contours: bool = False, further: Sequence[str] = ()
+    ) -> None:
+        self.further = FieldCollector(further)
         self._wants_masks, self._wants_keypoints, self._wants_contours = masks, keypoints, contours
         self._keypoint_names: tuple[str, ...] = ()
         self._boxes, self._areas, self._keypoints = array("d"), array("d"), array("d")
@@ -57,8 +66,10 @@ class ShapeReader:
         area = math.nan if area is None or area == "" else fields.number(area, "area")
         is_crowd, is_ignored = (fields.flag(record.get(name), name) for name in ("iscrowd", "ignore"))
         degrees = fields.number(_rotation(record), "rotation") % 180
-        if count := len(self._keypoint_names):
-            self._keypoints.extend(fields.keypoint_list(record, count) if record.get("keypoints") else [0] * 3 * count)
+        count = len(self._keypoint_names)
+        points = fields.keypoint_list(record, count) if count and record.get("keypoints") else [0.0] * 3 * count
+        self.further.add(record)
+        self._keypoints.extend(points)
         if degrees and self._wants_contours:
             mask = pack_mask([box_polygon(box, degrees)])[0]
         self._boxes.extend(rotated_extent(box, degrees) if degrees else box)
@@ -89,7 +100,10 @@ class ShapeReader:
                 mask, short_parts = pack_mask(record.get("segmentation"))
                 self._short_parts += short_parts
                 self._add_mask(mask)
+            for record in records if self.further.names else ():
+                self.further.add(record)
         except ValueError:
+            self.further = FieldCollector(self.further.names)
             self._masks, self._mask_ends, self._short_parts = io.BytesIO(), array("q", [0]), 0
             return False
         self._boxes, self._areas, self._crowd = array("d", numbers.tobytes()), array("d", areas), crowd
@@ -113,7 +127,7 @@ class ShapeReader:
             findings.reread(
                 f"{file}: {len(self._ignored)} annotations are marked `ignore`, and count as crowd regions.", since=4
             )
-        count = len(self._keypoint_names)
+        count, table = len(self._keypoint_names), self.further.finish()
         masks = PackedBytes.of(self._masks.getvalue(), np.array(self._mask_ends))
         self._masks.close()
         return Shapes(
@@ -124,6 +138,7 @@ class ShapeReader:
             masks=masks.take(rows) if self._wants_masks else None,
             keypoints=np.array(self._keypoints).reshape(-1, count, 3)[rows] if count else None,
             keypoint_names=self._keypoint_names,
+            fields=table and table.take(rows),
         )
 
 

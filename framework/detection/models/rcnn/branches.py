@@ -80,7 +80,8 @@ class RoiBranch(nn.Module):
     def _detect(self, maps: Sequence[Tensor], detections: Objects) -> Objects:
         if torch.jit.is_tracing():
             detections = map_tensors(_add_dummy, detections)
-        fields = to_fp32(self.predict(self.pool(maps, detections["boxes"], detections["images"]), detections))
+        fields = self.predict(self.pool(maps, detections["boxes"], detections["images"]), detections)
+        fields = {name: to_fp32(each) if each.is_floating_point() else each for name, each in fields.items()}
         if torch.jit.is_tracing():
             return map_tensors(_drop_dummy, fields)
         for name, values in fields.items():

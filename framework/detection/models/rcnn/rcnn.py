@@ -1,13 +1,13 @@
 """Faster R-CNN, Mask R-CNN and Keypoint R-CNN, which are one model with more or fewer heads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torchvision.models.detection.roi_heads import paste_masks_in_image
 
-from framework import MODELS, ImageBatch, UserError
+from framework import MODELS, ImageBatch, ObjectField, UserError
 
 from ..detector import Detector, Maker, Pyramid
 from ..parts.class_losses import ClassLoss, cross_entropy
@@ -82,6 +82,7 @@ class Rcnn(Detector):
         make_roi_class_loss: Maker | None = None,
         make_roi_branches: Sequence[Maker] = (),
         make_nms: Maker | None = None,
+        object_fields: Mapping[str, ObjectField] | None = None,
     ) -> None:
         super().__init__()
         pyramid = Pyramid(backbone, make_neck, strides)
@@ -126,7 +127,7 @@ class Rcnn(Detector):
             if make_roi_keypoint_head:
                 makers.append(partial(KeypointBranch, **keypoint))
             supplied = {"in_channels": pyramid.channels, "num_classes": num_classes, **mask, **keypoint}
-            makers += [partial(make, **supplied) for make in make_roi_branches]
+            makers += [partial(make, **supplied, object_fields=dict(object_fields or {})) for make in make_roi_branches]
             return [_with_pooler(make(), make_pooler) for make in makers]
 
         class_loss = make_roi_class_loss(num_classes=num_classes) if make_roi_class_loss else cross_entropy
