@@ -32,6 +32,7 @@ from framework.evaluation.summary import Results
 from framework.modeling.build import build_blank_model, load_starting_model, settle_task_keys
 from framework.modeling.class_counts import fill_class_counts
 from framework.modeling.parallelize import prepare_model
+from framework.modeling.reach import SAMPLES_AT_START, check_reach
 from framework.registry import HOOK_LISTS
 from framework.registry.component import Component
 from framework.registry.recorded_config import dropped_arguments
@@ -92,6 +93,10 @@ def make_model(run: Run) -> nn.Module:
         return fill_class_counts(build_blank_model(cfg, vocabulary, run.saved.architecture), lambda: run.dataset)
     starting, run.starting = run.starting, StartingWeights(cfg)  # so that the run does not hold the files' tensors
     model = fill_class_counts(load_starting_model(cfg, vocabulary, starting), lambda: run.dataset)
+    if comm.rank() == 0:
+        most = min(SAMPLES_AT_START, cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH or SAMPLES_AT_START)
+        for text, is_grave in check_reach(cfg, run.dataset, lambda: model, most).items():
+            logger.log(logging.WARNING if is_grave else logging.INFO, text)
     if hasattr(model, "fit_head"):
         from framework.modeling.head_fitting import fit_head, labels_to_fit
 

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", required=True, metavar="PATH", help="the dataset's folder, or an annotation file")
     parser.add_argument("--json", action="store_true", help="print the report as JSON, and nothing else")
     parser.add_argument("--output", metavar="FOLDER", help="draw samples.png and classes.png there")
-    parser.add_argument("--config", metavar="FILE", help="check for this config's model, and show its augmentation")
+    parser.add_argument("--config", metavar="FILE", help="check for this config's model and transforms")
     parser.add_argument("--decode", action="store_true", help="decode every image, and not only its header")
     parser.add_argument("--format", metavar="NAME", help="the layout, where the folder fits several")
     parser.add_argument("--plugins", nargs="+", default=[], metavar="PATH", help="files that register other readers")
@@ -56,6 +56,10 @@ def run(args: argparse.Namespace) -> int:
             report = check_own_datasets(path, cfg)
         else:
             report = check_data(path, cfg, task, args.decode)
+        if task and not report.findings.error_count:
+            from framework.workbench.check_data.reach import report_reach
+
+            report_reach(path, cfg, task, report.findings)
         written = _draw(report, cfg if args.config else None, path, convert(args.output, Path)) if args.output else []
     if args.json:
         print(json.dumps(_as_json(report), indent=2))

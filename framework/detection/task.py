@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from .predict.postprocess import postprocess
 from .predict.tiled import detect_in_tiles, needs_tiles
 
 _HEADS = {"masks": "MODEL.ROI_MASK_HEAD", "keypoints": "MODEL.ROI_KEYPOINT_HEAD"}
+_BY_SHORT_SIDE = {"resize_short_side", "resize_shortest_edge"}
 _KEYPOINT_FILTER = ("MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE", "keypoint_count", "too few labelled keypoints")
 
 
@@ -105,6 +106,15 @@ class Detection(DetectionCommands):
     def prepare_training(self) -> None:
         self._flip_pairs = keypoint_pairs(self.vocabulary.keypoints, self._given_pairs)
         self._mirrored_codes = mirrored_codes(self.vocabulary.object_fields, self._field_pairs)
+
+    def describe_unreachable(self, model: nn.Module, samples: Iterable[Sample]) -> dict[str, bool]:
+        from .reach import describe_unreachable
+
+        names = {choice["NAME"] for choice in self._sizing[0]}
+        keys = "INPUT.MIN_SIZE_* and INPUT.MAX_SIZE_*" if names & _BY_SHORT_SIDE else "INPUT.SIZE"
+        enlarge = f"raise {keys}, or leave out --config so that `train` plans a scale and tiles"
+        enlarge = "raise INPUT.SCALE" if "rescale" in names else enlarge
+        return describe_unreachable(model, samples, self.classes, self.padded_size, enlarge)
 
     def relabel(self, target: Any, label_map: Tensor) -> Any:
         if not isinstance(target, Mapping):

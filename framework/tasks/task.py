@@ -1,6 +1,6 @@
 """The `Task` base class: what the loader, the engine, evaluation and the commands ask about a kind of problem."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -107,6 +107,14 @@ class Task(TaskCommands):
 
     def prepare_training(self) -> None:
         """Checks or logs the task's settings, once a process, before the first training sample is loaded."""
+
+    def describe_unreachable(self, model: nn.Module, samples: Iterable[Sample]) -> dict[str, bool]:
+        """Returns messages that count the targets which the model cannot learn, each with whether it is a warning.
+
+        A new run's start and `check-data --config` call it on the CPU, with random samples that have gone through the
+        training transforms. It need not take them all, and must leave the model as it is.
+        """
+        return {}
 
     def relabel(self, target: Any, label_map: Tensor) -> Any:
         """Returns `target` with each label `k` replaced by `label_map[k]`.
