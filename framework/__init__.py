@@ -74,6 +74,8 @@ _EXPORTS = {
     "pad_sample": "data.transforms.geometric",
     "resize_sample": "data.transforms.geometric",
     "pad_images": "tasks.collate",
+    "Plan": "tasks.plan",
+    "Survey": "workbench.plan.survey",
     "Tile": "tasks.commands",
     "ObjectField": "tasks.vocabulary",
     "Vocabulary": "tasks.vocabulary",
@@ -170,6 +172,7 @@ if TYPE_CHECKING:
     from framework.structures import round_up as round_up
     from framework.tasks.collate import pad_images as pad_images
     from framework.tasks.commands import Tile as Tile
+    from framework.tasks.plan import Plan as Plan
     from framework.tasks.task import SampleInfo as SampleInfo
     from framework.tasks.task import Task as Task
     from framework.tasks.vocabulary import ObjectField as ObjectField
@@ -178,6 +181,7 @@ if TYPE_CHECKING:
     from framework.tracking.tracker import Tracker as Tracker
     from framework.training import train as train
     from framework.weights.weight_file import Weights as Weights
+    from framework.workbench.plan.survey import Survey as Survey
     from framework.workbench.predict.predictor import Predictor as Predictor
 
 

@@ -1,14 +1,17 @@
 """The classification task. Like the modules that it imports from this folder, it uses only public names."""
 
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from framework import TASKS, SampleInfo, UserError
+from framework import TASKS, Plan, SampleInfo, UserError
 
 from .commands import ClassificationCommands
 from .mistakes import ClassifierMistakes
+
+if TYPE_CHECKING:
+    from framework import Survey
 
 
 @TASKS.register("classification")
@@ -20,6 +23,12 @@ class Classification(ClassificationCommands):
     needs_classes = True
     has_spatial_targets = False
     allows_shortcuts = True
+
+    @staticmethod
+    def plan(survey: "Survey") -> Plan | None:
+        from .plan import plan_classification
+
+        return plan_classification(survey)
 
     def check_dataset(self, dataset: Any) -> None:
         if "boxes" in getattr(dataset, "fields", ()):

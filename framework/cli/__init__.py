@@ -16,6 +16,7 @@ _COMMANDS = {
     "new": "new",
     "check-data": "check_data",
     "check-model": "check_model",
+    "plan": "plan",
     "find-lr": "find_lr",
     "train": "train",
     "sweep": "sweep",

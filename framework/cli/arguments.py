@@ -10,9 +10,14 @@ from framework.config.values import convert
 from framework.errors import UserError
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe's name: coco_r18")
-    parser.add_argument("--data", metavar="PATH", help="the dataset's folder (default: under $VISIONRIG_DATASETS)")
+def add_config(parser: argparse.ArgumentParser, can_plan: bool = False) -> None:
+    purpose = "a YAML file, or a recipe's name: coco_r18" + (" (default: planned from --data)" if can_plan else "")
+    parser.add_argument("--config", required=not can_plan, metavar="FILE", help=purpose)
+    add_data(parser, "the dataset's folder (default: under $VISIONRIG_DATASETS)")
+
+
+def add_data(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--data", metavar="PATH", help=purpose)
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY VALUE", help="config keys to set: SOLVER.BASE_LR 1e-4. A folder is --data"
     )

@@ -1,4 +1,4 @@
-"""Train a model, continue its run, or evaluate it."""
+"""Train a model, by a config or by a plan that is made from the data. Continue its run, or evaluate it."""
 
 import argparse
 import functools
@@ -18,14 +18,14 @@ from framework.runtime.signals import exit_on_second_interrupt, stop_with_parent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser)
+    add_run_arguments(parser, can_plan=True)
     parser.add_argument("--eval-only", action="store_true", help="evaluate the run's newest weights, or MODEL.WEIGHTS")
     add_runtime(parser)
 
 
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+def add_run_arguments(parser: argparse.ArgumentParser, can_plan: bool = False) -> None:
     """Adds the arguments that say what is trained, and on how many processes."""
-    add_config(parser)
+    add_config(parser, can_plan)
     parser.add_argument("--num-procs", type=int, metavar="N", help="processes to start, one a GPU")
     aliases = parser.add_argument_group("flags of the scripts that the recipes replace")
     for alias in ALIASES:
@@ -49,6 +49,12 @@ def read_config(args: argparse.Namespace) -> tuple[Config, list[str]]:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.config is None:
+        from framework.workbench.plan.planned_run import find_plan
+
+        typed = config_overrides(args, alias_overrides(vars(args)))
+        plan = find_plan(typed, is_for_others=(args.num_procs or 1) > 1, may_plan=not args.eval_only)
+        args.config, args.overrides = str(plan), [*args.overrides, "OUTPUT_DIR", str(plan.parent)]
     cfg, overrides = read_config(args)
     num_procs = count_processes(args.num_procs, cfg)
     if args.runtime and not args.eval_only:

@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from framework import DATASETS, ImageBatch, Task, Tile, UserError, logger
+from framework import DATASETS, ImageBatch, Plan, Task, Tile, UserError, logger
 
 from .data.fields import further_columns
 from .evaluation.operating_point import RESULTS
 from .export import pad_detections, pair_detections
 from .predict.tiles import Record, merge_detections
+
+if TYPE_CHECKING:
+    from framework import Survey
 
 _FIRST_OUTPUTS = ("boxes", "labels", "scores")
 _OVERFIT_SCENES = (((128, 160), 2), ((144, 120), 1))  # the size and the index of two generated images
@@ -37,6 +40,12 @@ class DetectionCommands(Task):
 
     _across_classes = False  # the model's NMS leaves one box for an object, whatever its class
     _may_be_limited = False  # the model has a limit of its own that cannot be lifted, and no warning has said so
+
+    @staticmethod
+    def plan(survey: "Survey") -> Plan | None:
+        from .plan import plan_detection
+
+        return plan_detection(survey)
 
     def prepare_to_predict(self, model: nn.Module, threshold: float, overridden: Sequence[str]) -> None:
         """Lifts the limit on an image's detections for those that reach `threshold`, unless the user has set it."""

@@ -54,14 +54,19 @@ def fit_head(cfg: Config, model: Any, dataset: Dataset, labels: list[int]) -> No
     model.to(device)
     with wait_for_slow_hosts():
         if comm.rank() == 0:
-            modes = {module: module.training for module in model.modules()}
-            with preserve_random_state(), torch.no_grad(), without_autotuning():
-                reseed(cfg.SEED, "head", device=device)
-                model.eval().fit_head(_Batches(cfg, dataset, indices, device), labels)
-            for module, training in modes.items():
-                module.training = training
+            fit_head_on(cfg, model, dataset, indices, labels)
     comm.broadcast_tensors(tensor.detach() for tensor in (*model.parameters(), *model.buffers()))
     logger.info(f"The head is fitted, in {time.perf_counter() - started:.0f} s.")
+
+
+def fit_head_on(cfg: Config, model: Any, dataset: Dataset, indices: list[int], labels: list[int]) -> None:
+    """Fits the head to some of the images, in this process alone. The model is on its device."""
+    modes, device = {module: module.training for module in model.modules()}, choose_device(cfg)
+    with preserve_random_state(), torch.no_grad(), without_autotuning():
+        reseed(cfg.SEED, "head", device=device)
+        model.eval().fit_head(_Batches(cfg, dataset, indices, device), labels)
+    for module, training in modes.items():
+        module.training = training
 
 
 def choose_images(dataset: Dataset, labels: Sequence[int], count: int, seed: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""The optional methods of a task, which `predict`, `export`, `check-data`, `check-model` and `new` call."""
+"""The optional methods of a task, which `plan`, `predict`, `export`, `check-data`, `check-model` and `new` call."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +11,9 @@ from framework.errors import UserError
 from framework.structures import find_leaves
 
 if TYPE_CHECKING:
+    from framework.tasks.plan import Plan
     from framework.tasks.task import Task
+    from framework.workbench.plan.survey import Survey
 
 Record = dict[str, Any]
 
@@ -73,6 +75,11 @@ class TaskCommands:
                 f"The task {self.name!r} has no method `{method}`, which {purpose} needs. "
                 "docs/extending/commands.md describes it."
             )
+
+    @staticmethod
+    def plan(survey: "Survey") -> "Plan | None":
+        """Returns the plan for a run on the survey's data, or None if that data is not for this task."""
+        return None
 
     def to_records(self, predictions: Any, threshold: float) -> list[list[Record]]:
         """Returns each image's records, best first, from a batch's predictions as `postprocess` gave them.

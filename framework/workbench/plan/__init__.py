@@ -1,0 +1,1 @@
+"""`plan`: derives a config from a dataset, by the rules that its task brings."""

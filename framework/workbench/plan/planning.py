@@ -1,0 +1,54 @@
+"""Asks the tasks for a plan."""
+
+import inspect
+from collections.abc import Callable, Sequence
+
+from framework.annotations.layouts import recognise
+from framework.config.node import Config, get_cfg
+from framework.config.plugins import import_plugins
+from framework.errors import UserError
+from framework.registry import MODELS, TASKS, Entry
+from framework.registry.component import Component
+from framework.runtime.log import muted
+from framework.runtime.seeding import preserve_random_state, reseed
+from framework.tasks.plan import Plan
+from framework.workbench.plan.survey import Survey
+
+
+def make_plan(overrides: Sequence[str]) -> Plan:
+    """Returns the plan for the data that the KEY VALUE pairs name as DATASETS.ROOT, without those pairs in it."""
+    typed = get_cfg()
+    typed.merge_from_list(overrides)
+    import_plugins(typed.PLUGINS)
+    survey = Survey(typed, overrides)
+    if not survey.root.exists():
+        raise UserError(f"The data folder {survey.root} does not exist. Check --data or DATASETS.ROOT.")
+    with muted(), preserve_random_state():  # the run reads the data again, and logs what it finds
+        for rules in _rules_to_ask(typed):
+            reseed(typed.SEED, "plan")
+            if plan := rules(survey):
+                survey.config(plan)  # refuses a plan that could not run
+                return plan
+    layout = recognise(survey.root, None, typed.DATASETS.FORMAT)  # its error says best why the data cannot be read
+    model = f" with the model {typed.MODEL.NAME!r}" if typed.MODEL.is_typed("NAME") else ""
+    raise UserError(f"No task has a plan for {layout}{model}. Name a recipe with --config.")
+
+
+def _rules_to_ask(typed: Config) -> list[Callable[[Survey], Plan | None]]:
+    """Returns the rules of a typed model's task, or else every task's, the more particular first.
+
+    A plugin's come before the built-in ones, and a subclass's before those that it overrides.
+    """
+    entries = list(TASKS.entries().values())
+    if typed.MODEL.is_typed("NAME"):
+        entries = [TASKS.entry(Component(MODELS, typed.MODEL).entry.options["task"])]
+    else:
+        entries = [each for each in entries if not _inherits_rules(each, entries)]
+    entries = [each for each in entries if inspect.isclass(each.target)]
+    entries.sort(key=lambda each: (not TASKS.is_from_plugin(each.name), -len(each.target.__mro__)))
+    return [each.target.plan for each in entries]
+
+
+def _inherits_rules(entry: Entry, entries: list[Entry]) -> bool:
+    bases = [each.target for each in entries if each.target in getattr(entry.target, "__mro__", ())[1:]]
+    return any(base.plan == entry.target.plan for base in bases)
