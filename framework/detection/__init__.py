@@ -18,6 +18,7 @@ _MODULES = {
     ".models.rcnn.branches": ("RoiBranch",),
     ".models.rcnn.regions": ("Regions",),
     ".models.rcnn.roi_stage": ("RoiStage", "RoiParts"),
+    ".plan": ("plan_training",),
     ".ops.boxes": ("box_area", "pairwise_iou", "clip_boxes", "grouped_nms", "take"),
 }
 _EXPORTS = {name: module for module, names in _MODULES.items() for name in names}
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from .ops.boxes import grouped_nms as grouped_nms
     from .ops.boxes import pairwise_iou as pairwise_iou
     from .ops.boxes import take as take
+    from .plan import plan_training as plan_training
 
 
 def __getattr__(name: str) -> Any:

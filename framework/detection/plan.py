@@ -29,6 +29,7 @@ _USUAL_LIMIT, _DETR_QUERIES = 100, 100
 _PROBED, _FEWEST_PROBED = 36, 9  # training images
 _DETR_LEAD = 15  # in the probes' F1
 _DETR_COST = 4
+_CHOOSING_A_MODEL = ("NAME", "ARGS", "WEIGHTS", "BACKBONE", "NECK", "MASK_ON", "KEYPOINT_ON")
 _RECIPES = {
     "hf_detector": "detr_r50",
     "fcos": "fcos_r18_small",
@@ -101,19 +102,21 @@ def plan_detection(survey: Survey) -> Plan | None:
     sizes, plan = ObjectSizes.measure(survey, data), _choose_small_model(survey, data)
     if plan.base == "detr_r50":
         return _plan_detr(survey, sizes, plan.reason)
-    is_free = not any(map(survey.typed, ("MODEL.NAME", "MODEL.MASK_ON", "MODEL.KEYPOINT_ON", "MODEL.WEIGHTS")))
+    is_free = not survey.typed("INPUT.SCALE") and not any(survey.typed(f"MODEL.{key}") for key in _CHOOSING_A_MODEL)
     if is_free and "MODEL.KEYPOINT_ON" not in plan.settings and (detr := _try_detr(survey, sizes, plan)):
         return detr
     plan_training(plan, survey, sizes)
     return plan
 
 
-def plan_training(plan: Plan, survey: Survey, sizes: ObjectSizes) -> None:
+def plan_training(plan: Plan, survey: Survey, sizes: ObjectSizes | None = None) -> None:
     """Sets the scale or the tiles, the augmentation, the limit on detections, the batch and the length.
 
     The plan's base is a recipe that builds on bases/r18_small.yaml.
     """
+    sizes = sizes or ObjectSizes.measure(survey, survey.read(Wanted()))
     zoom, scale = _choose_scale(sizes, survey.has_gpu)
+    scale = survey.typed("INPUT.SCALE") or (None if survey.typed("INPUT.MIN_SIZE_TRAIN") else scale)
     shrunk = f"In whole images of {_SHORT_SIDE} pixels, the small objects have {sizes.small(True):.0f}"
     if scale:
         tile = int(np.clip(round_up(math.ceil(_OBJECTS_PER_TILE * scale * sizes.large()), 32), *_TILES))
@@ -160,7 +163,7 @@ def _set_sides(plan: Plan, zoom: float, reason: str) -> None:
 
 def _choose_small_model(survey: Survey, data: IndexedDataset) -> Plan:
     """Returns the recipe that starts from ImageNet, and predicts all that is annotated."""
-    if name := survey.typed("MODEL.NAME"):
+    if name := survey.model:
         return Plan(_RECIPES.get(name, "faster_rcnn_r18_small"), f"The recipe nearest to the model {name!r}.")
     if survey.typed("MODEL.KEYPOINT_ON") is not False and _has_keypoints(survey, data):
         plan = Plan("faster_rcnn_r18_small", "The data has keypoints, which a further head of this model predicts.")

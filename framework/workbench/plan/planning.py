@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from framework.annotations.layouts import recognise
-from framework.config.node import Config, get_cfg
+from framework.config.node import get_cfg, make_choice
 from framework.config.plugins import import_plugins
 from framework.errors import UserError
 from framework.registry import MODELS, TASKS, Entry
@@ -24,24 +24,26 @@ def make_plan(overrides: Sequence[str]) -> Plan:
     if not survey.root.exists():
         raise UserError(f"The data folder {survey.root} does not exist. Check --data or DATASETS.ROOT.")
     with muted(), preserve_random_state():  # the run reads the data again, and logs what it finds
-        for rules in _rules_to_ask(typed):
+        for rules in _rules_to_ask(survey.model):
             reseed(typed.SEED, "plan")
             if plan := rules(survey):
+                if survey.typed("SOLVER.MAX_EPOCHS"):
+                    plan.set("SOLVER.MAX_ITER", 0, "SOLVER.MAX_EPOCHS decides the length.")
                 survey.config(plan)  # refuses a plan that could not run
                 return plan
     layout = recognise(survey.root, None, typed.DATASETS.FORMAT)  # its error says best why the data cannot be read
-    model = f" with the model {typed.MODEL.NAME!r}" if typed.MODEL.is_typed("NAME") else ""
+    model = f" with the model {survey.model!r}" if survey.model else ""
     raise UserError(f"No task has a plan for {layout}{model}. Name a recipe with --config.")
 
 
-def _rules_to_ask(typed: Config) -> list[Callable[[Survey], Plan | None]]:
-    """Returns the rules of a typed model's task, or else every task's, the more particular first.
+def _rules_to_ask(model: str | None) -> list[Callable[[Survey], Plan | None]]:
+    """Returns the rules of a model's task, or else every task's, the more particular first.
 
     A plugin's come before the built-in ones, and a subclass's before those that it overrides.
     """
     entries = list(TASKS.entries().values())
-    if typed.MODEL.is_typed("NAME"):
-        entries = [TASKS.entry(Component(MODELS, typed.MODEL).entry.options["task"])]
+    if model:
+        entries = [TASKS.entry(Component(MODELS, make_choice(model, "MODEL")).entry.options["task"])]
     else:
         entries = [each for each in entries if not _inherits_rules(each, entries)]
     entries = [each for each in entries if inspect.isclass(each.target)]

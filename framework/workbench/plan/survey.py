@@ -52,7 +52,7 @@ class Survey:
     """
 
     def __init__(self, typed: Config, overrides: Sequence[str]) -> None:
-        self._typed, self._overrides = typed, overrides
+        self._typed, self._overrides, self._starting = typed, overrides, StartingWeights(typed)
         self.root = Path(typed.DATASETS.ROOT).expanduser()
         self.has_gpu = choose_device(typed).type != "cpu"
 
@@ -62,6 +62,12 @@ class Survey:
         with suppress(NoLayout):
             return recognise(self.root, None, self._typed.DATASETS.FORMAT)
         return None
+
+    @property
+    def model(self) -> str | None:
+        """The name of the model that the command asks for, by MODEL.NAME or by a run's MODEL.WEIGHTS, if it does."""
+        weights = self._starting.model
+        return self.typed("MODEL.NAME") or (weights.config["MODEL"]["NAME"] if weights and weights.config else None)
 
     def typed(self, key: str) -> Any:
         """Returns the value that the command gives a dotted key, or None. Such a value overrides the plan's."""
@@ -137,4 +143,4 @@ class Survey:
     @cached_property
     def _split(self) -> Split:
         """The split that MODEL.WEIGHTS have had, which the run's hold-out will respect."""
-        return split_of_starting_weights(StartingWeights(self._typed), self._typed)
+        return split_of_starting_weights(self._starting, self._typed)
