@@ -156,6 +156,9 @@ def _adopt_trained_settings(given: Config, cfg: Config, weights: Weights) -> Con
     if not given.DATASETS.is_typed("HOLDOUT", file):
         cfg.DATASETS.HOLDOUT = trained.DATASETS.HOLDOUT
     cfg.DATASETS.HOLDOUT_SEED = trained.DATASETS.HOLDOUT_SEED
+    if not given.DATASETS.is_typed("FOLDS", file):
+        fold = (0, 0) if given.DATASETS.is_typed("HOLDOUT", file) else (trained.DATASETS.FOLDS, trained.DATASETS.FOLD)
+        cfg.DATASETS.FOLDS, cfg.DATASETS.FOLD = fold
     parts, values = _plugin_keys_of_weights([*trained.plugin_keys(), *cfg.plugin_keys()])
     settings: list[tuple[Any, ...]] = [(*key.rsplit(".", 1), plain(trained.at(key))) for key in (*_AS_TRAINED, *values)]
     for section in (*_COMPONENTS, *parts):

@@ -30,8 +30,7 @@ def resolve_config(cfg: Config) -> Config:
     import_plugins(cfg.PLUGINS)
     list_used_keys(cfg)
     note_secrets(cfg.to_dict(), declared_secrets(cfg))
-    if cfg.DATASETS.HOLDOUT >= 1:
-        raise UserError(f"{cfg.DATASETS.where('HOLDOUT')} is a share of the images, from 0 to under 1, such as 0.2.")
+    _check_holdout(cfg.DATASETS)
     if cfg.DATASETS.ROOT and (root := convert(cfg.DATASETS.ROOT, Path)).exists():
         _check_components(cfg)  # a mistake in the config comes before any look at the data
         fit_datasets_to(cfg, root)
@@ -62,6 +61,19 @@ def _test_at_training_scale(cfg: Config) -> None:
         cfg.INPUT.rewrite("TEST_TRANSFORMS", [{"NAME": choice.NAME, "ARGS": plain(choice.ARGS)} for choice in kept])
         names = ", ".join(choice.NAME for choice in kept)
         logger.info(f"Evaluation and `predict` work at the scale of training, so INPUT.TEST_TRANSFORMS are: {names}.")
+
+
+def _check_holdout(section: Config) -> None:
+    if section.HOLDOUT >= 1:
+        raise UserError(f"{section.where('HOLDOUT')} is a share of the images, from 0 to under 1, such as 0.2.")
+    if section.FOLDS == 1:
+        raise UserError(f"{section.where('FOLDS')} is 1, but cross-validation needs at least 2 folds. 0 turns it off.")
+    if not section.FOLDS and section.is_typed("FOLDS"):  # as on top of a fold's config.yaml
+        section.FOLD = 0
+    if max(section.FOLDS, 1) <= section.FOLD:
+        raise UserError(
+            f"{section.where('FOLD')} is {section.FOLD}, but DATASETS.FOLDS is {section.FOLDS}. Folds count from 0."
+        )
 
 
 def _locate_outputs(section: Config) -> None:

@@ -17,7 +17,7 @@ from framework.checkpoint.splits import split_of_starting_weights
 from framework.config.derived import output_dir
 from framework.config.node import Config
 from framework.data.build import make_evaluation_loader
-from framework.data.datasets.build import build_training_set
+from framework.data.datasets.build import build_training_set, require_fold
 from framework.data.datasets.joined import Dataset
 from framework.distributed.keep_alive import wait_for_slow_hosts
 from framework.evaluation.build import build_evaluation
@@ -72,6 +72,8 @@ class Run:
         if cfg.DATASETS.TEST:
             evaluation, vocabulary = self._build_evaluation(vocabulary, earlier)
             validator, tests = self._make_validator(evaluation), {each.prefix: each.dataset for each in evaluation.sets}
+        if cfg.DATASETS.FOLDS:
+            require_fold(dataset, list(tests.values()))
         hooks = [registry.entry(choice.NAME) for key, registry in HOOK_LISTS.items() for choice in cfg[key]]
         optional = {hook.name for hook in hooks if not hook.options["affects_training"]}
         record = RunRecord(

@@ -74,15 +74,17 @@ class Layout:
     def lacks_validation(self) -> bool:
         return self.is_unsplit or not matching_splits(self.splits, "val")
 
-    def choose(self, wanted: str, holds_out: bool) -> tuple[str, Part]:
+    def choose(self, wanted: str, holds_out: bool, is_fold: bool = False) -> tuple[str, Part]:
         """Returns the split to read for `wanted`, and which part of it to use.
 
         If there is no validation split and `holds_out` is true, training and validation each get a part of the training
         split. Without a hold-out, validation falls back to the test split, and then to the training split.
+        With `is_fold`, the hold-out also takes the place of a validation split.
         """
         role = role_of(wanted) if is_role_name(wanted) else None
         lacks_validation = role in ("train", "val") and self.lacks_validation
-        if lacks_validation and holds_out and (training := self.find(wanted if role == "train" else "train")):
+        is_divided = holds_out and (lacks_validation or (is_fold and role in ("train", "val")))
+        if is_divided and (training := self.find(wanted if role == "train" else "train")):
             return training, "kept" if role == "train" else "held out"
         fallbacks = ("test", "train") if lacks_validation and role == "val" else ()
         if found := next(filter(None, map(self.find, (wanted, *fallbacks))), None):

@@ -26,9 +26,20 @@ def split_of_starting_weights(starting: StartingWeights, cfg: Config) -> Split:
         with suppress(UserError):  # building the model reports it
             weights = starting.backbone
     split = split_of_weights(weights, cfg)
+    if cfg.DATASETS.FOLDS and weights and not len(split.trained) and _is_their_data(weights, _without_folds(cfg)):
+        raise UserError(
+            f"{weights.source} seems to have been trained on this data's whole training split, so no fold of it would "
+            "be unseen. Start from other weights or, if that was other data, give this folder another name."
+        )
     # Such weights have no record of training on all of a `val` that repeats `train`, so none of it may be held out.
     keeps_rules = weights and split.is_before_format_7 and not len(split.trained) and _is_their_data(weights, cfg)
     return replace(split, is_before_format_7=bool(keeps_rules))
+
+
+def _without_folds(cfg: Config) -> Config:
+    cfg = cfg.thawed()
+    cfg.DATASETS.FOLDS = 0
+    return cfg
 
 
 def _is_their_data(weights: Weights, cfg: Config) -> bool:

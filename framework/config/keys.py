@@ -102,6 +102,8 @@ KEYS: dict[str, Any] = {
         "FORMAT": Key(str, "", free=True),
         "HOLDOUT": Key(float, 0.2, minimum=0),
         "HOLDOUT_SEED": Key(int, 0, minimum=0),
+        "FOLDS": Key(int, 0, minimum=0),
+        "FOLD": Key(int, 0, minimum=0),
         "TRAIN": Choices(choice_keys()),
         "TEST": Choices(choice_keys()),
         "STREAMS": Sections(

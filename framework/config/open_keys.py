@@ -11,10 +11,14 @@ _OF_CORE = ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.PIXEL_RANGE", "INPUT.T
 FOUND, RESUMED = "as found for the run", "as the run has had it"
 
 
+def can_be_open(key: str) -> bool:
+    """Tells whether a run derives the key's value unless the config sets it."""
+    return key in _OF_CORE or getattr(find_key(key), "is_open", False)
+
+
 def open_keys(cfg: Config) -> list[str]:
     """Returns the open keys that the user has left unset: the core's, and those of the plugins that `cfg` lists."""
-    declared = (key for key in cfg.plugin_keys() if getattr(find_key(key), "is_open", False))
-    return [key for key in (*_OF_CORE, *declared) if is_open(cfg, key)]
+    return [key for key in (*_OF_CORE, *filter(can_be_open, cfg.plugin_keys())) if is_open(cfg, key)]
 
 
 def is_open(cfg: Config, key: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
@@ -150,7 +151,33 @@ def make_holdout(cfg: Config, dataset: Component, earlier: Split | None = None, 
     ]
     holds_out = is_test or location_of(cfg, dataset) in validating
     holdout = HoldOut(cfg.DATASETS.HOLDOUT if holds_out else 0.0, cfg.DATASETS.HOLDOUT_SEED, earlier or Split())
+    if cfg.DATASETS.FOLDS and holds_out and _is_cross_validated(cfg, dataset, is_test):
+        holdout = replace(holdout, share=1 / cfg.DATASETS.FOLDS, folds=cfg.DATASETS.FOLDS, fold=cfg.DATASETS.FOLD)
     return holdout if is_test else replace(holdout, evaluated=partial(_evaluated_hashes, cfg, earlier))
+
+
+def _is_cross_validated(cfg: Config, dataset: Component, is_test: bool) -> bool:
+    """Tells whether a dataset is one side of a fold: not a `val` that is trained on, nor a test set of other data."""
+    if not is_test:
+        return role_of(str(dataset.args.get("split"))) != "val"
+    trained = [location_of(cfg, each) for each in datasets_in(cfg.DATASETS.TRAIN)]
+    return not trained or location_of(cfg, dataset) in trained
+
+
+def require_fold(training: Dataset | None, tests: Sequence[Dataset]) -> None:
+    """Refuses a cross-validation unless a test set is a fold, and training leaves that fold out."""
+    folds = [each.drawn.held_out for test in tests for part in test.parts for each in part.holdouts if each.folds]
+    if not any(map(len, folds)):
+        raise UserError(
+            "Cross-validation needs a test set with `split: val` that reads the same data as DATASETS.TRAIN, through a "
+            "dataset that takes the run's hold-out. Those of files do, and mnist, cifar10 and shapes do not."
+        )
+    if training and (count := np.isin(np.concatenate(folds), training.split.held_out, invert=True).sum()):
+        raise UserError(
+            f"{count:,} images of the fold that is held out would be trained on. For cross-validation, DATASETS.TRAIN "
+            "has to read that data by the split `train` and DATASETS.TEST by `val`, and no other training set may have "
+            "those images."
+        )
 
 
 def _evaluated_hashes(cfg: Config, earlier: Split | None) -> list[Hashes]:
@@ -213,6 +240,8 @@ def _build_part(
     nested = [each.built for each in component.walk() if each.registry is DATASETS][1:]
     places = [location_of(cfg, each) for each in datasets_in([choice])]
     origin = getattr(samples, "origin", None) or (choice.NAME, component.args, places)
+    if folds := [(each.fold, each.folds) for each in holdouts if each.folds]:
+        origin = (origin, folds)
     return Part(choice.NAME, samples, None, nested, holdouts, origin, is_seeded)
 
 

@@ -3,6 +3,7 @@
 `fingerprint` is the dataset's own, which checkpoints have too. It also depends on the model's classes and on which
 fields were read, and leaves out the labels of a dataset that has neither an index nor a `fingerprint`. `content` has
 neither fault. A test set's `masks` and `keypoints` are apart from it, since only some models read those.
+A cross-validation's `folds` is of the images of all folds together, and so the same for each.
 """
 
 import hashlib
@@ -33,7 +34,10 @@ def digest_training_set(dataset: Dataset) -> dict[str, str]:
         for fact in (*(each.fingerprint for each in part.indexed), *(() if part.is_seeded else _unindexed(part)))
     )
     is_seeded = any(part.is_seeded for part in parts)
-    return {"content": content} | ({} if is_seeded else {"fingerprint": dataset.fingerprint})
+    digests = {"content": content} | ({} if is_seeded else {"fingerprint": dataset.fingerprint})
+    if folds := [each.drawn for part in parts for each in part.holdouts if each.folds and len(each.drawn.held_out)]:
+        digests["folds"] = _digest(np.union1d(each.trained, each.held_out) for each in folds)
+    return digests
 
 
 def digest_test_set(dataset: Dataset) -> dict[str, str]:

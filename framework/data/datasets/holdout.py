@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.content import Hashes, image_hashes
+from framework.annotations.folds import held_out_fold
 from framework.annotations.holdout import Split, held_out
 from framework.annotations.index import Index, pack_ids, pack_names
 from framework.annotations.splits import role_of
@@ -25,6 +26,7 @@ class HoldOut:
         earlier: the split of the weights that the run starts from, resumes with or scores. Images stay on its sides.
         drawn: the split that the dataset has ended up with. Weight files remember it.
         evaluated: returns the hashes of the test sets' images. For a test set itself, it returns none.
+        folds, fold: DATASETS.FOLDS and DATASETS.FOLD, if the data is cross-validated. That fold is then held out.
     """
 
     share: float = 0.0
@@ -32,6 +34,8 @@ class HoldOut:
     earlier: Split = field(default_factory=Split)
     drawn: Split = field(default_factory=Split)
     evaluated: Callable[[], list[Hashes]] = list
+    folds: int = 0
+    fold: int = 0
 
     def select(self, files: Sequence[str | os.PathLike[str]], split: str) -> list[int]:
         """Returns the positions of those `files` that belong to `split`, which is `train` or `val`.
@@ -48,7 +52,9 @@ class HoldOut:
             self.drawn = Split(hashes)
             return list(range(len(files)))
         is_held = self.draw(index, hashes)
-        if is_validation:
+        if is_validation and self.folds:
+            logger.info(self.describe_fold(index.source, is_held))
+        elif is_validation:
             logger.warning(
                 f"{index.source} has no validation split, so {is_held.sum():,} of its {len(files):,} images are held "
                 "out for that, by DATASETS.HOLDOUT and DATASETS.HOLDOUT_SEED."
@@ -68,13 +74,25 @@ class HoldOut:
 
     def draw(self, index: Index, hashes: Hashes) -> NDArray[np.bool_]:
         """Returns whether each image of an index is held out."""
-        key = hashlib.sha256(f"{self.share} {self.seed} {index.digest}".encode() + hashes.tobytes()).hexdigest()
+        rule = f"{self.fold}/{self.folds}" if self.folds else self.share
+        key = hashlib.sha256(f"{rule} {self.seed} {index.digest}".encode() + hashes.tobytes()).hexdigest()
         if key not in self.earlier.draws:
-            is_held = held_out(index, hashes, self.share, self.seed, self.earlier, logger.info)
+            # Weights that are only scored bring their fold with them, which then survives a change in the data.
+            if self.folds and not self.earlier.is_evaluated:
+                is_held = held_out_fold(index, hashes, self.fold, self.folds, self.seed, self.earlier, logger.info)
+            else:
+                is_held = held_out(index, hashes, self.share, self.seed, self.earlier, logger.info)
             self.earlier.draws[key] = np.packbits(is_held).tobytes().hex()
         is_held = np.unpackbits(np.frombuffer(bytes.fromhex(self.earlier.draws[key]), np.uint8), count=len(index)) > 0
         self.drawn = Split(hashes[~is_held], hashes[is_held])
         return is_held
+
+    def describe_fold(self, source: object, is_held: NDArray[np.bool_]) -> str:
+        """Returns a line for the log on the fold that `draw` has returned."""
+        return (
+            f"{source}: fold {self.fold} of {self.folds} is held out for validation, which is {is_held.sum():,} of "
+            f"the {len(is_held):,} training images."
+        )
 
     def is_new_to_weights(self, hashes: Hashes) -> bool:
         """Tells whether weights are only being scored, and have not seen these images. Then all are scored."""

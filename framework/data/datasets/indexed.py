@@ -34,7 +34,7 @@ class IndexedDataset:
         holdout = holdout or HoldOut()
         if is_role_name(split) and role_of(split) != "test":
             layout = drop_repeated_validation(layout, wanted, holdout.earlier)
-        name, part = layout.choose(split, holdout.share > 0)
+        name, part = layout.choose(split, holdout.share > 0, is_fold=holdout.folds > 0)
         index = _read(layout, name, wanted, logs_repairs=part != "held out")  # else the training set has logged them
         if part == "held out" and holdout.is_new_to_weights(image_hashes(index)):
             name, part = layout.choose(split, False)
@@ -46,7 +46,10 @@ class IndexedDataset:
             positions = np.flatnonzero(is_held == (part == "held out"))
             index, self.hashes = index.of_images(positions), hashes[positions]
             self.labels_digest = hashlib.sha256(f"{index.digest} {part}".encode() + is_held.tobytes()).hexdigest()
-        if part == "held out":
+        if part == "held out" and holdout.folds:
+            unused = "" if layout.lacks_validation else " The data's own validation split is not used."
+            logger.info(holdout.describe_fold(index.source, is_held) + unused)
+        elif part == "held out":
             logger.warning(describe_holdout(layout, len(index), len(is_held), holdout.earlier.has_seen(hashes)))
         elif role_of(split) == "val" and (layout.is_unsplit or role_of(name) != "val"):
             logger.warning(f"There is no validation split, and none is held out. All of {index.source} is evaluated.")

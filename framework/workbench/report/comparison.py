@@ -1,10 +1,11 @@
-"""Compares each setting's results with the baseline's, and judges which differences are more than seeds would make.
+"""Compares each setting's results with the baseline's, and judges which differences are more than chance would make.
 
 A result's baseline is the first setting that has it, on the same test set. So among classifiers and detectors, or
-among datasets, each has its own.
+among datasets, each has its own. Cross-validated settings are compared on the folds that both have.
 """
 
 import math
+import operator
 import re
 import statistics
 from collections import defaultdict
@@ -14,9 +15,10 @@ from dataclasses import dataclass, replace
 from framework.errors import UserError, suggest
 from framework.metric_directions import is_better
 from framework.workbench.report.comparability import goes_by_names, is_comparable
+from framework.workbench.report.runs import Run
 from framework.workbench.report.scalars import of_a_class
 from framework.workbench.report.seeds import Setting
-from framework.workbench.report.significance import ERROR_RATE, difference_interval
+from framework.workbench.report.significance import ERROR_RATE, difference_interval, fold_interval
 
 _MOST_CLASSES = 200
 _IN_PERCENT = re.compile(r"(.*/)?(top[15]|mean_class_top1|m?A[PR]\w*|(macro_)?F1|mIoU|pixel_accuracy)")
@@ -27,7 +29,7 @@ class Cell:
     """Holds a setting's value of one result, and its `change` from the baseline's.
 
     Attributes:
-        value, std, count: the mean, the sample's standard deviation and the number of its seeds.
+        value, std: the mean and the sample's standard deviation, over its seeds or its folds.
         outcome: the change's direction: `better`, `worse`, `level`, `other` for a result that has none, or empty
             with nothing to compare.
         interval: the change's confidence interval, if it was tested.
@@ -35,7 +37,6 @@ class Cell:
 
     value: float | None
     std: float | None = None
-    count: int = 0
     is_percent: bool = False
     baseline: Setting | None = None
     change: float | None = None
@@ -49,10 +50,6 @@ class Cell:
     @property
     def spread(self) -> str:
         return "" if self.std is None else self.text(self.std)
-
-    @property
-    def seeds(self) -> str:
-        return f"{self.count} seed{'' if self.count == 1 else 's'}"
 
     def text(self, number: float, sign: str = "") -> str:
         """Formats a value of this result or, with `sign`, a change in it. A change is never rounded to zero."""
@@ -94,12 +91,14 @@ class Verdict:
         cell = self.cell
         if not cell.baseline:
             return ""
-        change = cell.text(cell.change or 0, "+")
+        change, shared = cell.text(cell.change or 0, "+"), len(_pairs(self.run, cell.baseline))
+        is_partial = self.run.folds and shared < max(self.run.count, cell.baseline.count)
+        where = f" on {shared} shared fold{'' if shared == 1 else 's'}" if is_partial else ""
         if cell.is_real:
             verb = {"better": "beats", "worse": "trails"}.get(cell.outcome, "differs from")
-            return f"{verb} {cell.baseline.name} by {change[1:]}"
+            return f"{verb} {cell.baseline.name} by {change[1:]}{where}"
         so_far = " so far" if self.run.is_open or cell.baseline.is_open else ""
-        return f"{change} against {cell.baseline.name}{so_far}"
+        return f"{change} against {cell.baseline.name}{where}{so_far}"
 
     @property
     def evidence(self) -> str:
@@ -113,11 +112,12 @@ class Verdict:
             if goes_by_names(self.run, cell.baseline, self.metric):
                 interval += " That assumes equal test images and labels, of which only the names are on record."
             return f"The {interval}" if cell.is_real else f"No clear difference: the {interval}"
-        if min(cell.count, len(cell.baseline.runs)) < 2:
-            return "With one seed, the report cannot tell whether a difference is real."
+        if not _has_repeats(self.run, cell.baseline):
+            return f"With one {self.run.unit}, the report cannot tell whether a difference is real."
         if self.run.is_open or cell.baseline.is_open:
             return "Until the runs are finished, the report cannot tell whether a difference is real."
-        return "The seeds do not vary, so the report cannot tell whether a difference is real."
+        steady = "The change is the same on every fold" if self.run.folds else "The seeds do not vary"
+        return f"{steady}, so the report cannot tell whether a difference is real."
 
     @property
     def notes(self) -> list[str]:
@@ -131,7 +131,7 @@ class Verdict:
         if cell.value is None:
             return f"{self.run.name}: no result"
         own = f"{self.run.name}: {self.metric} {cell.text(cell.value)}"
-        own += "" if cell.std is None else f" ± {cell.spread} over {cell.seeds}"
+        own += "" if cell.std is None else f" ± {cell.spread} over {self.run.extent}"
         return f"{own}, {'which ' if cell.is_real else ''}{self.relation}. {self.evidence}" if cell.baseline else own
 
 
@@ -168,7 +168,8 @@ class Comparison:
             for setting in settings
             for name in self._chosen or [main[setting]]
             if (baseline := self._baseline(setting, name))
-            and all(len(each.runs) > 1 and not each.is_open for each in (setting, baseline))
+            and _has_repeats(setting, baseline)
+            and not (setting.is_open or baseline.is_open)
         }
         self.level = 1 - ERROR_RATE / max(1, len(self._tested))
         self.verdicts = [self._verdict(setting, name) for setting, name in main.items()]
@@ -179,10 +180,20 @@ class Comparison:
         if not self._tested:
             return ""
         names, level = sorted({name for _, name in self._tested}), _percent(self.level)
-        text = f"A difference in {' or '.join(names)} is real if Welch's {level} confidence interval excludes 0."
+        tests = {
+            "seed": f"Welch's {level} confidence interval",
+            "fold": f"the {level} confidence interval of Nadeau and Bengio's corrected t-test, paired by fold,",
+        }
+        used = [test for unit, test in tests.items() if any(setting.unit == unit for setting, _ in self._tested)]
+        text = f"A difference in {' or '.join(names)} is real if {' or '.join(used)} excludes 0."
         if len(self._tested) > 1:
             text += f" That is {_percent(1 - ERROR_RATE)} with Bonferroni's correction for {len(self._tested)} tests."
         return f"{text} Other results are not tested." if set(self.metrics).difference(names) else text
+
+    @property
+    def units(self) -> str:
+        """Returns what the settings' spreads are taken over: `seeds`, `folds`, or `seeds or folds`."""
+        return " or ".join(sorted({f"{setting.unit}s" for setting in self.settings}, reverse=True))
 
     @property
     def key_metrics(self) -> list[str]:
@@ -195,23 +206,29 @@ class Comparison:
         return [name for name in self.metrics if name in shown]
 
     def cell(self, setting: Setting, name: str) -> Cell:
-        value, values = setting.results.get(name), setting.values(name)
+        value, values = setting.results.get(name), setting.values(name).values()
         is_percent = bool(_IN_PERCENT.fullmatch(name) or of_a_class(name))
-        cell = Cell(value, statistics.stdev(values) if len(values) > 1 else None, len(values), is_percent)
+        cell = Cell(value, statistics.stdev(values) if len(values) > 1 else None, is_percent)
         baseline = self._baseline(setting, name)
-        if value is None or baseline is None or (other := baseline.results[name]) is None:
+        if value is None or baseline is None:
             return cell
+        own, others = _compared_values(setting, baseline, name)
+        value, other = map(statistics.fmean, (own, others))
         # The same sum in another order differs in its last digits.
         change = 0.0 if abs(value - other) <= 1e-9 * abs(other) else value - other
         direction = _direction(name, (baseline, setting))
         judged = "better" if is_better(value, other, direction or "") else "worse"
-        is_tested = (setting, name) in self._tested
+        interval = None
+        if (setting, name) in self._tested and setting.folds:
+            interval = fold_interval(list(map(operator.sub, own, others)), setting.folds, self.level)
+        elif (setting, name) in self._tested:
+            interval = difference_interval(own, others, self.level)
         return replace(
             cell,
             baseline=baseline,
             change=change,
             outcome="level" if not change else judged if direction else "other",
-            interval=difference_interval(values, baseline.values(name), self.level) if is_tested else None,
+            interval=interval,
         )
 
     def result_tables(self) -> list[Table]:
@@ -245,7 +262,7 @@ class Comparison:
         return self.settings[: self.settings.index(setting)]
 
     def _baseline(self, setting: Setting, name: str) -> Setting | None:
-        return next((other for other in self._earlier(setting) if is_comparable(setting, other, name)), None)
+        return next((other for other in self._earlier(setting) if _is_comparable(setting, other, name)), None)
 
     def _main_result(self, setting: Setting) -> str:
         """Returns the baseline's main result, or else one that both have, such as box AP if only one has masks."""
@@ -254,7 +271,7 @@ class Comparison:
         own = _headline(setting)
         for other in self._earlier(setting):
             for name in (_headline(other), own, *_overall(other)):
-                if is_comparable(setting, other, name):
+                if _is_comparable(setting, other, name):
                     return name
         return own
 
@@ -268,6 +285,33 @@ class Comparison:
             best = best if best[1] != cell.value and best[0] < setting.scalars.evaluated_at else None
         then = _value_at(cell.baseline, metric, setting.scalars.evaluated_at) if cell.baseline else None
         return Verdict(setting, metric, cell, self.level, None if first is cell.baseline else first, best, then)
+
+
+def _pairs(setting: Setting, other: Setting) -> list[tuple[Run, Run]]:
+    """Returns a run of each setting on every fold that both have. Without folds, there is one pair."""
+    others = other.by_fold if setting.folds == other.folds else {}
+    return [(run, others[fold]) for fold, run in setting.by_fold.items() if fold in others]
+
+
+def _is_comparable(setting: Setting, other: Setting, name: str) -> bool:
+    """Tells whether both have the result, and the same test set on each fold that they share."""
+    if setting.results.get(name) is None or other.results.get(name) is None:
+        return False
+    return bool(pairs := _pairs(setting, other)) and all(is_comparable(*pair, name) for pair in pairs)
+
+
+def _has_repeats(setting: Setting, baseline: Setting) -> bool:
+    """Tells whether there are the two seeds of each, or the two shared folds, that a test needs."""
+    return (len(_pairs(setting, baseline)) if setting.folds else min(setting.count, baseline.count)) > 1
+
+
+def _compared_values(setting: Setting, baseline: Setting, name: str) -> tuple[list[float], list[float]]:
+    """Returns each one's values of a result: those of all its seeds, or of the folds that both have, in one order."""
+    own, others = setting.values(name), baseline.values(name)
+    if not setting.folds:
+        return list(own.values()), list(others.values())
+    shared = sorted(own.keys() & others.keys())
+    return [own[fold] for fold in shared], [others[fold] for fold in shared]
 
 
 def _by_kind(results: Iterable[str]) -> dict[str, list[str]]:

@@ -1,11 +1,13 @@
-"""Tells why two runs are not seeds of one setting."""
+"""Tells why two runs are not seeds or folds of one setting."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
 from framework.checkpoint.provenance_file import differing_digests, hidden_keys, training_values
 from framework.config.node import Config
+from framework.config.open_keys import can_be_open
 from framework.credentials.masking import is_masked, mask_paths
 from framework.errors import some_of
 from framework.workbench.report.comparability import has_same_test_set
@@ -22,25 +24,28 @@ _INCIDENTAL = re.compile(
 
 
 def has_same_config(run: Run, other: Run) -> bool:
-    """Tells whether their configs differ only in the seed. A sweep's runs may also differ as a resume allows."""
+    """Tells whether their configs differ only in seed and fold. A sweep's runs may also differ as a resume allows."""
     if not (run.settings and other.settings):
         return bool(run.in_sweep)
     if not run.in_sweep:
         keys = [key for key in run.settings | other.settings if not _INCIDENTAL.fullmatch(key)]
-        return agree_on(keys, run.unmasked, other.unmasked)
+        return agree_on(_shared_by_folds(keys, run, other), run.unmasked, other.unmasked)
     own, others = map(_fixed_in_a_sweep, (run, other))
-    return all(own[key] == others[key] for key in own.keys() & others.keys())
+    return all(own[key] == others[key] for key in _shared_by_folds(own.keys() & others.keys(), run, other))
+
+
+def _shared_by_folds(keys: Iterable[str], run: Run, other: Run) -> Iterable[str]:
+    """Leaves out, for runs of two folds, the fold itself and what a run derives from its training images."""
+    if run.fold == other.fold:
+        return keys
+    return [key for key in keys if key != "DATASETS.FOLD" and not can_be_open(re.sub(r"(\.\d+)+$", "", key))]
 
 
 def hidden_difference(run: Run, other: Run) -> str:
     """Returns what sets two runs of one config apart, as a clause, or nothing."""
     own, others = run.provenance, other.provenance
-    # A sweep has checked that its data is the same but for the seed.
-    drawn = {*own.seeded, *others.seeded} if run.in_sweep else set()
-    if not all(has_same_test_set(run, other, prefix) for prefix in run.prefixes if prefix not in drawn):
-        return "their test sets differ"
-    if set(differing_digests(own.training, others.training)) - ({"fingerprint", "labels"} if run.in_sweep else set()):
-        return "the pixels or labels of their training data differ"
+    if difference := _data_difference(run, other):
+        return difference
     if run.plugin_code and other.plugin_code and run.plugin_code != other.plugin_code:
         return "the source of their plugins differs"
     if keys := differing_digests(own.inputs, others.inputs):
@@ -51,6 +56,20 @@ def hidden_difference(run: Run, other: Run) -> str:
         return "one was trained for longer than its config says"
     if _earlier_lengths(run) != _earlier_lengths(other) and _learning_rates_differ(run, other):
         return "one was extended, and so had other learning rates"
+    return ""
+
+
+def _data_difference(run: Run, other: Run) -> str:
+    own, others = run.provenance, other.provenance
+    differing = set(differing_digests(own.training, others.training))
+    if run.fold != other.fold:
+        return "their folds are of other images" if "folds" in differing else ""
+    # A sweep has checked that its data is the same but for the seed.
+    drawn = {*own.seeded, *others.seeded} if run.in_sweep else set()
+    if not all(has_same_test_set(run, other, prefix) for prefix in run.prefixes if prefix not in drawn):
+        return "their test sets differ"
+    if differing - ({"fingerprint", "labels"} if run.in_sweep else set()):
+        return "the pixels or labels of their training data differ"
     return ""
 
 

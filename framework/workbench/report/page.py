@@ -47,6 +47,7 @@ def render(comparison: Comparison, with_images: bool = True) -> str:
         leading=leading,
         groups=groups,
         method=comparison.method,
+        units=comparison.units,
         has_seeds=any(len(run.runs) > 1 for run in runs),
         results=comparison.result_tables(),
         classes=comparison.class_tables(),

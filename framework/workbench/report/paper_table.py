@@ -3,9 +3,11 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Callable
 
 from framework.workbench.report.comparison import Cell, Comparison
+from framework.workbench.report.seeds import Setting
 from framework.workbench.report.settings import differing
 
 _MARK = "Visionrig report"
@@ -28,11 +30,12 @@ def as_csv(comparison: Comparison) -> str:
     settings = comparison.settings
     columns: dict[str, list[object]] = {
         "setting": [each.name for each in settings],
-        "seeds": [len(each.runs) for each in settings],
+        "seeds": [_count_seeds(each) for each in settings],
+        **({"folds": [each.folds and each.count for each in settings]} if "folds" in comparison.units else {}),
         "finished": ["no" if each.is_open else "yes" for each in settings],
     }
     configured = [each for each in settings if each.settings]
-    for key, texts in differing([each.settings | {"SEED": 0} for each in configured]).items():
+    for key, texts in differing([each.settings | {"SEED": 0, "DATASETS.FOLD": 0} for each in configured]).items():
         values = dict(zip(configured, texts, strict=True))
         columns[key] = [
             value if type(value := each.settings.get(key)) in (int, float) else values.get(each) for each in settings
@@ -92,20 +95,26 @@ def _rows(
         spread = "" if cell.std is None else plus_minus + cell.spread
         return cell.text(cell.value) + spread + (real if cell.is_real else "")
 
-    rows = [["Setting", "Seeds", *map(escape, comparison.key_metrics)]]
+    has_folds = "folds" in comparison.units
+    rows = [["Setting", "Seeds", *(["Folds"] if has_folds else []), *map(escape, comparison.key_metrics)]]
     for setting in comparison.settings:
         name = escape(setting.name) + (unfinished if setting.is_open else "")
-        rows.append(
-            [name, str(len(setting.runs)), *(text(comparison.cell(setting, each)) for each in comparison.key_metrics)]
-        )
+        counts = [_count_seeds(setting), *([setting.folds and setting.count] if has_folds else [])]
+        cells = (comparison.cell(setting, each) for each in comparison.key_metrics)
+        rows.append([name, *map(str, counts), *map(text, cells)])
     return rows
+
+
+def _count_seeds(setting: Setting) -> int:
+    """Returns the number of its runs or, with folds, the most that any fold has."""
+    return max(Counter(run.fold for run in setting.runs).values())
 
 
 def _caption(comparison: Comparison, escape: Callable[[str], str], plus_minus: str, real: str, unfinished: str) -> str:
     cells = [comparison.cell(setting, name) for setting in comparison.settings for name in comparison.key_metrics]
     sentences = ["One seed a setting, which cannot tell whether a difference is real."]
     if any(cell.std is not None for cell in cells):
-        sentences = [f"Mean {plus_minus} standard deviation over seeds."]
+        sentences = [f"Mean {plus_minus} standard deviation over {comparison.units}."]
     if baselines := dict.fromkeys(cell.baseline.name for cell in cells if cell.baseline and cell.interval):
         sentences.append(f"{real} marks a real difference from {escape(' or '.join(baselines))}.")
         sentences.append(escape(comparison.method))

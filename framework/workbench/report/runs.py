@@ -90,6 +90,16 @@ class Run:
         return {f"{names[place]}/" if place else "": each for place, each in enumerate(choices)}
 
     @property
+    def folds(self) -> int:
+        """The number of folds of the cross-validation that it is part of, or else 0."""
+        return count if isinstance(count := self.settings.get("DATASETS.FOLDS"), int) and count > 1 else 0
+
+    @property
+    def fold(self) -> int | None:
+        """The fold that it holds out, if any."""
+        return fold if self.folds and isinstance(fold := self.settings.get("DATASETS.FOLD"), int) else None
+
+    @property
     def prefixes(self) -> list[str]:
         return list(dict.fromkeys(["", *self.worst, *self.provenance.test_sets]))
 
@@ -122,7 +132,7 @@ def _runs_in(folder: Path) -> list[tuple[Path, SweepSetting | None]]:
         return [(folder, None)]
     labels = {sweep / run: each.label for each in read_summary(sweep) for run in (*each.runs, *each.left_out)}
     # The summary has only the latest grid's runs.
-    unlisted = (run for run in sorted(sweep.glob("*/seed_*")) if re.fullmatch(r"seed_\d+", run.name))
+    unlisted = (run for run in sorted(sweep.glob("*/seed_*")) if re.fullmatch(r"seed_\d+(_fold_\d+)?", run.name))
     by_setting = {run.parent: label for run, label in labels.items()}
     runs: list[tuple[Path, SweepSetting | None]] = [
         (run, SweepSetting(run.parent, by_setting.get(run.parent, run.parent.name.replace(",", ", "))))

@@ -1,4 +1,4 @@
-"""Groups the runs that differ only in their seed, and averages their results, curves and times."""
+"""Groups the runs that differ only in their seed and their fold, and averages their results, curves and times."""
 
 import re
 import statistics
@@ -31,15 +31,42 @@ class Setting(Run):
     colour: str = _GREY
     runs: list[Run] = field(default_factory=list)
 
-    def values(self, result: str) -> list[float]:
-        """Returns each seed's value of a result, or none if any seed lacks it."""
-        return values_of_all([run.results for run in self.runs], result)
+    def values(self, result: str) -> dict[int, float]:
+        """Returns each seed's value of a result or, with folds, each fold's mean. There are none if a run lacks it."""
+        return values_of_all(((run.fold, run.results) for run in self.runs), result)
+
+    @property
+    def by_fold(self) -> dict[int | None, Run]:
+        """The first run on each fold. Without folds, that is the first of all, under None."""
+        return {run.fold: run for run in reversed(self.runs)}
+
+    @property
+    def count(self) -> int:
+        """The number of its seeds or, with folds, of those that it has results on."""
+        return len(self.by_fold if self.folds else self.runs)
+
+    @property
+    def unit(self) -> str:
+        """What its spread is taken over."""
+        return "fold" if self.folds else "seed"
+
+    @property
+    def extent(self) -> str:
+        """A phrase such as `3 seeds`, `5 folds`, `4 of 5 folds` or `5 folds (10 runs)`."""
+        if not self.folds:
+            return f"{self.count} seed{'' if self.count == 1 else 's'}"
+        folds = f"{self.folds} folds" if self.count == self.folds else f"{self.count} of {self.folds} folds"
+        return folds if self.count == len(self.runs) else f"{folds} ({len(self.runs)} runs)"
 
     @property
     def config(self) -> dict[str, Any]:
-        """Returns the config by key, with all of its seeds as SEED."""
-        seeds = [run.settings["SEED"] for run in self.runs if run.settings]
-        return self.settings | ({"SEED": seeds} if len(seeds) > 1 else {})
+        """Returns the config by key, with all of its seeds as SEED, and all of its folds as DATASETS.FOLD."""
+        config = dict(self.settings)
+        for key in ("SEED", "DATASETS.FOLD"):
+            values = [run.settings[key] for run in self.runs if run.settings]
+            if len(values := [each for place, each in enumerate(values) if each not in values[:place]]) > 1:
+                config[key] = values
+        return config
 
     @property
     def is_open(self) -> bool:
@@ -81,25 +108,31 @@ def _looks_like_a_seed(run: Run, group: list[Run]) -> bool:
     if run.in_sweep != group[0].in_sweep or not all(has_same_config(run, each) for each in group):
         return False
     # A seed that is run twice says nothing about the spread between seeds.
-    return bool(run.in_sweep) or all(run.settings["SEED"] != each.settings["SEED"] for each in group)
+    return bool(run.in_sweep) or all(
+        (run.settings["SEED"], run.fold) != (each.settings["SEED"], each.fold) for each in group
+    )
 
 
 def _name(group: list[Run]) -> str:
-    """Returns what the runs' names share, but for the seed: `base` for base_s0 and base_s1, or base/0 and base/1."""
+    """Returns what the runs' names share, but for seed and fold: `base` for base_s0 and base_s1, or for base/0."""
     first = group[0]
     if first.in_sweep:
         return first.in_sweep.label
     if len(group) == 1:
         return first.name
-    seedless = set(map(_path_without_seed, group))
-    return Path(seedless.pop()).name if len(seedless) == 1 else first.name
+    paths = [run.folder.as_posix() for run in group]
+    for key, words in (("DATASETS.FOLD", "fold|f"), ("SEED", "seed|run|s")):
+        if len(set(numbers := [str(run.settings[key]) for run in group])) > 1:
+            paths = [_without_number(path, number, words) for path, number in zip(paths, numbers, strict=True)]
+    if first.folds:  # whose runs may all have one seed
+        paths = [re.sub(r"(?i)[/_.-]seed[_=-]?\d+\Z", "", path) for path in paths]
+    return Path(paths[0]).name if len(set(paths)) == 1 else first.name
 
 
-def _path_without_seed(run: Run) -> str:
-    """Returns the run's folder without the last place that has its seed, and without any word for that."""
-    path = run.folder.as_posix()
-    parts = re.fullmatch(rf"(.*\D){re.escape(str(run.settings['SEED']))}(\D.*|)", path, re.DOTALL)
-    return re.sub(r"(?i)([/_.-](seed|run|s)|seed)?[/_=-]?\Z", "", parts[1]) + parts[2] if parts else path
+def _without_number(path: str, number: str, words: str) -> str:
+    """Returns a path without the last place that has the number, and without any of `words` before that."""
+    parts = re.fullmatch(rf"(.*\D){re.escape(number)}(\D.*|)", path, re.DOTALL)
+    return re.sub(rf"(?i)([/_.-]({words})|seed|fold)?[/_=-]?\Z", "", parts[1]) + parts[2] if parts else path
 
 
 def _name_with_seeds(group: list[Run], groups: list[list[Run]]) -> str:
@@ -125,10 +158,10 @@ def _average(group: list[Run], name: str, colour: str) -> Setting:
     setting.notes = [f"{run.name}: {note}" for run in group for note in run.notes]
     if left_out := [run.name for run in group if run not in runs]:
         setting.notes.append(f"Left out, since not finished or not scored: {some_of(left_out)}.")
-    values = {result: setting.values(result) for run in runs for result in run.results}
+    values = {result: setting.values(result).values() for run in runs for result in run.results}
     setting.results = {result: statistics.fmean(each) if each else None for result, each in values.items()}
     setting.is_finished = all(run.is_finished for run in runs)
-    setting.scalars = _mean_scalars([run.scalars for run in runs])
+    setting.scalars = _mean_scalars(_align_folds(runs) if setting.folds else [run.scalars for run in runs])
     timings = [run.timing for run in runs if run.timing]
     setting.timing = _mean_timing(timings) if timings else None
     return setting
@@ -138,6 +171,18 @@ def _mean_timing(timings: list[Timing]) -> Timing:
     first = timings[0]
     seconds = {phase: statistics.fmean(each.seconds.get(phase, 0) for each in timings) for phase in first.seconds}
     return Timing(seconds, first.starts, first.steps_timed, first.max_iters, first.finished)
+
+
+def _align_folds(runs: list[Run]) -> list[Scalars]:
+    """Stretches each fold's curves to the longest run's length. Folds differ in size, and so do their epochs."""
+    longest, aligned = max(run.length or 0 for run in runs), []
+    for run in runs:
+        curves = {
+            name: replace(curve, steps=curve.steps * longest / run.length) if run.length else curve
+            for name, curve in run.scalars.curves.items()
+        }
+        aligned.append(replace(run.scalars, curves=curves))
+    return aligned
 
 
 def _mean_scalars(all_scalars: list[Scalars]) -> Scalars:

@@ -1,5 +1,7 @@
 """The confidence interval of a difference between two settings' means."""
 
+import math
+import statistics
 import warnings
 from collections.abc import Sequence
 
@@ -17,4 +19,20 @@ def difference_interval(values: Sequence[float], baseline: Sequence[float], leve
 
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of one side's values being equal
         low, high = stats.ttest_ind(values, baseline, equal_var=False).confidence_interval(level)
+    return float(low), float(high)
+
+
+def fold_interval(differences: Sequence[float], folds: int, level: float) -> tuple[float, float] | None:
+    """Returns the interval for the mean of differences on some of K `folds`, or None if their spread is unknown.
+
+    Folds share most of their training images, so their differences are correlated, and a paired t-test claims too much.
+    Nadeau and Bengio (2003) add to the variance the ratio of test images to training images, which is 1 / (K - 1).
+    """
+    if len(differences) < 2 or all(math.isclose(each, differences[0], abs_tol=1e-12) for each in differences):
+        return None
+    from scipy import stats
+
+    mean, count = statistics.fmean(differences), len(differences)
+    error = math.sqrt(statistics.variance(differences) * (1 / count + 1 / (folds - 1)))
+    low, high = stats.t.interval(level, count - 1, mean, error)
     return float(low), float(high)

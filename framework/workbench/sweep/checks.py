@@ -56,6 +56,7 @@ class Checker:
 
     def check(self, cfg: Config) -> Checked:
         cfg = cfg.thawed()
+        cfg.DATASETS.FOLD = 0
         cfg.SEED = 0  # so that other seeds are of the same setting, even if a dataset is given the seed
         with log.muted():  # each run says all this in its own log
             cfg = resolve_config(cfg)
@@ -65,15 +66,23 @@ class Checker:
             if (file := cfg.MODEL.BACKBONE.WEIGHTS) and is_local(file) and not os.path.exists(file):
                 raise UserError(f"{cfg.MODEL.BACKBONE.where('WEIGHTS')}: there is no file {file}.")
             recorded = json.loads(json.dumps(recorded_config(cfg)))  # as it is read back from the sweep's record
-            key = ascii({name: value for name, value in cfg.to_dict().items() if name not in _NOT_OF_DATA})
-            if key not in self._records:
-                self._records[key] = _read_data(cfg, None)
-        data, of_data = self._records[key].data, self._records[key].provenance
+            # Every fold is checked. The first one's digests cover all the data, and so stand for the setting.
+            first, *_ = [self._record_of(cfg, fold) for fold in range(max(cfg.DATASETS.FOLDS, 1))]
+        data, of_data = first.data, first.provenance
         hooks = [registry.entry(each.NAME) for name, registry in HOOK_LISTS.items() for each in cfg[name]]
         of_inputs = digest_inputs(cfg, recorded, [hook.name for hook in hooks if not hook.options["affects_training"]])
         of_inputs["DATASETS.TRAIN"] = of_data.training["content"]
         of_inputs["DATASETS.TEST"] = " ".join(each["content"] for each in of_data.test_sets.values())
         return Checked(cfg, recorded, data, of_inputs, digests(read_plugins(cfg.PLUGINS)), takes_any_gpu)
+
+    def _record_of(self, cfg: Config, fold: int) -> RunRecord:
+        cfg = cfg.thawed()
+        cfg.DATASETS.FOLD = fold
+        key = ascii({name: value for name, value in cfg.to_dict().items() if name not in _NOT_OF_DATA})
+        if key not in self._records:
+            cfg.freeze()
+            self._records[key] = _read_data(cfg, None)
+        return self._records[key]
 
 
 def has_data_of(run: Path, checked: Checked) -> bool:

@@ -46,9 +46,9 @@ def read_axes(words: Iterable[str]) -> dict[str, list[str]]:
     return axes
 
 
-def combinations(axes: Mapping[str, Sequence[str]], seeds: int) -> list[Choice]:
+def combinations(axes: Mapping[str, Sequence[str]], runs_each: int) -> list[Choice]:
     """Returns the grid's settings. The last key changes fastest."""
-    if (runs := seeds * math.prod(map(len, axes.values()))) > MOST_RUNS:
+    if (runs := runs_each * math.prod(map(len, axes.values()))) > MOST_RUNS:
         raise UserError(f"That grid has {runs:,} runs, and the limit is {MOST_RUNS:,}. Try --search.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 

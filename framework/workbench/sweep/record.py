@@ -27,13 +27,16 @@ _WAIT_SECONDS = 3.0  # for a sweep that is just exiting
 
 
 class Stored(msgspec.Struct, eq=False):
-    """One setting: its folder, the values of the keys that were varied, its config and data, and its finished seeds."""
+    """One setting: its folder, the values of the keys that were varied, its config and data, and its finished runs.
+
+    A finished run is its seed or, in a cross-validation, its seed and its fold.
+    """
 
     folder: str
     settings: dict[str, Any]
     config: dict[str, Any]
     data: str
-    finished: list[int] = []
+    finished: list[int | tuple[int, int]] = []
     digests: Digests = {}
 
 

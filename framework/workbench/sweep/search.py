@@ -1,4 +1,4 @@
-"""Runs a search: one seed of each trial, stopping the poor ones early, and then the further seeds of the best."""
+"""Runs a search: one run of each trial, stopping the poor ones early, and then the best's further seeds and folds."""
 
 import json
 import math
@@ -51,6 +51,8 @@ class _Search:
         count = len(left) + max(0, self.file.trials - len(self.trials))
         pool = sweep.start(count > 0)
         logger.info(f"Trials left: {count} of {max(self.file.trials, len(self.trials))}.")
+        if sweep.plan.folds:
+            logger.info(f"Each trial is scored on fold 0, and the best is then trained on all {sweep.plan.folds}.")
         pool.run((job for job in self._next_jobs(left) if job.begin()), count)
 
         ranked = sorted(
@@ -62,7 +64,7 @@ class _Search:
             logger.warning("No trial has finished with a result.")
             return 1
         best = ranked[0].setting
-        best.runs += [SeedRun(sweep, best, seed) for seed in sweep.plan.seeds[1:]]
+        best.runs += [SeedRun(sweep, best, *each) for each in sweep.plan.repeats[1:]]
         further = [run for run in best.runs if run.is_left]
         pool.run(iter(further), len(further))
         status = sweep.finish(with_verdicts=False)  # of single seeds, which say nothing
@@ -134,7 +136,7 @@ class _Search:
             trial.state = "failed"
             logger.warning(f"A trial is skipped. {error}")
             return None
-        self._jobs.append(_TrialJob(self, trial, self.sweep.add(choice, self.sweep.plan.seeds[:1])))
+        self._jobs.append(_TrialJob(self, trial, self.sweep.add(choice, self.sweep.plan.repeats[:1])))
         return self._jobs[-1]
 
     def _choice(self, values: Values) -> Choice:

@@ -1,7 +1,8 @@
 """summary.json, which a sweep writes and the report reads. Nothing here imports torch."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ from framework.io.files import write_text
 
 SUMMARY, RECORD = "summary.json", ".sweep.json"
 
+Scored = tuple[int | None, Mapping[str, float | None]]  # a run's fold, if it has one, and its results
+
 
 class Entry(msgspec.Struct):
     """Summarises one setting. Its runs' folders are relative to the sweep's.
 
     Attributes:
         settings: the value of each key that is varied.
-        runs: the finished runs, over which `mean` and `std` are taken.
+        runs: the finished runs, over which `mean` and `std` are taken. With folds, those are over the folds' means.
         mean, std: by result. Both are None if any run lacks the result, and `std` also for a single run.
         left_out: each other run's state: `failed`, `stopped` by a search, `unfinished`, or `different`.
     """
@@ -31,22 +34,27 @@ class Entry(msgspec.Struct):
     left_out: dict[str, str]
 
 
-def summarise(
-    label: str, settings: dict[str, Any], results: Mapping[str, Mapping[str, float | None]], left_out: dict[str, str]
-) -> Entry:
-    """Returns the entry of a setting, given its finished runs' results by their folders."""
-    entry = Entry(label, settings, list(results), {}, {}, left_out)
-    for name in dict.fromkeys(name for each in results.values() for name in each):
-        values = values_of_all(list(results.values()), name)
+def summarise(label: str, settings: dict[str, Any], runs: Mapping[str, Scored], left_out: dict[str, str]) -> Entry:
+    """Returns the entry of a setting, given its finished runs by their folders."""
+    entry = Entry(label, settings, list(runs), {}, {}, left_out)
+    for name in dict.fromkeys(name for _, results in runs.values() for name in results):
+        values = list(values_of_all(runs.values(), name).values())
         entry.mean[name] = statistics.fmean(values) if values else None
         entry.std[name] = statistics.stdev(values) if len(values) > 1 else None
     return entry
 
 
-def values_of_all(results: Sequence[Mapping[str, float | None]], name: str) -> list[float]:
-    """Returns each seed's value of a result, or none if any lacks it: the mean of the others would flatter."""
-    values = [value for each in results if (value := each.get(name)) is not None]
-    return values if len(values) == len(results) else []
+def values_of_all(runs: Iterable[Scored], name: str) -> dict[int, float]:
+    """Returns a result's mean on each fold or, without folds, its value in each run, by number.
+
+    There are none if any run lacks the result: the mean of the others would flatter.
+    """
+    values = defaultdict(list)
+    for number, (fold, results) in enumerate(runs):
+        if (value := results.get(name)) is None:
+            return {}
+        values[number if fold is None else fold].append(value)
+    return {number: statistics.fmean(each) for number, each in values.items()}
 
 
 def write_summary(folder: Path, entries: list[Entry]) -> None:

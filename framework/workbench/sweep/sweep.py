@@ -1,5 +1,6 @@
 """A sweep's settings and runs: checking them, running those that are left, and writing the summary and the report."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ from framework.workbench.sweep.summary import SUMMARY, Entry, summarise, write_s
 _TABLES = ("table.csv", "table.md", "table.tex")
 _REPORTS = ("report.html", *_TABLES)
 
+Repeat = tuple[int, int | None]  # a seed, and a fold if there are any
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -36,6 +39,7 @@ class Plan:
         base, overrides: the config file's keys, and the KEY VALUE pairs that change them.
         name: the label of a setting that varies nothing.
         at_once, num_procs: --jobs and --num-procs.
+        folds: DATASETS.FOLDS, which is 0 without cross-validation.
     """
 
     folder: Path
@@ -45,6 +49,12 @@ class Plan:
     seeds: list[int]
     at_once: int | None = None
     num_procs: int = 1
+    folds: int = 0
+
+    @property
+    def repeats(self) -> list[Repeat]:
+        """Returns the seed and the fold of each of a setting's runs. A seed's folds come before the next seed."""
+        return list(itertools.product(self.seeds, range(self.folds) or [None]))
 
     def config(self, choice: Choice) -> Config:
         cfg = self.base.clone()
@@ -54,18 +64,18 @@ class Plan:
 
 @dataclass(eq=False)
 class Setting:
-    """Holds one choice of values, and its runs. The others have to be seeds of `first`, the first that finished."""
+    """Holds one choice of values, and its runs. Each has to agree with `first`: by fold, the first to finish."""
 
     label: str
     choice: Choice
     checked: Checked
     stored: Stored
     runs: list["SeedRun"] = field(default_factory=list)
-    first: Run | None = None
+    first: dict[int | None, Run] = field(default_factory=dict)
 
 
 class SeedRun:
-    """One seed of a setting.
+    """One seed of a setting, on one fold if the sweep has any.
 
     Attributes:
         name: its folder, from the sweep's.
@@ -73,13 +83,14 @@ class SeedRun:
             is not of the setting, which the sweep neither counts nor trains.
     """
 
-    def __init__(self, sweep: "Sweep", setting: Setting, seed: int) -> None:
-        self._sweep, self._setting, self._seed = sweep, setting, seed
-        self.name = f"{setting.stored.folder}/seed_{seed}"
+    def __init__(self, sweep: "Sweep", setting: Setting, seed: int, fold: int | None) -> None:
+        self._sweep, self._setting, self._seed, self.fold = sweep, setting, seed, fold
+        self._key = seed if fold is None else (seed, fold)
+        self.name = f"{setting.stored.folder}/seed_{seed}" + ("" if fold is None else f"_fold_{fold}")
         self.folder = sweep.plan.folder / self.name
         self.state = "unfinished"
         self.results: Results = {}
-        if seed in setting.stored.finished and is_run(self.folder):  # to redo a run, one deletes its folder
+        if self._key in setting.stored.finished and is_run(self.folder):  # to redo a run, one deletes its folder
             self._read_results()
         elif has_saved(self.folder):
             self._leave_out(other_length(self._read(), setting.checked.resolved))
@@ -93,6 +104,7 @@ class SeedRun:
         """Returns its config, in which every place that a run writes to is its own."""
         cfg = self._sweep.plan.config(self._setting.choice)
         cfg.SEED, cfg.OUTPUT_DIR, places = self._seed, self.folder, cfg.CHECKPOINT
+        cfg.DATASETS.FOLD = self.fold or 0
         for key in ("DIR", "REMOTE"):
             places[key] = places[key] and f"{places[key].rstrip('/')}/{self.name}"
         file = PurePath(places.MODEL_FILE)
@@ -113,7 +125,7 @@ class SeedRun:
             metric = self.main_result
             value = self.results.get(metric)
             logger.info(f"{self.name}: finished" + ("" if value is None else f" with {metric} {value:.4g}"))
-        finished[:] = sorted({*finished} - {self._seed} if failure else {*finished, self._seed})
+        finished[:] = sorted({*finished} - {self._key} if failure else {*finished, self._key})
         self._sweep.save()
 
     @property
@@ -125,10 +137,11 @@ class SeedRun:
         run, setting = self._read(), self._setting
         self.state, self.results = "finished", run.results
         reason = other_length(run, setting.checked.resolved)
-        if (first := setting.first) and not reason:
+        if (first := setting.first.get(self.fold) or next(iter(setting.first.values()), None)) and not reason:
             difference = hidden_difference(run, first) if has_same_config(run, first) else "their configs differ"
             reason = difference and f"it is not a seed of the same setting as {first.name}: {difference}"
-        setting.first = first or (None if reason else run)
+        if not reason:
+            setting.first.setdefault(self.fold, run)
         self._leave_out(reason)
 
     def _read(self) -> Run:
@@ -159,11 +172,13 @@ class Sweep:
             checked = self._checker.check(self.plan.config(choice))
         except UserError as error:
             raise UserError(f"With {label_of(choice)}: {error}" if choice else str(error)) from None
+        if self.plan.folds != checked.resolved.DATASETS.FOLDS:
+            raise UserError("Give the number of folds as --folds K, and not inside a value of DATASETS.")
         self._plugins |= checked.plugins
         self._needs_gpus |= checked.takes_any_gpu
         return checked
 
-    def add(self, choice: Choice, seeds: Sequence[int]) -> Setting:
+    def add(self, choice: Choice, repeats: Sequence[Repeat]) -> Setting:
         """Checks a setting, and finds its folder. One that is in the sweep already is returned as it is."""
         checked = self.check(choice)  # first, since it finds out which values are secrets
         label = label_of(choice) or self.plan.name
@@ -172,7 +187,7 @@ class Sweep:
         if same := [each for each in self.settings if each.stored is stored]:
             return same[0]
         self.settings.append(setting := Setting(label, choice, checked, stored))
-        setting.runs += [SeedRun(self, setting, seed) for seed in seeds]
+        setting.runs += [SeedRun(self, setting, *each) for each in repeats]
         return setting
 
     @property
@@ -225,19 +240,20 @@ def run_grid(plan: Plan, choices: Iterable[Choice]) -> int:
     """Runs what is left of a grid, and returns the exit status."""
     sweep = Sweep(plan)
     for choice in choices:
-        if (setting := sweep.add(choice, plan.seeds)).choice is not choice:
+        if (setting := sweep.add(choice, plan.repeats)).choice is not choice:
             logger.warning(f"{label_of(choice)} is the same as {setting.label}, and is left out.")
     left = [run for run in _by_seed(sweep.settings) if run.is_left]
     pool = sweep.start(bool(left))
-    logger.info(
-        f"Settings: {len(sweep.settings)}. Seeds: {len(plan.seeds)}. Runs left: {len(left)} of {len(sweep.runs)}."
+    counts = f"Settings: {len(sweep.settings)}. Seeds: {len(plan.seeds)}." + (
+        f" Folds: {plan.folds}." if plan.folds else ""
     )
+    logger.info(f"{counts} Runs left: {len(left)} of {len(sweep.runs)}.")
     pool.run(iter(left), len(left))
     return sweep.finish()
 
 
 def _by_seed(settings: Sequence[Setting]) -> Iterator[SeedRun]:
-    """Yields every setting's first seed first, so that a setting that fails, or a first comparison, comes early."""
+    """Yields every setting's first run first, so that a setting that fails, or a first comparison, comes early."""
     for runs in zip(*(setting.runs for setting in settings), strict=True):
         yield from runs
 
@@ -246,6 +262,6 @@ def _summarise(setting: Setting) -> Entry:
     return summarise(
         setting.label,
         {key: public_value(key, text) for key, text in setting.choice.items()},
-        {run.name: run.results for run in setting.runs if run.state == "finished"},
+        {run.name: (run.fold, run.results) for run in setting.runs if run.state == "finished"},
         {run.name: run.state for run in setting.runs if run.state != "finished"},
     )
