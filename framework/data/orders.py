@@ -12,6 +12,7 @@ from framework.registry import SAMPLERS
 from framework.runtime.log import logger
 
 Indices = NDArray[np.int64]
+Labels = Sequence[Sequence[int]]  # those of each image
 
 
 @SAMPLERS.register("shuffle", may_regroup=True)
@@ -37,21 +38,22 @@ class ClassBalanced(Shuffle):
     """Draws every class equally often, and then an image that has it. An epoch keeps its length.
 
     A class that n images have is drawn in proportion to n ** (1 - power). So `power` 0.5 is square-root sampling.
-    An image with no labels is shown once an epoch.
+    The images with no labels keep their share of an epoch.
     """
 
-    def __init__(self, length: int, indices: Indices, labels: Sequence[Sequence[int]], power: float = 1.0) -> None:
+    def __init__(self, indices: Indices, labels: Labels, epoch_length: int, power: float = 1.0) -> None:
         if not 0 <= power <= 1:
             raise UserError(f"DATALOADER.SAMPLER.ARGS.power is from 0 to 1, where 1 is fully balanced, not {power:g}.")
-        weights = np.zeros(length)
+        weights = np.zeros(len(labels))
         for members in _images_by_class(indices, labels):
             weights[members] += len(members) ** -power
-        repeats = np.zeros(length)
+        repeats = np.zeros(len(labels))
         repeats[indices] = 1
         repeats[weights > 0] = weights[weights > 0] / weights[weights > 0].mean()
+        repeats *= epoch_length / len(indices)
         least, most = repeats[indices].min(), repeats.max()
         logger.info(f"With classes balanced, an epoch shows an image {least:.3g} to {most:.3g} times on average.")
-        super().__init__(length, repeats)
+        super().__init__(len(labels), repeats)
 
 
 @SAMPLERS.register("pk")
@@ -59,11 +61,11 @@ class ClassesByImages:
     """Fills each batch with P different classes and K images of each, for losses that compare images.
 
     K is `images_per_class`, and P follows from the batch's size. A class's images are next to each other, and repeat
-    only if it has fewer than K. An epoch has as many steps as it takes to show every image once.
+    only if it has fewer than K. An epoch keeps its number of steps.
     """
 
     def __init__(
-        self, indices: Indices, labels: Sequence[Sequence[int]], batch_size: int, images_per_class: int = 4
+        self, indices: Indices, labels: Labels, epoch_length: int, batch_size: int, images_per_class: int = 4
     ) -> None:
         if images_per_class < 1 or batch_size % images_per_class:
             raise UserError(
@@ -78,8 +80,8 @@ class ClassesByImages:
                 f"training images have {len(self._members)}. Lower SOLVER.IMS_PER_BATCH, or raise "
                 "DATALOADER.SAMPLER.ARGS.images_per_class."
             )
+        self._steps = -(-epoch_length // batch_size)
         labelled = len(np.unique(np.concatenate(self._members)))
-        self._steps = -(-labelled // batch_size)
         left_out = f" {len(indices) - labelled:,} images have no label, and are not shown."
         logger.info(f"A batch has {self._p} classes × {self._k} images.{left_out if labelled < len(indices) else ''}")
 
@@ -109,7 +111,7 @@ def _round_at_random(repeats: NDArray[np.float64], total: int, random: RandomSta
     return counts
 
 
-def _images_by_class(indices: Indices, labels: Sequence[Sequence[int]]) -> list[Indices]:
+def _images_by_class(indices: Indices, labels: Labels) -> list[Indices]:
     """Returns the indices of the images that have each class, for the classes that any has."""
     members = defaultdict(list)
     for index in indices.tolist():

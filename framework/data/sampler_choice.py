@@ -41,6 +41,7 @@ def _build_order(cfg: Config, component: Component, dataset: Dataset, batch_size
     where, kept = f"{component.choice.where('NAME')}: {component}", images_to_train_on(cfg, dataset)
     if cfg.DATALOADER.REPEAT_THRESHOLD and not any(each.takes("repeats") for each in component.walk()):
         raise UserError(f"{where} decides by itself how often an image is shown. Set DATALOADER.REPEAT_THRESHOLD 0.")
+    repeats = _repeats(cfg, dataset, kept)
     with preserve_random_state():
         reseed(cfg.SEED, "sampler")
         built = component.build(
@@ -48,7 +49,8 @@ def _build_order(cfg: Config, component: Component, dataset: Dataset, batch_size
             length=len(dataset),
             indices=np.flatnonzero(kept),
             labels=PerComponent(lambda each: dataset.image_labels(where)),
-            repeats=_repeats(cfg, dataset, kept),
+            repeats=repeats,
+            epoch_length=len(dataset) if repeats is None else round(repeats.sum()),
             batch_size=batch_size,
             dataset=dataset,
         )

@@ -78,7 +78,7 @@ BATCH_TRANSFORMS = Registry(
 SAMPLERS = Registry(
     "sampler",
     built_in.SAMPLERS,
-    supplied=("length", "indices", "labels", "repeats", "batch_size"),
+    supplied=("length", "indices", "labels", "repeats", "epoch_length", "batch_size"),
     options={"may_regroup": False},
     called_with=("epoch", "random"),
 )

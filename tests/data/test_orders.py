@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framework import DATASETS, SAMPLERS, UserError, make_data_loader, train
+from framework import DATASETS, SAMPLERS, TASKS, UserError, make_data_loader, train
 from framework.data.orders import ClassBalanced, ClassesByImages
 from framework.data.sampler import TrainingSampler
 from tests.digits import on_digits, write_digits
@@ -36,7 +36,7 @@ def batches(cfg, steps):
 def test_a_class_is_drawn_in_proportion_to_a_power_of_its_size(power):
     sizes = np.array([200, 40, 10])
     labels = np.repeat(range(3), sizes)
-    counts = shown(ClassBalanced(250, np.arange(250), labels[:, None].tolist(), power), 100)
+    counts = shown(ClassBalanced(np.arange(250), labels[:, None].tolist(), 250, power), 100)
     expected = sizes ** (1 - power) / (sizes ** (1 - power)).sum()
     assert np.bincount(labels, counts) == pytest.approx(250 * expected, abs=1.5)
     assert counts.sum() == pytest.approx(250)
@@ -47,7 +47,7 @@ def test_images_with_several_classes_are_shown_as_by_drawing_a_class_and_then_an
     indices, random = np.array([0, 1, 2, 3, 4, 5, 7]), np.random.default_rng(0)  # the image 6 is filtered out
     having = [[index for index in indices if label in labels[index]] for label in range(3)]
     drawn = np.bincount([random.choice(having[random.integers(3)]) for _ in range(6000)], minlength=7) / 1000
-    counts = shown(ClassBalanced(8, indices, labels), 500)
+    counts = shown(ClassBalanced(indices, labels, 7), 500)
     assert counts[:7] == pytest.approx(drawn, abs=0.12)
     assert counts[6:].tolist() == [0, 1]
 
@@ -55,7 +55,8 @@ def test_images_with_several_classes_are_shown_as_by_drawing_a_class_and_then_an
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=8), st.integers(1, 8), st.integers(1, 5), st.integers(0, 99))
 def test_a_batch_has_p_classes_of_k_images_and_all_take_turns(sizes, p, k, epoch):
     p, labels = min(p, len(sizes)), np.repeat(range(len(sizes)), sizes)
-    sampler = TrainingSampler(ClassesByImages(np.arange(len(labels)), labels[:, None].tolist(), p * k, k), p * k, 0)
+    by_class = ClassesByImages(np.arange(len(labels)), labels[:, None].tolist(), len(labels), p * k, k)
+    sampler = TrainingSampler(by_class, p * k, 0)
     assert sampler.iters_per_epoch == -(-len(labels) // (p * k))
     steps = range(epoch * sampler.iters_per_epoch, (epoch + 1) * sampler.iters_per_epoch)
     order = np.array([sampler.plan(step).indices for step in steps]).reshape(len(steps), p, k)
@@ -148,6 +149,12 @@ def test_grouping_does_not_break_up_batches_of_p_classes(boxes):
 def test_the_seed_picks_the_order(boxes, sampler):
     first, again, other = (batches(boxes("DATALOADER.SAMPLER", sampler, "SEED", seed), 3) for seed in (0, 0, 1))
     assert first == again != other
+
+
+@pytest.mark.parametrize("sampler", ["shuffle", "class_balanced", PK])
+def test_an_epoch_keeps_its_length_where_an_image_gives_several_samples(boxes, monkeypatch, sampler):
+    monkeypatch.setattr(TASKS.get("detection"), "samples_per_image", lambda self, sizes: [2, 4] * 32)
+    assert make_data_loader(boxes("DATALOADER.SAMPLER", sampler)).iters_per_epoch == 3 * 64 // 4
 
 
 def test_a_plugins_order_is_kept_and_leaves_the_streams_shuffled(boxes):
