@@ -1,8 +1,10 @@
 """The classification task. Like the modules that it imports from this folder, it uses only public names."""
 
 import operator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from framework import TASKS, Plan, SampleInfo, UserError
@@ -36,6 +38,12 @@ class Classification(ClassificationCommands):
 
     def relabel(self, target: Any, label_map: Tensor) -> int:
         return int(label_map[_check_label(target, len(label_map))])
+
+    def mirror_outputs(self, outputs: Tensor, images: Any, label_map: Tensor) -> Tensor:
+        return outputs[:, label_map.to(outputs.device)]
+
+    def merge_views(self, predictions: Sequence[Tensor], is_mirrored: Sequence[bool]) -> Tensor:
+        return torch.stack(list(predictions)).mean(0)
 
     def before_transforms(self, sample: tuple[Any, Any], info: SampleInfo) -> tuple[Any, Any]:
         return (sample[0], 0) if info.mode == "predict" else sample

@@ -187,6 +187,11 @@ KEYS: dict[str, Any] = {
         "BEST_METRIC": Key(str, ""),
         "BEST_MODE": Key(Literal["min", "max"] | None, None, free=True),
         "IMS_PER_BATCH": Key(int, 32, minimum=1, free=True),
+        "AUG": {
+            "ENABLED": Key(bool, False),
+            "MIN_SIZES": Key(list[int], [], minimum=8),
+            "FLIP": Key(bool, True),
+        },
     },
     "DISTRIBUTED": {
         "STRATEGY": Key(Literal["ddp", "fsdp"], "ddp", free=True),

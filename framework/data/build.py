@@ -11,6 +11,7 @@ import torch
 from framework.config.derived import run_length, steps_until, training_transforms
 from framework.config.node import Config
 from framework.config.opt_level import channels_last_choice
+from framework.data.augmented_mapper import AugmentedMapper, with_input_size
 from framework.data.datasets.joined import Dataset
 from framework.data.images.convert import as_tensor
 from framework.data.images.decoder import Decoder
@@ -64,8 +65,12 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset, for_losses: bool = Fal
         # Transforms that cannot be undone are refused now, and not at the first evaluation.
         with preserve_random_state():
             BatchMaker(dataset, mapper)(plans[0])
-    mapper = _add_cache(cfg, replace(mapper, mode="train" if for_losses else "test"), dataset, "DATASETS.TEST")
-    make = choose_batch_maker(dataset, mapper, training=False)
+    make: Callable[[BatchPlan], Batch]
+    if cfg.TEST.AUG.ENABLED and not for_losses:
+        make = BatchMaker(dataset, make_predicting_mapper(cfg, task))
+    else:
+        mapper = _add_cache(cfg, replace(mapper, mode="train" if for_losses else "test"), dataset, "DATASETS.TEST")
+        make = choose_batch_maker(dataset, mapper, training=False)
     workers = _make_workers(cfg, make, -(-len(plans) // comm.world_size()))
     return EvaluationLoader(plans, workers, pixel_format(cfg, "DATASETS.TEST"))
 
@@ -90,6 +95,23 @@ def make_test_mapper(cfg: Config, task: Task, mode: Mode = "test") -> Mapper:
     """Returns the mapper of INPUT.TEST_TRANSFORMS. It decodes images whole, as whatever serves the model will."""
     sides = {"short_sides": [cfg.INPUT.MIN_SIZE_TEST], "longest_side": cfg.INPUT.MAX_SIZE_TEST}
     return _make_mapper(cfg, task, mode, cfg.INPUT.TEST_TRANSFORMS, False, mirrored_labels={}, **sides)
+
+
+def make_predicting_mapper(cfg: Config, task: Task, mode: Mode = "test") -> Mapper:
+    """Returns the mapper of INPUT.TEST_TRANSFORMS, with the views that TEST.AUG asks for."""
+    mapper, augmenting = make_test_mapper(cfg, task, mode), cfg.TEST.AUG
+    if not augmenting.ENABLED:
+        return mapper
+    for method in ("merge_views", "mirror_outputs")[: 1 + augmenting.FLIP]:
+        if getattr(type(task), method) is getattr(Task, method):
+            raise UserError(f"{augmenting.where('ENABLED')}: the task {task.name!r} has no method `{method}`.")
+    sizes = [with_input_size(cfg, side, "TEST.AUG.MIN_SIZES") for side in augmenting.MIN_SIZES]
+    pairs = class_pairs(task.classes, cfg.INPUT.CLASS_FLIP_PAIRS, False, False)
+    return AugmentedMapper(
+        **vars(mapper),
+        by_size=[make_test_mapper(each, task, mode) for each in sizes] or [mapper],
+        mirrored_labels=[pairs.get(label, label) for label in range(len(task.classes))] if augmenting.FLIP else None,
+    )
 
 
 def memory_format(cfg: Config) -> torch.memory_format:

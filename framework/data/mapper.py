@@ -73,6 +73,10 @@ class Mapper:
             sample = self.task.apply_transform(transform, sample)
         return self._finish(self.task, sample, info)
 
+    def collate(self, samples: Sequence[Sample], training: bool) -> tuple[Any, Any]:
+        """Joins samples that it has mapped into a batch's images and targets."""
+        return self.task.collate(samples, training)
+
     def decoder_for(self, target: Any) -> Decoder:
         """Returns the decoder for an image with this target."""
         task = self._task_for(target)

@@ -24,6 +24,7 @@ from .data.tiles import count_tiles
 from .evaluation.mistakes import DetectorMistakes
 from .predict.postprocess import postprocess
 from .predict.tiled import detect_in_tiles, needs_tiles
+from .predict.views import fuse_detections, mirror_detections
 
 _HEADS = {"masks": "MODEL.ROI_MASK_HEAD", "keypoints": "MODEL.ROI_KEYPOINT_HEAD"}
 _BY_SHORT_SIDE = {"resize_short_side", "resize_shortest_edge"}
@@ -177,7 +178,7 @@ class Detection(DetectionCommands):
             return ImageBatch(pad_images(images, at_least=self.padded_size(sizes) if training else (0, 0)), sizes)
 
         images, objects = [image for image, _ in samples], [target for _, target in samples]
-        if training and self.has_static_shapes:
+        if training and self.has_static_shapes and isinstance(objects[0], Mapping):  # an unlabelled image has none
             sizes = list(map(size_of, images))
             objects = pad_targets(objects, sizes, self.padded_size(sizes), self._per_object)
         return pad(images), objects
@@ -196,7 +197,10 @@ class Detection(DetectionCommands):
 
         images, targets = super().split(images, targets, rows)
         if self.has_static_shapes and isinstance(images, ImageBatch):
-            targets = [trim_masks(target, self.padded_size(images.sizes)) for target in targets]
+            targets = [
+                trim_masks(target, self.padded_size(images.sizes)) if isinstance(target, Mapping) else target
+                for target in targets
+            ]
         return trim(images), targets
 
     def predict(self, forward: Callable[[Any], Any], images: Any, targets: list[TestTarget]) -> tuple[Any, Any]:
@@ -223,6 +227,17 @@ class Detection(DetectionCommands):
         on_cpu, _ = super().postprocess(outputs, images, None)
         found = postprocess(on_cpu, images, inverses, len(self.classes))
         return [_shift_keypoints(each, -self._keypoint_offset) for each in found], list(map(_truth_as_tensors, targets))
+
+    def mirror_outputs(self, outputs: Any, images: ImageBatch, label_map: Tensor) -> list[dict[str, Any]]:
+        pairs = zip(outputs, images.sizes, strict=True)
+        return [mirror_detections(found, width, label_map, self._test_flip_pairs) for found, (_, width) in pairs]
+
+    def merge_views(self, predictions: Sequence[Any], is_mirrored: Sequence[bool]) -> list[dict[str, Any]]:
+        return [fuse_detections(views, is_mirrored) for views in zip(*predictions, strict=True)]
+
+    @functools.cached_property
+    def _test_flip_pairs(self) -> list[tuple[int, int]]:
+        return keypoint_pairs(self.vocabulary.keypoints, self._given_pairs)
 
     def rank_mistakes(self) -> DetectorMistakes:
         return DetectorMistakes(self.classes)

@@ -1,6 +1,6 @@
 """The multi-label classification task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,12 @@ class MultiLabel(MultiLabelCommands):
         # A test set may declare classes that the model lacks, if no image has them.
         known = label_map >= 0
         return torch.zeros(len(self.classes)).index_put_((label_map[known],), own[known])
+
+    def mirror_outputs(self, outputs: Tensor, images: Any, label_map: Tensor) -> Tensor:
+        return outputs[:, label_map.to(outputs.device)]
+
+    def merge_views(self, predictions: Sequence[Tensor], is_mirrored: Sequence[bool]) -> Tensor:
+        return torch.stack(list(predictions)).mean(0)
 
     def before_transforms(self, sample: tuple[Any, Any], info: SampleInfo) -> tuple[Any, Tensor]:
         image, target = sample

@@ -178,6 +178,17 @@ class Task(TaskCommands):
         """Returns the (predictions, targets) that evaluators get, on the CPU. The arguments are on the device."""
         return map_tensors(to_cpu, (outputs, targets))
 
+    def mirror_outputs(self, outputs: Any, images: Any, label_map: Tensor) -> Any:
+        """For TEST.AUG.FLIP: turns what `forward` gave for the mirrored `images` into outputs for those themselves.
+
+        `label_map` has the label that each class gets in a mirror.
+        """
+        raise NotImplementedError
+
+    def merge_views(self, predictions: Sequence[Any], is_mirrored: Sequence[bool]) -> Any:
+        """For TEST.AUG: returns a batch's predictions from those of each view, which `postprocess` gave."""
+        raise NotImplementedError
+
     def rank_mistakes(self) -> Any:
         """Returns an object that finds a test set's worst images for the report, or None if the task has none.
 

@@ -42,7 +42,7 @@ class BatchMaker:
         places = enumerate(plan.indices, plan.first)
         loaded = [self._load_or_substitute((*plan.seeds, place), index, plan.step, damaged) for place, index in places]
         try:
-            images, targets = self.mapper.task.collate([sample for _, sample in loaded], self.training)
+            images, targets = self.mapper.collate([sample for _, sample in loaded], self.training)
         except ShapeMismatch as error:
             by_size = {size_of(image): index for index, (image, _) in reversed(loaded)}
             named = (f"{self.dataset.describe(index)} has {size}" for size, index in by_size.items())

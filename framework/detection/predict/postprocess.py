@@ -33,6 +33,11 @@ def postprocess(
     ]
 
 
+def has_rows(values: Any, count: int) -> bool:
+    """Tells whether one of an image's outputs has an entry for each of its `count` detections."""
+    return values.shape[:1] == (count,) if isinstance(values, Tensor) else isinstance(values, list)
+
+
 def _check(found: Any, num_classes: int) -> Detections:
     if not isinstance(found, Mapping) or not all(
         isinstance(found.get(key), Tensor) for key in ("boxes", "labels", "scores")

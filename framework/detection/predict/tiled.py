@@ -11,7 +11,7 @@ from torch import Tensor
 
 from framework import ImageBatch, InverseTransform, Tile
 
-from .postprocess import Detections
+from .postprocess import Detections, has_rows
 from .tiles import Record
 
 Size = tuple[int, int]
@@ -82,7 +82,7 @@ def _to_detections(records: list[Record], found: list[Detections]) -> Detections
     merged: dict[str, Any] = {}
     for key, values in sample.items():
         name = _RECORD_KEYS.get(key, key)
-        if not _has_rows(values, len(sample["boxes"])):
+        if not has_rows(values, len(sample["boxes"])):
             continue
         if not records:
             merged[key] = values[:0]
@@ -93,7 +93,3 @@ def _to_detections(records: list[Record], found: list[Detections]) -> Detections
             rows = [found[number][key][row] for number, row in sources]
             merged[key] = torch.stack(rows) if isinstance(values, Tensor) else rows
     return merged
-
-
-def _has_rows(values: Any, count: int) -> bool:
-    return values.shape[:1] == (count,) if isinstance(values, Tensor) else isinstance(values, list)

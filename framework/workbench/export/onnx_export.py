@@ -12,6 +12,7 @@ from framework.annotations.image_files import read_image
 from framework.data.build import make_test_mapper
 from framework.data.transforms.geometric import height_and_width
 from framework.errors import UserError, is_out_of_memory
+from framework.registry import TRANSFORMS
 from framework.runtime.log import logger
 from framework.runtime.seeding import preserve_random_state
 from framework.workbench.export.cases import Case, draw_test_image, fix_batch, make_check_cases, make_trace_case
@@ -31,6 +32,10 @@ def with_one_size(trained: Trained, image_file: Path | None) -> Trained:
 
     Where they give many, that size is the one that they give `image_file`, or else the run's training images.
     """
+    if any(TRANSFORMS.entry(each.NAME).options["sets_scale"] for each in trained.cfg.INPUT.TEST_TRANSFORMS):
+        raise UserError(
+            "These weights keep each image at a fixed scale, so their inputs vary in size. Leave out --batch."
+        )
     with preserve_random_state():
         image, has_one_size = _prepare_image(trained, image_file, trained.image_size or _PHOTO)
     if has_one_size or not trained.cfg.INPUT.TEST_TRANSFORMS:

@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from framework.config.dump import dump_yaml
-from framework.config.node import get_cfg
+from framework.config.node import Config, get_cfg
 from framework.config.values import guess, plain
 from framework.config.yaml_text import Text
 from framework.credentials.masking import mask_secrets
@@ -29,6 +30,20 @@ def write_plan(file: Path, make_plan: Callable[[], Plan], overrides: Sequence[st
     return body
 
 
+def typed_config(overrides: Sequence[str]) -> Config:
+    """Returns the defaults with the KEY VALUE pairs, but for those that reach into a list, which the plan gives."""
+    typed = get_cfg()
+    typed.merge_from_list(without_list_entries(overrides))
+    return typed
+
+
+def without_list_entries(overrides: Sequence[str], kept: str = "") -> list[str]:
+    """Drops the pairs whose key picks a list's entry by its number, unless it is in the section `kept`."""
+    pairs = (overrides[start : start + 2] for start in range(0, len(overrides), 2))
+    is_entry = re.compile(rf"(?!{kept}\.)[A-Z_.]+\.\d+(\.|$)").match
+    return [word for pair in pairs if not is_entry(pair[0]) for word in pair]
+
+
 def is_unedited(file: Path) -> bool:
     """Tells whether the file is a plan as it was written."""
     heading, _, body = file.read_text(encoding="utf-8", errors="replace").partition("\n")
@@ -41,8 +56,7 @@ def _checksum(body: str) -> str:
 
 def _with_overrides(plan: Plan, overrides: Sequence[str]) -> Plan:
     """Returns the plan with the typed values in place of its own, without secrets and with absolute paths."""
-    typed = get_cfg()
-    typed.merge_from_list(overrides)
+    typed = typed_config(overrides)
     given: dict[str, Any] = {}
     for key, value in zip(overrides[::2], overrides[1::2], strict=True):
         given |= _leaves(key, guess(Text(value)))

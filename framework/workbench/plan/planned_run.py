@@ -8,10 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from framework.config.node import get_cfg
 from framework.errors import UserError
 from framework.runtime.garbage_collector import import_without_gc
-from framework.workbench.plan.plan_file import PLAN, is_unedited, write_plan
+from framework.workbench.plan.plan_file import PLAN, is_unedited, typed_config, write_plan
 
 
 def find_plan(overrides: Sequence[str], is_for_others: bool, may_plan: bool) -> Path:
@@ -21,8 +20,7 @@ def find_plan(overrides: Sequence[str], is_for_others: bool, may_plan: bool) -> 
         is_for_others: other processes will train, so this one is to hold neither a GPU nor torch's memory.
         may_plan: a run that has not begun gets a new plan.
     """
-    typed = get_cfg()
-    typed.merge_from_list(overrides)
+    typed = typed_config(overrides)
     if not typed.DATASETS.ROOT:
         raise UserError("Give --data FOLDER, from which a run is planned, or name a recipe or a file with --config.")
     root = Path(os.path.abspath(os.path.expanduser(typed.DATASETS.ROOT)))

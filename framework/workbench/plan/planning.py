@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 
 from framework.annotations.layouts import recognise
-from framework.config.node import get_cfg, make_choice
+from framework.config.node import make_choice
 from framework.config.plugins import import_plugins
 from framework.errors import UserError
 from framework.registry import MODELS, TASKS, Entry
@@ -12,15 +12,15 @@ from framework.registry.component import Component
 from framework.runtime.log import muted
 from framework.runtime.seeding import preserve_random_state, reseed
 from framework.tasks.plan import Plan
+from framework.workbench.plan.plan_file import typed_config, without_list_entries
 from framework.workbench.plan.survey import Survey
 
 
 def make_plan(overrides: Sequence[str]) -> Plan:
     """Returns the plan for the data that the KEY VALUE pairs name as DATASETS.ROOT, without those pairs in it."""
-    typed = get_cfg()
-    typed.merge_from_list(overrides)
+    typed = typed_config(overrides)
     import_plugins(typed.PLUGINS)
-    survey = Survey(typed, overrides)
+    survey = Survey(typed, without_list_entries(overrides, "DATASETS"))
     if not survey.root.exists():
         raise UserError(f"The data folder {survey.root} does not exist. Check --data or DATASETS.ROOT.")
     with muted(), preserve_random_state():  # the run reads the data again, and logs what it finds
@@ -29,7 +29,7 @@ def make_plan(overrides: Sequence[str]) -> Plan:
             if plan := rules(survey):
                 if survey.typed("SOLVER.MAX_EPOCHS"):
                     plan.set("SOLVER.MAX_ITER", 0, "SOLVER.MAX_EPOCHS decides the length.")
-                survey.config(plan)  # refuses a plan that could not run
+                survey.config(plan, overrides)  # refuses a plan that could not run
                 return plan
     layout = recognise(survey.root, None, typed.DATASETS.FORMAT)  # its error says best why the data cannot be read
     model = f" with the model {survey.model!r}" if survey.model else ""

@@ -132,12 +132,12 @@ class Survey:
                     )
                 yield found
 
-    def config(self, plan: Plan) -> Config:
-        """Returns the checked config of a plan, under the typed keys."""
+    def config(self, plan: Plan, overrides: Sequence[str] | None = None) -> Config:
+        """Returns the checked config of a plan, under the typed keys or under `overrides`."""
         cfg = get_cfg()
         cfg.merge_from_file(plan.base)
         cfg.merge_from_list([word for key, (value, _) in plan.settings.items() for word in (key, value)])
-        cfg.merge_from_list(self._overrides)
+        cfg.merge_from_list(overrides or self._overrides)
         return resolve_config(cfg)
 
     @cached_property

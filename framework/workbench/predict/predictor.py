@@ -15,7 +15,8 @@ from torch import Tensor
 
 from framework import rle
 from framework.annotations.image_files import opened, read_image, shown_size
-from framework.data.build import make_test_mapper, pixel_format
+from framework.data.augmented_mapper import with_input_size
+from framework.data.build import make_predicting_mapper, pixel_format
 from framework.data.images.convert import as_tensor, size_of
 from framework.data.sampler import batches_of_alike
 from framework.distributed.device import choose_device, on_device
@@ -27,7 +28,7 @@ from framework.solver.build import make_precision
 from framework.structures import map_tensors
 from framework.tasks.collate import Sample
 from framework.tasks.commands import Record
-from framework.workbench.predict.sizes import ShrinkingCheck, check_sizes, with_input_size
+from framework.workbench.predict.sizes import ShrinkingCheck, check_sizes
 from framework.workbench.predict.tiles import check_tile_count, cut_tile, plan_tiles
 from framework.workbench.trained import PathName, load_trained
 
@@ -89,7 +90,7 @@ class Predictor:
         trained.task.require("to_records", "predicting")
         if tile:
             trained.task.require("merge_tiles", "predicting in tiles")
-        self.cfg = with_input_size(trained.cfg, size) if size else trained.cfg
+        self.cfg = with_input_size(trained.cfg, size, "--size") if size else trained.cfg
         self.model, self._task, self._tile = trained.model, trained.task, tile
         self.operating_point = dict(trained.operating_point)
         self.threshold = self.operating_point.get("threshold", 0.5) if threshold is None else threshold
@@ -98,7 +99,7 @@ class Predictor:
         self.task, self.classes = self._task.name, self._task.classes
         self.keypoint_names = self._task.vocabulary.keypoints
         self._before_batch: Callable[[], None] = lambda: None  # where a command acts on a signal
-        self._mapper = make_test_mapper(self.cfg, self._task, "predict")
+        self._mapper = make_predicting_mapper(self.cfg, self._task, "predict")
         # An image that keeps its scale may be very large, and its task then makes batches of its parts.
         is_large = self._mapper.decoder.fixed and not tile
         self._batch_size = 1 if is_large else self.cfg.TEST.IMS_PER_BATCH
@@ -193,7 +194,7 @@ class Predictor:
 
     @torch.no_grad()
     def _predict_batch(self, samples: list[Sample]) -> list[list[Record]]:
-        batch = self._task.collate(samples, False)
+        batch = self._mapper.collate(samples, False)
         images, targets = map_tensors(lambda tensor: tensor.to(self._precision.device), batch)
         try:
             predictions, _ = predict_batch(self._task, self.model, self._pixels.apply(images), targets, self._precision)
@@ -202,7 +203,7 @@ class Predictor:
                 size = self.cfg.TEST.IMS_PER_BATCH
                 raise UserError(f"Out of memory. Lower the batch size from {size}. {error}") from None
             if not self.cfg.INPUT.TEST_TRANSFORMS:
-                height, width = samples[0][0].shape[-2:]
+                height, width = size_of(samples[0][0])
                 raise UserError(
                     f"The model fails on an image of {width}x{height} pixels. Its run resized none, so they need the "
                     f"size of those that it was trained on. PyTorch says: {error}"

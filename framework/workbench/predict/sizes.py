@@ -5,12 +5,9 @@ import threading
 
 import torch
 
-from framework.config.node import Config
 from framework.data.build import make_test_mapper
 from framework.data.images.convert import size_of
 from framework.errors import UserError
-from framework.registry import TRANSFORMS
-from framework.registry.component import Component
 from framework.runtime.log import logger
 from framework.workbench.trained import Trained
 
@@ -27,20 +24,6 @@ def check_sizes(size: int | None, tile: int | None) -> None:
         raise UserError(f"--size is a short side from {_LEAST_SIZE} to {_MOST_SIZE:,} pixels, not {size}.")
     if tile is not None and tile < _LEAST_TILE:
         raise UserError(f"--tile is a tile's side, of at least {_LEAST_TILE} pixels, such as 640, not {tile}.")
-
-
-def with_input_size(cfg: Config, short_side: int) -> Config:
-    """Returns the config with the sizes of evaluation scaled, so that their short side is `short_side`."""
-    used = [each for choice in cfg.INPUT.TEST_TRANSFORMS for each in Component(TRANSFORMS, choice).walk()]
-    if not any(each.takes(name) and name not in each.args for each in used for name in ("input_size", "short_sides")):
-        raise UserError("--size has no effect: none of INPUT.TEST_TRANSFORMS takes INPUT.SIZE or INPUT.MIN_SIZE_TEST.")
-    cfg = cfg.thawed()
-    sizes = cfg.INPUT
-    sizes.SIZE = [round(side * short_side / min(sizes.SIZE)) for side in sizes.SIZE]
-    sizes.MAX_SIZE_TEST = max(round(sizes.MAX_SIZE_TEST * short_side / sizes.MIN_SIZE_TEST), 1)
-    sizes.MIN_SIZE_TEST = short_side
-    cfg.freeze()
-    return cfg
 
 
 class ShrinkingCheck:
