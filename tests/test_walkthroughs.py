@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tests.block_files import write_blocks
-from tests.hf_checkpoints import write_checkpoint
 from tests.photos import write_photos
 from tests.runs import REPOSITORY, final_weights, metrics, results
 from tests.test_docs import code_blocks
@@ -52,7 +51,7 @@ def follow(page, small_model):
 def test_fine_tuning_leads_to_a_report_and_predictions():
     write_blocks(DATA)
     write_photos()
-    follow("fine_tune", {"MODEL.ARGS.pretrained": write_checkpoint(Path("detr"), "detr")})
+    follow("fine_tune", SMALL_BACKBONE)
     assert Path("checked/samples.png").exists()
     assert {"bbox/AP-red", "bbox/AP-green", "bbox/AP-blue"} <= results("output/mine").keys()
     assert "green" in Path("report.html").read_text(encoding="utf-8")
