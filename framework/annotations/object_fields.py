@@ -13,8 +13,8 @@ import numpy as np
 from framework.annotations.index import FieldTable, PackedBytes
 
 ATTRIBUTES = "attributes"
+NO_VALUE = ("", "__undefined__")  # CVAT writes the latter for a list from which nothing was chosen
 
-_NO_VALUE = ("", "__undefined__")  # CVAT writes the latter for a list from which nothing was chosen
 _SCALARS = str | int | float | None
 
 
@@ -71,4 +71,4 @@ def _as_text(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-    return "" if text in _NO_VALUE else unicodedata.normalize("NFC", text)
+    return "" if text in NO_VALUE else unicodedata.normalize("NFC", text)

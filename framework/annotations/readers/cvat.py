@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from framework.annotations import limits
+from framework.annotations.object_fields import NO_VALUE
 from framework.annotations.readers.coco.fields import class_name, number
 from framework.annotations.readers.geometry import Point, ellipse, rectangle, rotate_points, shape
 from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader, without_untagged
@@ -56,7 +57,8 @@ class Cvat(ToolReader):
             if points := _points(each):
                 is_outline = each.tag in ("polygon", "ellipse") or bool(_numbers(each, "rotation")[0])
                 group = each.get("group_id", "0") if is_outline else "0"
-                item.shapes.append(shape(each.get("label"), points, is_outline, group=None if group == "0" else group))
+                details = {"group": None if group == "0" else group, "fields": _fields(each)}
+                item.shapes.append(shape(each.get("label"), points, is_outline, **details))
             elif each.tag != "tag":
                 item.skip_shape(each.tag, _WITHOUT_BOX)
 
@@ -86,6 +88,13 @@ class CvatTags(Cvat):
         item.label = [class_name(each.get("label", "")) for each in image.iterfind("tag")]
         if not all(item.label):
             raise ValueError("a tag has no label. Give it one, or delete it")
+
+
+def _fields(element: Element) -> dict[str, str]:
+    """Returns those of a shape's attributes that have a value. One that the user has defined wins over CVAT's own."""
+    own = [(name, element.get(name, "")) for name in ("occluded", "z_order")]
+    defined = [(each.get("name", ""), (each.text or "").strip()) for each in element.iterfind("attribute")]
+    return {name: text for name, text in dict(own + defined).items() if text not in NO_VALUE}
 
 
 def _points(element: Element) -> list[Point]:

@@ -1,8 +1,8 @@
 """The shapes that labelling tools draw, as lists of points."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from framework.annotations.readers.coco.fields import class_name
@@ -20,6 +20,7 @@ class Shape:
         parts: lists of points.
         is_outline: the parts are the polygons of a mask, and not only the corners of a box.
         corners: the box as x1, y1, x2, y2. If it is empty, the box is the extent of the parts.
+        fields: its further fields by name. Of merged shapes, the first with a value gives it.
     """
 
     label: str
@@ -29,6 +30,7 @@ class Shape:
     difficult: bool = False
     crowd: bool = False
     corners: Sequence[float] = ()
+    fields: Mapping[str, Any] = field(default_factory=dict)
 
 
 def shape(label: object, points: Iterable[Point], is_outline: bool = False, **details: Any) -> Shape:
@@ -67,5 +69,5 @@ def merge_groups(shapes: list[Shape]) -> list[Shape]:
             # A box that is grouped with a polygon adds nothing to it.
             is_outline = first.is_outline or each.is_outline
             parts = [part for one in (first, each) if one.is_outline == is_outline for part in one.parts]
-            objects[key] = Shape(each.label, parts, is_outline)
+            objects[key] = Shape(each.label, parts, is_outline, fields={**each.fields, **first.fields})
     return list(objects.values())

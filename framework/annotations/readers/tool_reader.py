@@ -195,4 +195,4 @@ def add_to_index(item: AnnotatedImage, index: IndexBuilder) -> None:
         xs, ys = zip(*(point for part in each.parts for point in part), strict=True)
         outline = [[value for point in part for value in point] for part in each.parts if each.is_outline]
         box = each.corners or (min(xs), min(ys), max(xs), max(ys))
-        index.add_object(each.label, box, outline, difficult=each.difficult, crowd=each.crowd)
+        index.add_object(each.label, box, outline, difficult=each.difficult, crowd=each.crowd, fields=each.fields)

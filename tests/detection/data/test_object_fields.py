@@ -48,6 +48,12 @@ def write_voc(inner):
     write("d/a.xml", f"<annotation>{''.join(objects)}</annotation>")
 
 
+def write_cvat(shapes):
+    write_image("d/images/a.png", 200, 20)
+    image = f'<image id="0" name="a.png" width="200" height="20">{"".join(shapes)}</image>'
+    write("d/annotations.xml", f"<annotations><version>1.1</version>{image}</annotations>")
+
+
 def named(rows=ROWS):
     return [{name: value for name, value in zip(NAMES, row, strict=True) if value is not None} for row in rows]
 
@@ -72,6 +78,10 @@ LAYOUTS = {
     "coco, irregular": lambda: write_coco([dict(zip(NAMES, row, strict=True)) | {"area": None} for row in ROWS]),
     "coco, as text": lambda: write_coco([{key: f" {value}" for key, value in each.items()} for each in named()]),
     "voc elements": lambda: write_voc(text or "<colour>Unspecified</colour>" for text in elements("<{0}>{1}</{0}>")),
+    "cvat": lambda: write_cvat(
+        f'<box label="car" xtl="{5 * n}" ytl="1" xbr="{5 * n + 4}" ybr="10">{text}</box>'
+        for n, text in enumerate(elements('<attribute name="{}">{}</attribute>'))
+    ),
     "voc from cvat": lambda: write_voc(
         f"<attributes>{text}</attributes>"
         for text in elements("<attribute><name>{}</name><value>{}</value></attribute>")
@@ -152,6 +162,15 @@ def test_vocs_own_flags_and_actions_are_read_and_its_parts_are_not():
     write_voc([first, "<truncated>1</truncated><part><name>head</name><truncated>0</truncated></part>"])
     target = build_training_set(reading(["difficult", "truncated", "jumping"]))[0][1]
     assert_columns(target, {"difficult": [1, -1], "truncated": [0, 1], "jumping": [1, -1]})
+
+
+def test_cvats_own_fields_are_read_and_grouped_shapes_give_their_first_value():
+    polygon = '<polygon label="car" points="{0},1;{0},9;50,9" occluded="{1}" z_order="{0}" group_id="{2}">{3}</polygon>'
+    colour = '<attribute name="colour">{}</attribute>'.format
+    shapes = [(1, 1, 7, colour("__undefined__")), (2, 0, 0, colour("blue")), (3, 0, 7, colour("red"))]
+    write_cvat([*(polygon.format(*each) for each in shapes), polygon.format(2, 1, 0, colour("tan"))])
+    target = build_training_set(reading(["occluded", "z_order", "colour"]))[0][1]
+    assert_columns(target, {"occluded": [1, 0], "z_order": [1, 2], "colour": [1, 0]})  # the last is a duplicate
 
 
 def test_fields_stay_with_their_boxes_through_the_repairs():
