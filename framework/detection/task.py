@@ -15,7 +15,7 @@ from framework import TASKS, ImageBatch, InverseTransform, SampleInfo, Supplied,
 from .commands import DetectionCommands
 from .data import targets
 from .data.cropping import shrink_cut_boxes
-from .data.fields import mirrored_codes, parse_field_names
+from .data.fields import mirror_fields, mirrored_codes, parse_field_names
 from .data.ground_truth import TestTarget, ground_truth_of
 from .data.keypoints import keypoint_pairs
 from .data.padding import PaddedSides, pad_targets, trim_masks
@@ -230,7 +230,8 @@ class Detection(DetectionCommands):
 
     def mirror_outputs(self, outputs: Any, images: ImageBatch, label_map: Tensor) -> list[dict[str, Any]]:
         pairs = zip(outputs, images.sizes, strict=True)
-        return [mirror_detections(found, width, label_map, self._test_flip_pairs) for found, (_, width) in pairs]
+        mirrored = (mirror_detections(found, width, label_map, self._test_flip_pairs) for found, (_, width) in pairs)
+        return [mirror_fields(found, self._test_mirrored_codes) for found in mirrored]
 
     def merge_views(self, predictions: Sequence[Any], is_mirrored: Sequence[bool]) -> list[dict[str, Any]]:
         return [fuse_detections(views, is_mirrored) for views in zip(*predictions, strict=True)]
@@ -238,6 +239,10 @@ class Detection(DetectionCommands):
     @functools.cached_property
     def _test_flip_pairs(self) -> list[tuple[int, int]]:
         return keypoint_pairs(self.vocabulary.keypoints, self._given_pairs)
+
+    @functools.cached_property
+    def _test_mirrored_codes(self) -> dict[str, Tensor]:
+        return mirrored_codes(self.vocabulary.object_fields, self._field_pairs)
 
     def rank_mistakes(self) -> DetectorMistakes:
         return DetectorMistakes(self.classes)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torchvision.ops import masks_to_boxes
 
-from framework import MODELS, ObjectField, Predictor, Vocabulary, build_model, train
+from framework import MODELS, ImageBatch, ObjectField, Predictor, Vocabulary, build_model, train
 from framework.cli import main
 from framework.tasks.build import build_task
 from tests.block_files import edit_blocks
@@ -116,6 +116,14 @@ def test_each_detection_keeps_its_own_fields_where_evaluation_merges_tiles(block
     scores = results("run")
     assert (scores["paint/accuracy"], scores["width/error"]) == (100, 0)
     assert scores["paint/found"] > 80
+
+
+def test_a_side_that_is_predicted_in_a_mirrored_view_is_turned_back():
+    fields = {"facing": ObjectField("text", ["left", "rear", "right"]), "paint": ObjectField("text", ["a", "b", "c"])}
+    task, codes = build_task(config(BLOCKS), Vocabulary(["a"], [], fields)), torch.tensor([0, 1, 2, -1])
+    found = {"boxes": torch.zeros(4, 4), "labels": torch.zeros(4).long(), "facing": codes, "paint": codes}
+    (mirrored,) = task.mirror_outputs([found], ImageBatch(torch.zeros(1, 3, 8, 8), [(8, 8)]), torch.tensor([0]))
+    assert (mirrored["facing"].tolist(), mirrored["paint"].tolist()) == ([2, 1, 0, -1], [0, 1, 2, -1])
 
 
 def test_only_what_has_a_row_for_each_detection_enters_its_record():

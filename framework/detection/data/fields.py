@@ -61,6 +61,12 @@ def mirrored_codes(fields: Mapping[str, ObjectField], given: Sequence[Sequence[s
     return tables
 
 
+def mirror_fields(found: dict[str, Any], tables: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Returns detections with the codes that the model has predicted changed by the `tables` of `mirrored_codes`."""
+    names = [name for name in tables if isinstance(found.get(name), Tensor) and not found[name].is_floating_point()]
+    return found | {name: tables[name].to(found[name].device)[found[name].long()] for name in names}
+
+
 def further_columns(found: Mapping[str, Any], fields: Mapping[str, ObjectField]) -> dict[str, list[Any]]:
     """Returns what a model has added to each of an image's detections, as values that JSON can hold.
 
