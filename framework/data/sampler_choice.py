@@ -81,7 +81,7 @@ def _is_repeatable(order: Order) -> bool:
 
 def _repeats(cfg: Config, dataset: Dataset, kept: NDArray[np.bool_]) -> NDArray[np.float64] | None:
     """Returns how often an epoch shows each training image, or None if that is once for all."""
-    repeats = kept * np.asarray(dataset.task.samples_per_image(dataset.sizes), dtype=np.float64)
+    repeats = kept.astype(np.float64) * dataset.task.samples_per_image(dataset.sizes)
     if not (threshold := cfg.DATALOADER.REPEAT_THRESHOLD):
         return None if (repeats == 1).all() else repeats
     repeats[kept] *= repeat_factors(list(itertools.compress(dataset.image_labels(), kept)), threshold)
