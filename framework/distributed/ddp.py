@@ -78,6 +78,7 @@ class DDPStrategy(Strategy):
         )
         # Only now, so that the ranks start with the same values. Left in, they would be broadcast at every step.
         self._ddp.parameters_to_ignore.update(_frozen_statistics(self._ddp.module))
+        self._ddp._assign_modules_buffers()  # else, if no buffer is left, DDP would broadcast an empty list and fail
         if comm.world_size() > 2 and not self._find_unused:
             _settle_buckets(self._ddp)
         return self._ddp
