@@ -1,6 +1,7 @@
 """Decides what the further fields of objects hold, and gives their values the same numbers in all of a run's data."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,8 +20,9 @@ Fields = dict[str, ObjectField]
 _KEY = "DATASETS.OBJECT_FIELDS"
 _FLAG_WORDS = {"false": 0.0, "no": 0.0, "true": 1.0, "yes": 1.0}
 # Among flags or numbers these stand for no value. Among other text they are categories, as in `damage: none`.
-_GAPS = {"n/a", "na", "nan", "none", "null", "unknown", "unspecified", "-", "?"}
+_GAPS = {"n/a", "na", "nan", "inf", "-inf", "none", "null", "unknown", "unspecified", "-", "?"}
 _MANY_NUMBERS = 10  # with more than these, a few words are taken for mistakes and not for further categories
+_WITH_COMMA = re.compile(r"-?[\d.]+,[\d.,]+")  # a decimal comma, or one between thousands
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -95,10 +97,11 @@ def _kind_of(name: str, texts: set[str]) -> str:
     if given and all(_parse(text, "flag") is not None for text in given):
         return "flag"
     words = sorted(text for text in given if _parse(text, "number") is None)
-    if words and len(given) - len(words) > max(_MANY_NUMBERS, len(words)):
+    are_few = len(given) - len(words) > max(_MANY_NUMBERS, len(words))
+    if words and (are_few or all(map(_WITH_COMMA.fullmatch, words))):
         raise UserError(
-            f"{_KEY}: the values of `{name}` are numbers, except for {some_of(map(repr, words))}. Correct those, or "
-            f"write `{name}:text` to read all as categories."
+            f"{_KEY}: the values of `{name}` look like numbers, but {some_of(map(repr, words))} cannot be read as "
+            f"such. Correct those, or write `{name}:text` to read all as categories."
         )
     return "number" if given and not words else "text"
 

@@ -113,7 +113,7 @@ def test_a_misspelt_name_gets_a_suggestion(layout):
     [
         ([0, 1.0, "1", "Yes", "no", "n/a"], "x", ObjectField("flag"), [0, 1, 1, 1, 0, -1]),
         ([0, 1], "x:number", ObjectField("number"), [0, 1]),
-        ([0, 2, "", "NaN", math.nan], "x", ObjectField("number"), [0, 2, math.nan, math.nan, math.nan]),
+        ([0, 2, "", "NaN", math.inf], "x", ObjectField("number"), [0, 2, math.nan, math.nan, math.nan]),
         ([10, 9.0, "9"], "x:text", ObjectField("text", ["9", "10"]), [1, 0, 0]),
         (["none", "dent", "__undefined__"], "x", ObjectField("text", ["dent", "none"]), [1, 0, -1]),
         (["é", "e\u0301", 38], "x", ObjectField("text", ["38", "é"]), [1, 1, 0]),
@@ -129,7 +129,8 @@ def test_the_values_decide_the_kind_unless_the_name_gives_it(values, entry, fiel
 @pytest.mark.parametrize(
     ("values", "entries", "message"),
     [
-        ([*range(20), "1,5"], ["x"], "are numbers, except for '1,5'"),
+        ([*range(20), "old"], ["x"], "look like numbers, but 'old' cannot"),
+        ([2, "1,5"], ["x"], "look like numbers, but '1,5' cannot"),
         ([0, 1, 2], ["x:flag"], "is a flag, but it has the values '2'"),
         ([1, [2, 3]], ["x"], r"annotations\[1\] has a list as its `x`"),
         ([None, ""], ["x"], "no object in .* has a value for `x`"),
