@@ -16,6 +16,7 @@ from framework.config.open_keys import keep_as_saved
 from framework.config.plugins import import_plugins
 from framework.data.datasets.build import build_training_set
 from framework.data.datasets.joined import Dataset
+from framework.data.images.pixel_range import settle_bands
 from framework.data.loader.loaders import TrainingLoader
 from framework.distributed import comm
 from framework.distributed.device import set_current_device
@@ -51,7 +52,11 @@ def build_model(cfg: Config, classes: Sequence[str] | None = None) -> nn.Module:
     """
     import_plugins(cfg.PLUGINS)
     set_current_device(cfg)
-    found = build_training_set(cfg).vocabulary if needs_training_set(cfg, classes is not None) else Vocabulary()
+    found = Vocabulary()
+    if needs_training_set(cfg, classes is not None):
+        found = (dataset := build_training_set(cfg)).vocabulary
+        if cfg.INPUT.BAND_RANGES is None:  # the loader has not been made yet
+            settle_bands(cfg, dataset.indexes)
     vocabulary, starting = replace(found, classes=list(classes or found.classes)), StartingWeights(cfg)
     find_run = cache(lambda: _look_up_run(cfg, starting))
     model = fill_class_counts(load_starting_model(cfg, vocabulary, starting), lambda: find_run().dataset)

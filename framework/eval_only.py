@@ -45,7 +45,7 @@ _COMPONENTS = ("MODEL", "MODEL.BACKBONE")
 _AS_TRAINED = (
     *(f"MODEL.{name}" for name in ("PIXEL_MEAN", "PIXEL_STD", "NUM_CLASSES")),
     *(f"INPUT.{name}" for name in ("SIZE", "SCALE", "MIN_SIZE_TEST", "MAX_SIZE_TEST", "TEST_TRANSFORMS")),
-    *(f"INPUT.{name}" for name in ("PIXEL_RANGE", "TRANSPARENCY")),
+    *(f"INPUT.{name}" for name in ("PIXEL_RANGE", "BAND_RANGES", "TRANSPARENCY")),
 )
 
 

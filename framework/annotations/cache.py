@@ -27,7 +27,7 @@ from framework.version import __version__
 
 CACHE_VARIABLE = "VISIONRIG_CACHE"
 
-_FORMAT = 4  # raise it when the file format, or a check or repair that all readers share, changes
+_FORMAT = 5  # raise it when the file format, or a check or repair that all readers share, changes
 _CACHE_FILE_NAME = re.compile(r"\.?[0-9a-f]{32}\.(zip|pixels|npy|pack)(\.partial)?")
 _UNUSED_SECONDS = 30 * 24 * 3600
 

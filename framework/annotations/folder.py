@@ -12,7 +12,9 @@ from stat import S_ISREG
 from framework.annotations import limits
 from framework.errors import UserError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+ARRAY_SUFFIX = ".npy"  # an image, unless it only goes with other images, as their features or a cache of them do
+IMAGE_SUFFIXES = (*PHOTO_SUFFIXES, ARRAY_SUFFIX)
 
 # By path: a file's size and times, or the hash of a folder's listing. A folder's path ends in a slash.
 Stamps = dict[str, str]
@@ -208,7 +210,7 @@ def _list(folder: str) -> Listing:
                 if name[0] == "." or lower in _IGNORED_NAMES:
                     continue
                 # Following each link of a folder of linked images would take long.
-                if lower.endswith(IMAGE_SUFFIXES) and not entry.is_dir(follow_symlinks=False):
+                if lower.endswith(PHOTO_SUFFIXES) and not entry.is_dir(follow_symlinks=False):
                     listing.images.append(name)
                 else:
                     (listing.folders if entry.is_dir() else listing.others).append(name)
@@ -217,6 +219,19 @@ def _list(folder: str) -> Listing:
             raise UserError(f"{folder} cannot be read: {error.strerror}.") from None
     except (OSError, ValueError):
         pass
+    if arrays := _array_images(listing):
+        listing.images.extend(arrays)
+        listing.others[:] = set(listing.others) - arrays
     for names in (listing.folders, listing.images, listing.others):
         names.sort()
     return listing
+
+
+def _array_images(listing: Listing) -> set[str]:
+    """Returns the arrays that are named after no image, if they outnumber the folders and the images but TIFFs."""
+    if not (arrays := [name for name in listing.others if name.lower().endswith(ARRAY_SUFFIX)]):
+        return set()
+    taken = {*listing.images, *(os.path.splitext(name)[0] for name in listing.images)}
+    own = {name for name in arrays if os.path.splitext(name)[0] not in taken}
+    photos = sum(not name.lower().endswith((".tif", ".tiff")) for name in listing.images)
+    return own if len(own) > photos + len(listing.folders) else set()

@@ -127,6 +127,7 @@ class Index:
         signatures: (N,), a number that identical files share. The hold-out by name finds copies by it.
         damaged: the positions of the images whose headers cannot be read.
         deep: the positions of the images with more than 8 bits a channel.
+        bands: (N,), each image's number of bands without its alpha, or 0 for a grey or colour image.
         checked: for LVIS, each image's absent and not exhaustively annotated category ids, as JSON.
         packs: the files that contain the images, if the images are in shards.
         spans: (N, 4) with `packs`: each image's pack number, offset, length and content hash.
@@ -149,6 +150,7 @@ class Index:
     signatures: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))
     damaged: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     deep: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    bands: NDArray[np.int16] = field(default_factory=lambda: np.zeros(0, np.int16))
     checked: PackedBytes | None = None
     packs: Sequence[str] = ()
     spans: NDArray[np.int64] | None = None
@@ -210,6 +212,7 @@ class Index:
             signatures=self.signatures[positions],
             damaged=np.flatnonzero(np.isin(positions, self.damaged)),
             deep=np.flatnonzero(np.isin(positions, self.deep)),
+            bands=self.bands[positions],
             checked=self.checked and self.checked.take(positions),
             spans=None if self.spans is None else self.spans[positions],
         )

@@ -16,6 +16,7 @@ from framework.annotations.cache import cache_file, drop_unused
 from framework.annotations.content import Hashes
 from framework.annotations.image_files import read_image
 from framework.annotations.packs import Member
+from framework.annotations.rasters import Raster
 from framework.annotations.tones import Tones
 from framework.distributed.cores import usable_cores
 from framework.errors import UserError
@@ -88,6 +89,8 @@ def _thumbnail(path: Path | Member) -> NDArray[np.float32]:
     """Returns (SIDE, SIDE) grey levels. An image that cannot be read is blank, and so a copy of nothing."""
     try:
         image = read_image(path, reduction=lambda size: min(size) // SIDE)
+        if isinstance(image, Raster):
+            image = _mean_of_bands(image)
         is_deep = image.mode.startswith(("I", "F"))
         image = image.convert("F") if is_deep else Tones().convert(image, "L")
     except (UserError, ValueError):
@@ -97,6 +100,12 @@ def _thumbnail(path: Path | Member) -> NDArray[np.float32]:
         pixels = np.nan_to_num(pixels, posinf=0, neginf=0)
         return (pixels - pixels.min()) * (255 / (np.ptp(pixels) or 1))
     return pixels
+
+
+def _mean_of_bands(raster: Raster) -> Image.Image:
+    """Returns a grey image in which each band counts the same, whatever its range."""
+    ranges = tuple(map(tuple, Tones().measure_bands([raster])))
+    return Image.fromarray(Tones(band_ranges=ranges).pixels(raster, len(ranges)).mean(2, np.float32))
 
 
 def _sketch(thumbnails: NDArray[np.float32]) -> Sketches:

@@ -11,7 +11,7 @@ from framework.config.declared import imported_keys
 from framework.config.derived import checkpoint_dir, output_dir, scaled, training_datasets
 from framework.config.keys import Key
 from framework.config.node import Config, stored_cfg
-from framework.config.open_keys import keep_as_saved, open_keys
+from framework.config.open_keys import keep_as_saved, open_keys, repeat_statistics
 from framework.config.values import plain
 from framework.credentials.masking import MASK, restore_masked
 from framework.data.datasets.location import datasets_in, path_arguments
@@ -60,6 +60,7 @@ def list_changes(cfg: Config, saved: dict[str, Any], optional_hooks: Collection[
     saved, _ = restore_masked(saved, given_values(cfg))  # only by what is given, and never by a default
     # An argument that the run has not recorded counts as being at today's default.
     earlier, cfg = (stored_cfg(recorded_config(each)) for each in (stored_cfg(saved), cfg))
+    repeat_statistics(cfg, len(earlier.INPUT.BAND_RANGES or ()))
     for key, registry in HOOK_LISTS.items():
         listed = {choice.NAME for each in (earlier, cfg) for choice in each[key]}
         entries = {name: registry.entry(name) for name in listed if name in registry}

@@ -12,13 +12,14 @@ from framework import MODELS, UserError
 class _SmallCnn(nn.Module):
     """Runs a subclass's convolutions, each with 2×2 max-pooling and a ReLU, and then `fc1`, a ReLU and `fc2`."""
 
+    conv1: nn.Conv2d
     fc1: nn.Linear
     fc2: nn.Linear
     input_shape: tuple[int, int, int]
 
     def forward(self, images: Tensor, targets: Tensor | None = None) -> Tensor | dict[str, Tensor]:
-        if images.shape[1:] != self.input_shape:
-            raise UserError(f"This model takes images of the shape {self.input_shape}, not {tuple(images.shape[1:])}.")
+        if images.shape[1:] != (shape := (self.conv1.in_channels, *self.input_shape[1:])):
+            raise UserError(f"This model takes images of the shape {shape}, not {tuple(images.shape[1:])}.")
         for layer in self.children():
             if isinstance(layer, nn.Conv2d):
                 images = functional.max_pool2d(layer(images), 2).relu()

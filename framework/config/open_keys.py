@@ -6,7 +6,14 @@ from typing import Any
 from framework.config.declared import find_key
 from framework.config.node import Config, stored_cfg
 
-_OF_CORE = ("MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.PIXEL_RANGE", "INPUT.TRANSPARENCY", "MODEL.CPU_KERNELS")
+_OF_CORE = (
+    "MODEL.PIXEL_MEAN",
+    "MODEL.PIXEL_STD",
+    "INPUT.PIXEL_RANGE",
+    "INPUT.BAND_RANGES",
+    "INPUT.TRANSPARENCY",
+    "MODEL.CPU_KERNELS",
+)
 # The origin recorded for an open key that this run derived, and for one restored on resume.
 FOUND, RESUMED = "as found for the run", "as the run has had it"
 
@@ -38,3 +45,10 @@ def keep_as_saved(cfg: Config, saved: Mapping[str, Any]) -> None:
     earlier = stored_cfg(saved)
     for key in open_keys(cfg):
         settle(cfg, key, earlier.at(key), RESUMED)
+
+
+def repeat_statistics(cfg: Config, bands: int) -> None:
+    """Gives each of that many bands a pixel mean and deviation, in place, by repeating those of grey or of colours."""
+    for name in ("PIXEL_MEAN", "PIXEL_STD"):
+        if bands and len(values := cfg.MODEL[name]) in (1, 3):
+            dict.__setitem__(cfg.MODEL, name, [values[band % len(values)] for band in range(bands)])  # keeps its origin

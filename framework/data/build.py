@@ -10,13 +10,14 @@ import torch
 
 from framework.config.derived import run_length, steps_until, training_transforms
 from framework.config.node import Config
+from framework.config.open_keys import repeat_statistics
 from framework.config.opt_level import channels_last_choice
 from framework.data.augmented_mapper import AugmentedMapper, with_input_size
 from framework.data.datasets.joined import Dataset
 from framework.data.images.convert import as_tensor
 from framework.data.images.decoder import Decoder
 from framework.data.images.normalize import PixelFormat
-from framework.data.images.pixel_range import settle_range, tones_of
+from framework.data.images.pixel_range import require_fitting_bands, settle_range, tones_of
 from framework.data.loader.batch_maker import BatchMaker, SlicingBatchMaker, StreamsBatchMaker, choose_batch_maker
 from framework.data.loader.loaders import EvaluationLoader, TrainingLoader
 from framework.data.loader.workers import Workers
@@ -42,9 +43,10 @@ from framework.tasks.task import Task
 
 def make_training_loader(cfg: Config, dataset: Dataset) -> TrainingLoader:
     """Returns the loader of the training set and its streams. Its workers start with the first batch."""
-    sampler, pixels = make_sampler(cfg, dataset), training_pixel_format(cfg, dataset.task)
+    sampler = make_sampler(cfg, dataset)
     length = run_length(cfg, sampler.iters_per_epoch)
-    mapper = _add_cache(cfg, make_training_mapper(cfg, dataset, length), dataset, "DATASETS.TRAIN")
+    mapper, pixels = make_training_mapper(cfg, dataset, length), training_pixel_format(cfg, dataset.task)
+    mapper = _add_cache(cfg, mapper, dataset, "DATASETS.TRAIN")
     make = choose_batch_maker(dataset, mapper, training=True)
     makers = {}
     for name, stream in dataset.streams.items():
@@ -59,6 +61,7 @@ def make_training_loader(cfg: Config, dataset: Dataset) -> TrainingLoader:
 def make_evaluation_loader(cfg: Config, dataset: Dataset, for_losses: bool = False) -> EvaluationLoader:
     """Returns the loader of a test set. With `for_losses`, its targets are prepared for the model, as in training."""
     task, mapper = dataset.task, make_test_mapper(cfg, dataset.task)
+    require_fitting_bands(cfg, dataset.indexes)
     groups = task.batch_groups(dataset.sizes, training=False)
     plans = evaluation_plans([0] * len(dataset) if groups is None else groups, cfg.TEST.IMS_PER_BATCH, cfg.SEED)
     if task.has_spatial_targets and mapper.transforms:
@@ -76,9 +79,10 @@ def make_evaluation_loader(cfg: Config, dataset: Dataset, for_losses: bool = Fal
 
 
 def make_training_mapper(cfg: Config, dataset: Dataset, max_iters: int = 0) -> Mapper:
-    """Returns the mapper of training samples. It also settles INPUT.PIXEL_RANGE, for evaluation too."""
+    """Returns the mapper of training samples. It also settles the ranges of pixels and bands, for evaluation too."""
     if line := settle_range(cfg, dataset.indexes):
         logger.info(line)
+    require_fitting_bands(cfg, dataset.indexes)
     dataset.task.prepare_training()
     mapper = _make_augmenting_mapper(cfg, dataset.task, cfg.INPUT.TRAIN_TRANSFORMS, cfg.INPUT.BATCH_TRANSFORMS)
     max_iters = max_iters or run_length(cfg, -(-len(dataset) // cfg.SOLVER.IMS_PER_BATCH))
@@ -126,8 +130,20 @@ def memory_format(cfg: Config) -> torch.memory_format:
     return torch.channels_last if is_wanted and not is_mps else torch.contiguous_format
 
 
+def count_channels(cfg: Config) -> int:
+    """Returns the channels of the model's input. With bands, it first gives each its pixel statistics, in place."""
+    repeat_statistics(cfg, bands := len(cfg.INPUT.BAND_RANGES or ()))
+    if bands not in (0, channels := len(cfg.MODEL.PIXEL_MEAN)):
+        raise UserError(
+            f"The images have {bands} bands, but {cfg.MODEL.where('PIXEL_MEAN')} has {channels} values. Give it one "
+            "for each band, and start from weights for colour images or for as many bands."
+        )
+    return channels
+
+
 def pixel_format(cfg: Config, source: str) -> PixelFormat:
     """Returns how images are normalised. `source` names them in messages."""
+    count_channels(cfg)
     mean, std = tuple(cfg.MODEL.PIXEL_MEAN), tuple(cfg.MODEL.PIXEL_STD)
     if len(mean) != len(std) or not std:
         raise UserError(f"{cfg.MODEL.where('PIXEL_MEAN')} and MODEL.PIXEL_STD need one value each for every channel.")
@@ -186,8 +202,9 @@ def _make_augmenting_mapper(cfg: Config, task: Task, choices: Sequence[Config], 
 def _make_mapper(
     cfg: Config, task: Task, mode: Mode, choices: Sequence[Config], reduces: bool, **supplied: Any
 ) -> Mapper:
-    decoder = Decoder(len(cfg.MODEL.PIXEL_MEAN), tones_of(cfg))
-    convert = functools.partial(as_tensor, channels=decoder.channels, tones=decoder.tones)
+    decoder = Decoder(count_channels(cfg), tones_of(cfg))
+    # What a transform returns has been scaled already.
+    convert = functools.partial(as_tensor, channels=decoder.channels, tones=replace(decoder.tones, band_ranges=()))
 
     def as_transform(component: Component) -> Transform:
         wanted = [takes_context(each.built) for each in component.walk() if each.registry is TRANSFORMS]

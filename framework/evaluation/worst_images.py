@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from framework.annotations.tones import Tones
+from framework.annotations.rasters import Raster
+from framework.annotations.tones import Tones, picture_of
 from framework.data.datasets.joined import Dataset
 from framework.data.images.convert import as_tensor
 from framework.evaluation.worst_file import WORST_FORMAT, WORST_IMAGES, WorstImage, WorstImages, write_worst
@@ -61,10 +62,10 @@ class WorstImageWriter:
 def _viewable(image: Any, tones: Tones) -> Image.Image:
     """Returns an RGB image. Floats are stretched over their range, and channels after the third are left out."""
     image = image[0] if isinstance(image, tuple) else image
-    if not isinstance(image, Image.Image):
+    if not isinstance(image, Image.Image | Raster):
         pixels = as_tensor(image, 0, tones).permute(1, 2, 0)
         values = (pixels.float() if pixels.is_floating_point() else pixels).numpy()
         if values.dtype != np.uint8:
             values = (255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8)
-        image = Image.fromarray(values[..., :3] if values.shape[2] > 2 else values[..., 0])
+        return picture_of(values)
     return tones.convert(image, "RGB")

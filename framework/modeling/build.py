@@ -10,6 +10,7 @@ from framework.config.open_keys import FOUND, settle
 from framework.config.values import plain
 from framework.errors import UserError
 from framework.modeling.backbones.freezing import freeze
+from framework.modeling.backbones.stem import adapt_stem
 from framework.modeling.parallelize import prepare_model
 from framework.registry import BACKBONES, MODELS
 from framework.registry.component import Component
@@ -100,6 +101,8 @@ def construct_model(
     model = component.build(cfg, **supplied)
     if not isinstance(model, nn.Module):
         raise UserError(f"{cfg.MODEL.where('NAME')}: {component} gave a {type(model).__name__}, not an nn.Module.")
+    if cfg.INPUT.BAND_RANGES and "backbone" not in supplied:
+        adapt_stem(model, len(cfg.INPUT.BAND_RANGES))
     return model
 
 
@@ -157,6 +160,7 @@ def _build_backbone(cfg: Config, pretrained: StartingWeights | None) -> nn.Modul
     choice = cfg.MODEL.BACKBONE
     component = Component(BACKBONES, choice)
     backbone = component.build(cfg)
+    stem = adapt_stem(backbone, len(cfg.INPUT.BAND_RANGES)) if cfg.INPUT.BAND_RANGES else []
     if pretrained and choice.WEIGHTS:
         weights = None
         try:
@@ -179,4 +183,7 @@ def _build_backbone(cfg: Config, pretrained: StartingWeights | None) -> nn.Modul
             "MODEL.BACKBONE.FREEZE_AT 0 and MODEL.BACKBONE.FROZEN_BN false."
         )
     freeze(backbone, choice.FREEZE_AT, choice.FROZEN_BN)
+    if any(weight.requires_grad for weight in backbone.parameters()):
+        for weight in stem:  # it has to learn to tell apart the bands that share a colour's filters
+            weight.requires_grad_()
     return backbone

@@ -75,6 +75,7 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
     prefix = prefix if any(prefix + name in in_file for name in own_names) else ""
     head = getattr(model, "head_name", None)  # a backbone's file usually has the head that the backbone left out
     transposed = {f"{name}.weight" for name, layer in model.named_modules() if isinstance(layer, nn.ConvTranspose2d)}
+    stems = {f"{name}.weight": layer for name, layer in model.named_modules() if "adapt_weight" in vars(layer)}
 
     state, resized, unused, surplus = {}, {}, [], []
     for original, value in weights.state.items():
@@ -90,6 +91,8 @@ def match_weights(model: nn.Module, weights: Weights, prefix: str = "") -> Match
                 surplus.append(original)
             continue
         name = own_names[key]
+        if name in stems and isinstance(value, Tensor):
+            value = vars(stems[name])["adapt_weight"](value)
         file_shape = _shape(value)
         model_shape = file_shape if is_lazy(own[name]) else _shape(own[name])
         if file_shape == model_shape:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from framework.annotations.folder import DataFolder
 from framework.annotations.image_files import opened
+from framework.annotations.rasters import RasterFile
 from framework.annotations.splits import is_role_name, role_of
 from framework.annotations.unread_formats import LIKE_CLASS_FOLDERS, describe_unread_format
 from framework.errors import UserError, some_of
@@ -84,7 +85,10 @@ def _are_paired(first: dict[str, str], second: dict[str, str]) -> bool:
 
 def _is_mask_of(mask: Path, photo: Path) -> bool:
     with suppress(UserError), opened(mask) as first, opened(photo) as second:
-        if first.size == second.size and first.format != "JPEG":
+        if isinstance(first, RasterFile):
+            return False
+        if (first.width, first.height) == (second.width, second.height) and first.format != "JPEG":
             colours = first.convert("RGB").getcolors(_MASK_COLOURS)
-            return colours is not None and len(colours) > 1 and not second.convert("RGB").getcolors(_PHOTO_COLOURS)
+            is_photo = isinstance(second, RasterFile) or not second.convert("RGB").getcolors(_PHOTO_COLOURS)
+            return colours is not None and len(colours) > 1 and is_photo
     return False

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from framework.annotations.builder import IndexBuilder, in_natural_order
 from framework.annotations.class_names import distinct_names
-from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
+from framework.annotations.folder import ARRAY_SUFFIX, IMAGE_SUFFIXES, PHOTO_SUFFIXES, DataFolder
 from framework.annotations.readers.coco.fields import class_name
 from framework.annotations.readers.csv_text import ROWS_LOOKED_AT, Row, heading, read_rows
 from framework.annotations.readers.damaged import with_damaged
@@ -124,7 +124,9 @@ class Table:
     def _is_table(self, file: Path) -> bool:
         """Returns whether the file looks like a table of images and labels, and not of boxes or class names."""
         sample = self._data.sample(file, 4096)
-        has_images = any(suffix.encode() in sample.lower() for suffix in IMAGE_SUFFIXES)
+        has_images = any(suffix.encode() in sample.lower() for suffix in PHOTO_SUFFIXES)
+        if not has_images and ARRAY_SUFFIX.encode() in sample.lower():
+            has_images = any(name.lower().endswith(ARRAY_SUFFIX) for name in self._data.image_names())
         has_ids = _has_heading(sample, _FILE_HEADINGS[:-2] + _FILE_HEADINGS[-1:]) and self._names_an_image(sample)
         has_columns = any(mark in sample for mark in (b",", b";", b"\t"))
         return has_columns and (has_images or has_ids) and not _has_heading(sample, tuple(_BOX_HEADINGS))
@@ -183,7 +185,10 @@ def _is_one_hot(rows: list[Row], columns: list[int]) -> bool:
 def _find_columns(all_rows: list[Row]) -> _Columns:
     """Works out which column is which. A title may come before the headings, and there may be no headings."""
     rows = all_rows[:ROWS_LOOKED_AT]
-    is_image = [[cell.lower().endswith(IMAGE_SUFFIXES) for cell in cells] for _, cells in rows]
+    has_photos = any(cell.lower().endswith(PHOTO_SUFFIXES) for _, cells in rows for cell in cells)
+    is_image = [
+        [cell.lower().endswith(PHOTO_SUFFIXES if has_photos else IMAGE_SUFFIXES) for cell in cells] for _, cells in rows
+    ]
     first = next((place for place, marks in enumerate(is_image) if any(marks) and len(marks) > 1), None)
     above = range(len(rows) if first is None else first)
     named = [

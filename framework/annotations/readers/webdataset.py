@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.annotations import limits
-from framework.annotations.folder import IMAGE_SUFFIXES
+from framework.annotations.folder import PHOTO_SUFFIXES
 from framework.annotations.packs import Member
 from framework.annotations.readers.hf_records import LABEL_KEYS, first_key, has_objects
 from framework.annotations.readers.shards import ShardReader
@@ -22,7 +22,7 @@ from framework.annotations.readers.yolo_project import listed_names
 from framework.registry import READERS
 
 _NAMES_FILES = ("classnames.txt", "classes.txt")
-_FIELDS = (*IMAGE_SUFFIXES, ".cls", ".json")
+_FIELDS = (*PHOTO_SUFFIXES, ".cls", ".json")
 _AUXILIARY_IMAGE = re.compile(r"\.(mask|seg|segmentation|depth)\.\w+$", re.IGNORECASE)
 _SAMPLES_LOOKED_AT = 3
 _MAX_PARTS = 16  # of one sample. More stems than this with one beginning, as in frame.001.jpg, are separate samples
@@ -133,11 +133,11 @@ def _by_stem(archive: Any, entries: Iterator[tarfile.TarInfo]) -> Iterator[Sampl
         images, record = [], dict[str, Any]()
         for entry in own:
             field = _field(entry)
-            limit = limits.PACKED_IMAGE_BYTES if field in IMAGE_SUFFIXES else limits.LABEL_FILE_BYTES
+            limit = limits.PACKED_IMAGE_BYTES if field in PHOTO_SUFFIXES else limits.LABEL_FILE_BYTES
             if entry.size > limit:
                 raise ValueError(f"{entry.name} is larger than {limit:,} bytes, the limit for a file of its kind")
             content = archive.extractfile(entry).read()
-            if field in IMAGE_SUFFIXES:
+            if field in PHOTO_SUFFIXES:
                 images.append((entry, content))
             else:
                 record = _merge_labels(record, entry, content)

@@ -33,7 +33,8 @@ class Decoder:
 
     def __call__(self, file: ImageFile) -> Tensor:
         """Returns uint8 (C, H, W), channels-last in memory."""
-        image = pixels_of(read_image(file.path, file.recorded_size, self.reduction), self.channels, self.tones)
+        decoded = read_image(file.path, file.recorded_size, self.reduction, self.tones.reads_bands)
+        image = pixels_of(decoded, self.channels, self.tones)
         for transform in self.fixed:
             image, _ = transform.call((image, None))
         return image.permute(1, 2, 0).contiguous().permute(2, 0, 1)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from framework.annotations.image_files import Size, opened, read_image, shown_size
 from framework.annotations.packs import Member
+from framework.annotations.rasters import Raster
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +31,8 @@ class ImageFile:
         with opened(self.path) as header:
             return shown_size(header, None, self.path)
 
-    def open(self) -> Image.Image:
-        """Decodes the whole image, turned as its EXIF tag says."""
+    def open(self) -> Image.Image | Raster:
+        """Decodes the whole image, turned as its EXIF tag says. Of one with bands, `numpy.asarray` gives (H, W, C)."""
         return read_image(self.path, self.recorded_size)
 
 

@@ -69,7 +69,7 @@ def color_jitter(
     if brightness:
         images = away_from(0, brightness, draws[:, 0])
     if contrast:
-        images = away_from(_grey(images).mean((1, 2, 3), keepdim=True), contrast, draws[:, 1])
+        images = away_from(_grey(images).mean((2, 3), keepdim=True), contrast, draws[:, 1])
     if saturation:
         images = away_from(_grey(images), saturation, draws[:, 2])
     return _turned_hue(images, hue * (2 * draws[:, 3] - 1)) if hue and images.shape[1] == 3 else images

@@ -1,5 +1,6 @@
 """The transforms that serve every task. Each takes the `tv_tensors` of a target along with its image."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
@@ -151,9 +152,22 @@ def zoom_out(sample: Sample, max_scale: float = 4.0, p: float = 0.5) -> Sample:
 def color_jitter(brightness: float = 0.2, contrast: float = 0.2, saturation: float = 0.2, hue: float = 0.0) -> Any:
     """Changes brightness, contrast, saturation and hue at random, each by up to that share."""
     try:
-        return v2.ColorJitter(brightness, contrast, saturation, hue)
+        return _ColorJitter(brightness, contrast, saturation, hue)
     except ValueError as error:
         raise UserError(f"color_jitter: {error}") from None
+
+
+class _ColorJitter(v2.ColorJitter):
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        change = functools.partial(super().transform, params=params)
+        return change_colours(change, inpt) if isinstance(inpt, tv_tensors.Image) else change(inpt)
+
+
+def change_colours(change: Callable[[Tensor], Tensor], image: Tensor) -> Tensor:
+    """Applies a torchvision transform that takes only grey or RGB. Bands go through it as a batch of grey images."""
+    if image.shape[-3] in (1, 3):
+        return change(image)
+    return tv_tensors.Image(change(tv_tensors.Image(image.unsqueeze(-3))).squeeze(-3))
 
 
 def height_and_width(input_size: list[int]) -> tuple[int, int]:

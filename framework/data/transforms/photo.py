@@ -1,5 +1,6 @@
 """The crops and augmentations that are usual for photos whose targets describe the whole image."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torchvision.transforms import v2
 from framework.annotations.tones import GREY
 from framework.data.images.convert import size_of
 from framework.data.images.decoder import crop_resolution
-from framework.data.transforms.geometric import SPATIAL, height_and_width, resize_resolution
+from framework.data.transforms.geometric import SPATIAL, change_colours, height_and_width, resize_resolution
 from framework.errors import UserError
 from framework.registry import TRANSFORMS
 from framework.structures import find_leaves, map_tensors
@@ -68,7 +69,7 @@ def rand_augment(num_ops: int = 2, magnitude: int = 9) -> Any:
             f"rand_augment takes num_ops from 0 and a magnitude from 0 to 30, not {num_ops} and {magnitude}."
         )
     augment = v2.RandAugment(num_ops, magnitude, interpolation=v2.InterpolationMode.BILINEAR, fill=GREY)
-    return _ImageOnly("rand_augment", augment)
+    return _ImageOnly("rand_augment", functools.partial(change_colours, augment))
 
 
 @TRANSFORMS.register("random_erasing")

@@ -46,6 +46,8 @@ def timm_backbone(name: str, **options: Any) -> nn.Module:
         raise UserError(f"MODEL.BACKBONE.ARGS: timm cannot make {name!r} from them: {error}") from None
     model.out_channels = getattr(model, "head_hidden_size", model.num_features)
     model.head_name = model.pretrained_cfg.get("classifier")
+    first = model.pretrained_cfg.get("first_conv") or ()
+    model.stem_names = [first] if isinstance(first, str) else first
     model.feature_maps = functools.partial(_feature_maps, model)
     model.stage_parameters = functools.partial(_stage_parameters, model)
     return model

@@ -24,7 +24,7 @@ from framework.annotations.reading import read_split
 from framework.annotations.repeated_validation import drop_repeated_validation
 from framework.annotations.tones import Tones
 from framework.config.node import Config
-from framework.data.images.pixel_range import settle_range, tones_of
+from framework.data.images.pixel_range import require_fitting_bands, settle_range, tones_of
 from framework.errors import UserError, some_of
 from framework.runtime.log import progress_bar
 
@@ -86,8 +86,10 @@ def check_data(path: Path, cfg: Config, task: "Task | None", decode: bool) -> Da
                         elif task.one_label_per_image:
                             require_one_label(index)
         cfg = cfg.clone()
-        if line := settle_range(cfg, list(report.splits.values())[:1]):
-            findings.note(line)
+        with findings.collecting():
+            if line := settle_range(cfg, list(report.splits.values())[:1]):
+                findings.note(line)
+            require_fitting_bands(cfg, list(report.splits.values()))
         report.tones = tones_of(cfg)
         for index in report.splits.values():
             _check_images(index, report.tones, decode, findings)
@@ -121,7 +123,8 @@ def _check_images(index: Index, tones: Tones, decode: bool, findings: Findings) 
         path = index.path(position)
         try:
             if isinstance(path, Member) or path.is_file():  # the others are listed already
-                tones.convert(read_image(path, index.size(position)), "RGB")
+                image = read_image(path, index.size(position), reads_bands=tones.reads_bands)
+                tones.pixels(image, len(tones.band_ranges)) if tones.band_ranges else tones.convert(image, "RGB")
         except UserError as error:
             return str(error) if str(path) in str(error) else f"{path}: {error}"
         return None

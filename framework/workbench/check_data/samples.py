@@ -6,30 +6,34 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from framework import rle
 from framework.annotations.ground_truth import GroundTruth, Labels
 from framework.annotations.image_files import read_image
 from framework.annotations.index import Index
-from framework.annotations.tones import Tones
+from framework.annotations.tones import Tones, picture_of
 from framework.config.node import Config
 from framework.errors import UserError
 from framework.tasks.drawing import draw_records, has_location
 from framework.workbench.check_data.sheet import Picture, scale_to_cell
 
-_SHOWN, _TRIED = 16, 200
+_SHOWN, _ROWS, _TRIED = 16, 4, 200
 
 
 def draw_stored_samples(index: Index, tones: Tones) -> list[Picture]:
     """Draws images with their annotations as the files have them."""
     labels = Labels(index) if index.shapes is None else GroundTruth(index)
+    places = itertools.count()
 
     def picture(position: int) -> Picture:
-        image, name = tones.convert(read_image(index.path(position), index.size(position)), "RGB"), index.name(position)
+        decoded = read_image(index.path(position), index.size(position), reads_bands=tones.reads_bands)
+        pixels = tones.pixels(decoded, 3) if tones.band_ranges else np.asarray(tones.convert(decoded, "RGB"))
+        image, name = _show_bands(pixels, index.name(position), next(places))
         if not isinstance(labels, GroundTruth):
             tags = ", ".join(labels.classes[label] for label in labels.labels[index.rows(position)].tolist())
-            return Picture(draw_records(image, [], [], scale_to_cell(image)), f"{tags}  ({Path(name).name})")
+            return Picture(draw_records(image, [], [], scale_to_cell(image)), f"{tags}  ({name})")
         truth = labels.of_image(position, (image.height, image.width))
         records = [
             {
@@ -40,7 +44,7 @@ def draw_stored_samples(index: Index, tones: Tones) -> list[Picture]:
             }
             for row, label in enumerate(truth["labels"].tolist())
         ]
-        return Picture(draw_records(image, records, labels.classes, scale_to_cell(image)), Path(name).name)
+        return Picture(draw_records(image, records, labels.classes, scale_to_cell(image)), name)
 
     return _draw_readable(picture, _sample_across_classes(index))
 
@@ -66,8 +70,8 @@ def draw_augmented_samples(cfg: Config) -> list[Picture]:
         values = pixels.permute(1, 2, 0).numpy()
         if pixels.is_floating_point():
             values = (255 * (values - values.min()) / (np.ptp(values) or 1)).astype(np.uint8)
-        image = Image.fromarray(values[..., :3] if len(pixels) > 2 else values[..., 0]).convert("RGB")
-        records, name = task.target_to_records(target), Path(dataset.describe(position)).name
+        image, name = _show_bands(values, dataset.describe(position), place)
+        records = task.target_to_records(target)
         tags = ", ".join(record["label"] for record in records if "label" in record and not has_location(record))
         return Picture(task.draw(image, records, scale_to_cell(image), 0.0), f"{tags}  ({name})" if tags else name)
 
@@ -76,6 +80,15 @@ def draw_augmented_samples(cfg: Config) -> list[Picture]:
     )
     # A few images are shown several times, each time with another augmentation.
     return _draw_readable(picture, (positions * _SHOWN)[:_TRIED])
+
+
+def _show_bands(pixels: NDArray[np.uint8], file: str, place: int) -> tuple[Image.Image, str]:
+    """Returns a picture of (H, W, C), and its name. Of more than three bands, each row of the sheet shows others."""
+    if (bands := pixels.shape[2]) <= 3:
+        return picture_of(pixels), Path(file).name
+    starts = np.linspace(0, bands - 3, min(-(-bands // 3), _ROWS)).round().astype(int)
+    first = starts[place * _ROWS // _SHOWN % len(starts)]
+    return picture_of(pixels[..., first : first + 3]), f"{Path(file).name}, bands {first + 1}-{first + 3}"
 
 
 def _sample_across_classes(index: Index) -> list[int]:

@@ -15,6 +15,7 @@ from framework.data.build import make_stream_mapper, make_test_mapper, make_trai
 from framework.data.datasets.build import build_training_set
 from framework.data.datasets.joined import Dataset, Part
 from framework.data.datasets.location import is_nowhere
+from framework.data.images.convert import as_bands
 from framework.data.loader.batch_maker import BatchMaker
 from framework.data.mapper import Mapper
 from framework.data.sampler import BatchPlan
@@ -108,13 +109,14 @@ class Subject:
         return predict_batch(self.task, model, map_tensors(torch.clone, batch.images), batch.targets, precision)
 
     def _use_samples(self, samples: list[tuple[Image.Image, Any]], testing: Mapper) -> None:
-        small = self.cfg.thawed()
+        small, tones = self.cfg.thawed(), testing.decoder.tones
         small.INPUT.MIN_SIZE_TEST = min(_SMALL_SIDE, small.INPUT.MIN_SIZE_TEST)
-        dataset, mapper = Dataset([Part("overfit_samples", samples)], self.task), make_test_mapper(small, self.task)
+        fitted = [(as_bands(picture, tones), target) for picture, target in samples]
+        dataset, mapper = Dataset([Part("overfit_samples", fitted)], self.task), make_test_mapper(small, self.task)
         self.batch = self._make_batch(dataset, replace(mapper, mode="train"), range(len(samples)))
         self.test_batch = self._make_batch(dataset, mapper, range(len(samples)))
         image = samples[0][0].resize(self.task.generated_size[::-1]) if self.task.generated_size else samples[0][0]
-        self.one_image = self._to_device(*self.task.collate([testing.map_image(image)], False), 1)
+        self.one_image = self._to_device(*self.task.collate([testing.map_image(as_bands(image, tones))], False), 1)
 
     def _use_data(self, dataset: Dataset, order: list[int], augmenting: Mapper, testing: Mapper) -> None:
         # Without test transforms, the training ones may be all that gives the images one size, or makes their views.

@@ -31,6 +31,7 @@ def make_metadata(trained: Trained, network: Network) -> dict[str, str]:
         "keypoints": trained.task.vocabulary.keypoints,
         "test_transforms": [_describe_transform(cfg, choice) for choice in cfg.INPUT.TEST_TRANSFORMS],
         "pixel_range": list(tones_of(cfg).deep_range or (0, 65535)),
+        "band_ranges": list(tones_of(cfg).band_ranges) or None,
         "background": GREY if tones_of(cfg).on_grey else None,
         "normalises": network.normalises,
         "score_threshold": network.threshold,

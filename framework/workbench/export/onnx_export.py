@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnx
-from PIL import Image
 from torch import Tensor
 
-from framework.annotations.image_files import read_image
 from framework.data.build import make_test_mapper
+from framework.data.images.convert import as_bands
 from framework.data.transforms.geometric import height_and_width
 from framework.errors import UserError, is_out_of_memory
 from framework.registry import TRANSFORMS
@@ -88,20 +87,22 @@ def _prepare_image(trained: Trained, file: Path | None, drawn_size: tuple[int, i
     """Returns an image after the test transforms, and whether those give every image that size."""
     cfg, mapper = trained.cfg, make_test_mapper(trained.cfg, trained.task, "predict")
 
-    def prepare(image: Image.Image) -> Tensor:
+    def prepare(source: Path | tuple[int, int]) -> Tensor:
+        """Takes a file, or the size of an image to draw."""
+        image = source if isinstance(source, Path) else as_bands(draw_test_image(source), mapper.decoder.tones)
         pixels = mapper.map_image(image)[0]
         if not isinstance(pixels, Tensor):
             raise UserError("INPUT.TEST_TRANSFORMS give several views of an image, but an exported graph takes one.")
         return pixels
 
     if cfg.INPUT.TEST_TRANSFORMS or trained.task.export_rows != "batch":
-        image = prepare(read_image(file) if file else draw_test_image(drawn_size))
-        return image, all(prepare(draw_test_image(size)).shape == image.shape for size in ((300, 200), (200, 500)))
+        image = prepare(file or drawn_size)
+        return image, all(prepare(size).shape == image.shape for size in ((300, 200), (200, 500)))
     # With no transforms, batched images all had one size, which the weight file does not record.
     if file:
-        return prepare(read_image(file)), True
+        return prepare(file), True
     stated = getattr(trained.model, "input_shape", None)
-    return prepare(draw_test_image(tuple(stated[-2:]) if stated else height_and_width(cfg.INPUT.SIZE))), bool(stated)
+    return prepare(tuple(stated[-2:]) if stated else height_and_width(cfg.INPUT.SIZE)), bool(stated)
 
 
 def _make_cases(network: Network, image: Tensor, file: Path | None) -> tuple[Case, list[Case]]:

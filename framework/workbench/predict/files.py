@@ -212,7 +212,8 @@ def _draw(predictor: Predictor, image: Image.Image, records: list[Record]) -> Im
 
 
 def _write_picture(predictor: Predictor, path: Path, records: list[Record], file: Path) -> None:
-    picture = _draw(predictor, tones_of(predictor.cfg).convert(read_image(path), "RGB"), records)
+    tones = tones_of(predictor.cfg)
+    picture = _draw(predictor, tones.convert(read_image(path, reads_bands=tones.reads_bands), "RGB"), records)
     with atomic_write(file) as partial:
         picture.save(partial, "JPEG", quality=90, comment=PICTURE_MARK)
 

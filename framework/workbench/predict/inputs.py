@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from framework.annotations.folder import IMAGE_SUFFIXES, DataFolder
+from framework.annotations.folder import ARRAY_SUFFIX, IMAGE_SUFFIXES, DataFolder
 from framework.annotations.image_files import opened
 from framework.annotations.prediction_ledger import PREDICTIONS
 from framework.errors import UserError, some_of
@@ -40,9 +40,11 @@ def find_inputs(path: Path, output: Path, writes_dataset: bool) -> Inputs:
     if path.resolve().is_relative_to((output / PICTURES).resolve()):
         raise UserError(f"--input: {path} is where the pictures would be written. Choose another --output.")
     found, others = Inputs(), dict[str, Path]()
-    for name, file in _files_in(path, output) if path.is_dir() else [(path.name, path)]:
+    for name, file, is_listed in _files_in(path, output) if path.is_dir() else [(path.name, path, True)]:
         if has_video_suffix(file):
             found.videos[name] = file
+        elif file.suffix.lower() == ARRAY_SUFFIX and not is_listed:  # it only goes with the images
+            others[name] = file
         elif file.suffix.lower() in IMAGE_SUFFIXES or _is_image(file):
             found.images[name] = file
         else:
@@ -66,16 +68,18 @@ def find_inputs(path: Path, output: Path, writes_dataset: bool) -> Inputs:
     return found
 
 
-def _files_in(top: Path, output: Path) -> Iterator[tuple[str, Path]]:
+def _files_in(top: Path, output: Path) -> Iterator[tuple[str, Path, bool]]:
+    """Yields each file's name and path, and whether a dataset would count it as an image."""
     holds_output = output.resolve().is_relative_to(top.resolve())
     copies = {output.resolve() / name for name in earlier_files(output)} if holds_output else set()
     for folder, listing in DataFolder(top).walk(top):
         real, may_be_drawn = folder.resolve(), {PICTURES, MASKS} & {*folder.relative_to(top).parts}
-        for name in sorted([*listing.images, *listing.others]):
+        images = set(listing.images)
+        for name in sorted([*images, *listing.others]):
             file = folder / name
             is_drawn = may_be_drawn and (is_own_picture(file) or is_own_video(file))
             if not (is_drawn or real / name in copies or name.startswith(PREDICTIONS)):
-                yield file.relative_to(top).as_posix(), file
+                yield file.relative_to(top).as_posix(), file, name in images
 
 
 def _leave_out_videos(found: Inputs, reason: str) -> None:

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from framework import rle
 from framework.annotations.image_files import opened, read_image, shown_size
+from framework.annotations.tones import Tones
 from framework.data.augmented_mapper import with_input_size
 from framework.data.build import make_predicting_mapper, pixel_format
-from framework.data.images.convert import as_tensor, size_of
+from framework.data.images.convert import as_tensor, raster_of, size_of
 from framework.data.sampler import batches_of_alike
 from framework.distributed.device import choose_device, on_device
 from framework.errors import UserError, is_out_of_memory
@@ -110,6 +111,7 @@ class Predictor:
         """Returns a list of predictions for each image, best first. For a single image, just that list.
 
         An image is a file's path, a PIL image, a uint8 (H, W, C) array or a uint8 (C, H, W) tensor, in RGB.
+        A model of bands takes arrays and tensors of any type, with the values that its files would have.
         """
         is_one = isinstance(images, str | os.PathLike | Image.Image) or getattr(images, "ndim", 0) in (2, 3)
         results = []
@@ -138,7 +140,9 @@ class Predictor:
                 with opened(Path(image).expanduser()) as header:
                     size = shown_size(header, None, image)
                 check_tile_count(size, side)  # before the decoding, which may take minutes
-            pixels = as_tensor(_load(image), self._mapper.decoder.channels, self._mapper.decoder.tones)
+            pixels = as_tensor(
+                _load(image, self._mapper.decoder.tones), self._mapper.decoder.channels, self._mapper.decoder.tones
+            )
             tiles = plan_tiles(size_of(pixels), side)
         except UserError as error:
             return _with_name(name, error)
@@ -184,7 +188,9 @@ class Predictor:
 
     def _prepare(self, name: str, image: Any) -> Any:
         try:
-            pixels = as_tensor(_load(image), self._mapper.decoder.channels, self._mapper.decoder.tones)
+            pixels = as_tensor(
+                _load(image, self._mapper.decoder.tones), self._mapper.decoder.channels, self._mapper.decoder.tones
+            )
             sample = self._mapper.map_image(pixels)
         except UserError as error:
             return _with_name(name, error)
@@ -215,14 +221,16 @@ class Predictor:
         return [[_encode_mask(record) for record in of_image] for of_image in records]
 
 
-def _load(image: Any) -> Any:
+def _load(image: Any, tones: Tones) -> Any:
     """Returns an image as it is shown, and never the caller's own pixels: a transform may work in place."""
     if isinstance(image, str | os.PathLike):
-        return read_image(Path(image).expanduser())
+        return read_image(Path(image).expanduser(), reads_bands=tones.reads_bands)
     if isinstance(image, Image.Image):
         return ImageOps.exif_transpose(image)
     if not isinstance(image, Tensor | np.ndarray):
         return image
+    if tones.band_ranges:
+        return raster_of(image, len(tones.band_ranges))
     if image.dtype not in (torch.uint8, np.uint8):
         raise UserError(f"it is {image.dtype}. Give uint8 pixels, from 0 to 255: they are normalised for you.")
     return image.to("cpu", copy=True) if isinstance(image, Tensor) else image.copy()
