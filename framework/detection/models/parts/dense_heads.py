@@ -89,7 +89,7 @@ class _Distances(nn.Module):
         hidden = [self.conv(each) for each in maps]
 
         def predict(layer: nn.Module) -> Tensor:
-            return torch.cat([layer(each).flatten(2).mT for each in hidden], 1)
+            return torch.cat([layer(each).flatten(2).transpose(1, 2) for each in hidden], 1)
 
         distances = predict(self.bbox_reg)
         # Opposite sides that have crossed change places, so that no box is inside out.
