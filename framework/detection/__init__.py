@@ -11,20 +11,29 @@ _MODULES = {
         *("NECKS", "HEADS", "ANCHOR_GENERATORS", "MATCHERS", "BOX_SAMPLERS", "BOX_CODERS", "BOX_LOSSES"),
         *("CLASS_LOSSES", "SUPPRESSORS", "ROI_POOLERS", "ROI_STAGES", "ROI_BRANCHES"),
     ),
+    ".task": ("Detection",),
+    ".evaluation.coco_evaluator": ("CocoEvaluator",),
+    ".evaluation.mistakes": ("DetectorMistakes",),
     ".models.detector": ("Detector", "Pyramid"),
     ".models.one_stage.one_stage": ("OneStage",),
     ".models.parts.detection_filter": ("DetectionFilter",),
     ".models.parts.ground_truth": ("GroundTruth", "Assignment", "MatchContext", "BACKGROUND", "IGNORED"),
+    ".models.parts.matchers": ("match_every_object",),
+    ".models.parts.sizes": ("check_size",),
     ".models.rcnn.branches": ("RoiBranch",),
     ".models.rcnn.regions": ("Regions",),
     ".models.rcnn.roi_stage": ("RoiStage", "RoiParts"),
     ".plan": ("plan_training",),
     ".ops.boxes": ("box_area", "pairwise_iou", "clip_boxes", "grouped_nms", "take"),
+    ".predict.tiles": ("merge_detections", "Piece"),
+    ".predict.views": ("fuse_detections",),
 }
 _EXPORTS = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = [*_EXPORTS]
 
 if TYPE_CHECKING:
+    from .evaluation.coco_evaluator import CocoEvaluator as CocoEvaluator
+    from .evaluation.mistakes import DetectorMistakes as DetectorMistakes
     from .keys import ANCHOR_GENERATORS as ANCHOR_GENERATORS
     from .keys import BOX_CODERS as BOX_CODERS
     from .keys import BOX_LOSSES as BOX_LOSSES
@@ -46,6 +55,8 @@ if TYPE_CHECKING:
     from .models.parts.ground_truth import Assignment as Assignment
     from .models.parts.ground_truth import GroundTruth as GroundTruth
     from .models.parts.ground_truth import MatchContext as MatchContext
+    from .models.parts.matchers import match_every_object as match_every_object
+    from .models.parts.sizes import check_size as check_size
     from .models.rcnn.branches import RoiBranch as RoiBranch
     from .models.rcnn.regions import Regions as Regions
     from .models.rcnn.roi_stage import RoiParts as RoiParts
@@ -56,6 +67,10 @@ if TYPE_CHECKING:
     from .ops.boxes import pairwise_iou as pairwise_iou
     from .ops.boxes import take as take
     from .plan import plan_training as plan_training
+    from .predict.tiles import Piece as Piece
+    from .predict.tiles import merge_detections as merge_detections
+    from .predict.views import fuse_detections as fuse_detections
+    from .task import Detection as Detection
 
 
 def __getattr__(name: str) -> Any:

@@ -100,17 +100,17 @@ class Registry:
         self.providers: dict[str, Callable[[Any, Any], Any]] = {}
         owner = sys._getframe(1).f_globals
         self._owner: str = owner.get("__name__", "")
-        self._module_of = {
-            name: resolve_name(module, owner.get("__package__"))
-            for module, names in (modules or {}).items()
-            for name in names
-        }
+        self._module_of = _modules_by_name(modules or {}, owner)
         self._options = options or {}
         self._built_in: dict[str, Entry] = {}
         # These win over the built-in ones, so a name that a later version adds breaks nobody's plugin.
         self._plugins: dict[str, Entry] = {}
         self._prefers_built_in = False
         _made.append(self)
+
+    def add_modules(self, modules: Mapping[str, Sequence[str]]) -> None:
+        """Adds to the constructor's `modules`, from another package. A leading dot is relative to the caller's."""
+        self._module_of.update(_modules_by_name(modules, sys._getframe(1).f_globals))
 
     def register(self, name: str, **options: Any) -> Callable[[T], T]:
         """Returns a decorator that makes a class or function available to configs as `name`."""
@@ -184,6 +184,11 @@ class Registry:
 
     def __contains__(self, name: object) -> bool:
         return name in self.names()
+
+
+def _modules_by_name(modules: Mapping[str, Sequence[str]], caller: Mapping[str, Any]) -> dict[str, str]:
+    package = caller.get("__package__")
+    return {name: resolve_name(module, package) for module, names in modules.items() for name in names}
 
 
 def _refuse_subclass(kind: str, name: str, bases: tuple[Any, ...]) -> NoReturn:

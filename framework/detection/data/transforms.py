@@ -22,6 +22,7 @@ from framework import (
 
 from .cropping import mask_boxes, shrink_cut_boxes
 from .targets import (
+    PER_OBJECT,
     Sample,
     Size,
     Target,
@@ -199,7 +200,7 @@ def _draw_at_size(sample: Sample, context: TransformContext) -> Sample:
 def _join(own: Target, targets: list[Target], context: TransformContext) -> Target:
     """Returns the objects of `targets`, of which the first is this sample's, with the other fields of `own`."""
     fields = per_object_fields(context.dataset)
-    for key in own.keys() - {"boxes", "masks", "keypoints", "handedness", *fields}:
+    for key in own.keys() - {*PER_OBJECT, "handedness", *fields}:
         if find_leaves(tv_tensors.TVTensor | Spatial, own[key]):
             raise UserError(f"its `{key}` follows the image but belongs to no object, so no others can be mixed in.")
     return join_objects(targets, fields)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+from numpy.typing import NDArray
 from torchvision.ops import box_convert
 
 from framework import EVALUATORS, Dataset, Supplied, Task, UserError, logger, some_of, write_text
@@ -14,8 +15,9 @@ from ..data.dataset import DetectionDataset
 from ..data.keypoints import oks_sigmas
 from ..data.targets import Truth
 from ..predict.postprocess import Detections
+from .matching import box_overlaps
 from .metrics import Record, Scorer
-from .operating_point import RESULTS, BestF1
+from .operating_point import BestF1
 
 _KEY_OF_KIND = {"segm": "masks", "keypoints": "keypoints"}
 
@@ -24,8 +26,12 @@ _KEY_OF_KIND = {"segm": "masks", "keypoints": "keypoints"}
 class CocoEvaluator:
     """COCO's AP and AR for boxes, masks and keypoints, and the score threshold of the boxes' best F1.
 
-    It also writes the detections in COCO's results format.
+    It also writes the detections in COCO's results format. A subclass scores boxes of another `box_kind` that hotcoco
+    knows, by its own `overlaps` and `box_numbers`.
     """
+
+    box_kind = "bbox"
+    overlaps = staticmethod(box_overlaps)
 
     def __init__(
         self,
@@ -52,16 +58,20 @@ class CocoEvaluator:
             oks_sigmas(self._keypoint_names, sigmas, "TEST.KEYPOINT_OKS_SIGMAS") if "keypoints" in task.fields else (),
         )
         # The first is the task's headline.
-        kinds = [*(kind for kind in ("keypoints", "segm") if _KEY_OF_KIND[kind] in task.fields), "bbox"]
+        kinds = [*(kind for kind in ("keypoints", "segm") if _KEY_OF_KIND[kind] in task.fields), self.box_kind, "bbox"]
         self._records: dict[str, list[Record]] = {kind: [] for kind in kinds}
         self._truths: list[Truth] = []
         self._owners: list[int] = []  # for each record, its image's place in `_truths`
         self._unscored: set[str] = set()
         self._is_annotated = self._source is None or self._source.is_annotated
-        self.metrics = [name for kind in kinds for name in self._scorer.names(kind)] if self._is_annotated else []
-        self.metrics += RESULTS.values() if self._is_annotated else ()
-        self.higher_is_better = [name for name in self.metrics if name != RESULTS["threshold"]]
-        self._best_f1 = BestF1([key is not None for key in self._ids])
+        self._best_f1 = BestF1([key is not None for key in self._ids], self.box_kind, self.overlaps)
+        self.metrics = [name for kind in self._records for name in self._scorer.names(kind)] + self._best_f1.names
+        self.metrics = self.metrics if self._is_annotated else []
+        self.higher_is_better = [name for name in self.metrics if name != f"{self.box_kind}/threshold"]
+
+    def box_numbers(self, objects: dict[str, Any]) -> NDArray[Any]:
+        """Returns, for an image's detections or ground truth, each one's value under `box_kind` in COCO's files."""
+        return box_convert(objects["boxes"].double(), "xyxy", "xywh").numpy()
 
     def announce(self) -> None:
         """Says, before the run, how it will be scored."""
@@ -86,6 +96,8 @@ class CocoEvaluator:
             self._truths.append(
                 {key: value.numpy().copy() if hasattr(value, "numpy") else value for key, value in target.items()}
             )
+            if self.box_kind != "bbox":
+                self._truths[-1][self.box_kind] = self.box_numbers(target)
             self._best_f1.add(found, target)
             self._unscored |= {key for kind, key in _KEY_OF_KIND.items() if key in found and kind not in self._records}
             heads = [
@@ -134,8 +146,9 @@ class CocoEvaluator:
 
     def _bodies(self, found: Detections, kind: str) -> list[Record]:
         if kind == "bbox":
-            boxes = box_convert(found["boxes"].double(), "xyxy", "xywh")
-            return [{"bbox": box} for box in boxes.numpy().round(3).tolist()]
+            return [{kind: box} for box in CocoEvaluator.box_numbers(self, found).round(3).tolist()]
+        if kind == self.box_kind:
+            return [{kind: box} for box in self.box_numbers(found).round(6).tolist()]
         key = _KEY_OF_KIND[kind]
         if key not in found:
             raise UserError(f"MODEL.{key[:-1].upper()}_ON is true, but the model predicts no `{key}`.")

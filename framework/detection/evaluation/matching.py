@@ -1,5 +1,6 @@
 """Matches an image's detections to its objects, as COCO does at an IoU of 0.5."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,8 @@ from numpy.typing import NDArray
 
 from ..data.targets import CHECKED_LABELS
 from ..predict.postprocess import Detections
+
+Overlaps = Callable[[Detections, dict[str, Any]], NDArray[Any]]  # (D, G) IoUs of detections and ground truth
 
 _LEAST_OVERLAP = 0.5
 
@@ -40,11 +43,21 @@ def ignored_objects(truth: dict[str, Any]) -> NDArray[np.bool_]:
     return truth["iscrowd"].numpy() | truth["difficult"].numpy()
 
 
-def match_boxes(found: Detections, truth: dict[str, Any], lowest_score: float = 0) -> Matching:
+def box_overlaps(found: Detections, truth: dict[str, Any]) -> NDArray[Any]:
+    """Returns the (D, G) IoUs of upright boxes. With a crowd region, it is the share of the box that lies inside."""
+    (left, top, right, bottom), (x1, y1, x2, y2) = found["boxes"].numpy().T[..., None], truth["boxes"].numpy().T
+    widths, heights = np.minimum(right, x2) - np.maximum(left, x1), np.minimum(bottom, y2) - np.maximum(top, y1)
+    shared, own = np.maximum(widths, 0) * np.maximum(heights, 0), (right - left) * (bottom - top)
+    return shared / np.maximum(np.where(truth["iscrowd"].numpy(), own, own + (x2 - x1) * (y2 - y1) - shared), 1e-9)
+
+
+def match_boxes(
+    found: Detections, truth: dict[str, Any], lowest_score: float = 0, measure: Overlaps = box_overlaps
+) -> Matching:
     """Matches as COCO does at IoU 0.5. Higher scores choose first, so one matching holds for every threshold."""
     scores, ignored = rounded_scores(found), ignored_objects(truth)
     order = np.argsort(-scores, kind="stable")[: int((scores >= lowest_score).sum())]
-    ious = _ious(found["boxes"].numpy()[order], truth["boxes"].numpy(), truth["iscrowd"].numpy())
+    ious = measure(found, truth)[order]
     labels = found["labels"].numpy().reshape(-1)[order]
     ious *= (labels[:, None] == truth["labels"].numpy()) & (ious >= _LEAST_OVERLAP)
     is_excused = ious[:, ignored].any(1)
@@ -58,11 +71,3 @@ def match_boxes(found: Detections, truth: dict[str, Any], lowest_score: float = 
             partners[place], overlaps[place] = best, ious[place, best]
             ious[:, best] = 0
     return Matching(found, truth, order, partners, overlaps, (partners < 0) & ~is_excused)
-
-
-def _ious(boxes: NDArray[Any], objects: NDArray[Any], is_crowd: NDArray[np.bool_]) -> NDArray[Any]:
-    """Returns (boxes, objects) overlaps. With a crowd region, it is the share of the box that lies inside."""
-    (left, top, right, bottom), (x1, y1, x2, y2) = boxes.T[..., None], objects.T
-    widths, heights = np.minimum(right, x2) - np.maximum(left, x1), np.minimum(bottom, y2) - np.maximum(top, y1)
-    shared, own = np.maximum(widths, 0) * np.maximum(heights, 0), (right - left) * (bottom - top)
-    return shared / np.maximum(np.where(is_crowd, own, own + (x2 - x1) * (y2 - y1) - shared), 1e-9)

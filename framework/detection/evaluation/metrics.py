@@ -93,7 +93,7 @@ class Scorer:
         )
 
     def _caps(self, kind: str) -> list[int]:
-        cap = self.cap or _COCO_CAPS[kind]
+        cap = self.cap or _COCO_CAPS.get(kind, _COCO_CAPS["bbox"])
         return [cap] if kind == "keypoints" else [*(fewer for fewer in (1, 10) if fewer < cap), cap]
 
     def _cells(self, kind: str) -> dict[str, tuple[str, tuple[Any, ...]]]:
@@ -162,4 +162,7 @@ def _annotations(truth: Truth, image: int, kind: str) -> list[Record]:
         for record, points in zip(records, truth["keypoints"].tolist(), strict=True):
             record["keypoints"] = [value for point in points for value in point]
             record["num_keypoints"] = sum(point[2] > 0 for point in points)
+    if kind not in _COCO_CAPS:  # a further kind that hotcoco scores
+        for record, values in zip(records, truth[kind].tolist(), strict=True):
+            record[kind] = values
     return records

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..predict.postprocess import Detections
-from .matching import Matching, ignored_objects, match_boxes, rounded_scores
+from .matching import Matching, Overlaps, box_overlaps, ignored_objects, match_boxes, rounded_scores
 
 _IMAGES_KEPT = 6
 _OBJECTS_KEPT = 200  # of one image
@@ -36,8 +36,8 @@ class DetectorMistakes:
 
     picture_side = 560
 
-    def __init__(self, classes: list[str]) -> None:
-        self._classes = classes
+    def __init__(self, classes: list[str], overlaps: Overlaps = box_overlaps) -> None:
+        self._classes, self._overlaps = classes, overlaps
         self._worst = [_Worst(_IMAGES_KEPT) for _ in _THRESHOLDS]
         self._objects = 0
         self._right, self._false = np.zeros((2, len(_THRESHOLDS)))
@@ -48,7 +48,8 @@ class DetectorMistakes:
 
     def add(self, positions: list[int], predictions: list[Detections], truths: list[dict[str, Any]]) -> None:
         for position, found, truth in zip(positions, predictions, truths, strict=True):
-            matching, objects = match_boxes(found, truth, _THRESHOLDS[-1]), int((~ignored_objects(truth)).sum())
+            matching = match_boxes(found, truth, _THRESHOLDS[-1], self._overlaps)
+            objects = int((~ignored_objects(truth)).sum())
             counts = rounded_scores(found)[matching.order] >= _THRESHOLDS[:, None]
             right, false = (counts & (matching.partners >= 0)).sum(1), (counts & matching.is_false).sum(1)
             looseness = (right - (counts * matching.overlaps).sum(1)) / np.maximum(right, 1)  # under 1
@@ -100,4 +101,6 @@ class DetectorMistakes:
                     "keypoints": [(round(x, 1), round(y, 1)) for x, y, is_shown in points if is_shown],
                 }
             )
+            if "corners" in objects:
+                items[-1]["corners"] = objects["corners"][row].double().round(decimals=1).tolist()
         return items

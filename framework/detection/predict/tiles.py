@@ -7,10 +7,10 @@ of two boxes is their minimum.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from framework import Tile, rle
@@ -32,7 +32,32 @@ _OUTLIER = 0.08  # of a box's side. A tile that puts an edge that far from the m
 _UNFINISHED = 0.5  # the factor on the score of an object that no tile has seen one side of
 
 
-def merge_detections(tiles: Sequence[Tile], size: tuple[int, int], across_classes: bool = False) -> list[Record]:
+class Piece(NamedTuple):
+    """One tile's view of an object: its `record` there, whether the tile's edge cuts it, and how much it counts."""
+
+    record: Record
+    tile: Tile
+    is_cut: bool
+    weight: float
+
+    def to_image(self, points: ArrayLike) -> Floats:
+        """Maps (N, 2) points from the tile's pixels to the image's."""
+        return _to_image(np.asarray(points, dtype=np.float64), self.tile)
+
+
+class Geometry(Protocol):
+    """Compares and joins the pieces of objects whose upright boxes say too little."""
+
+    def overlaps(self, pieces: Sequence[Piece], others: Sequence[Piece]) -> Floats:
+        """Returns the IoU of each of `others` with the object that `pieces` show, where both tiles can see."""
+
+    def join(self, pieces: Sequence[Piece]) -> Record:
+        """Returns the keys that place the object in the image, from all its pieces."""
+
+
+def merge_detections(
+    tiles: Sequence[Tile], size: tuple[int, int], across_classes: bool = False, geometry: Geometry | None = None
+) -> list[Record]:
     """Returns one record for each object, best first.
 
     The pieces of an object that tiles have cut are joined. Each side of its box is a mean over the tiles that saw that
@@ -41,7 +66,7 @@ def merge_detections(tiles: Sequence[Tile], size: tuple[int, int], across_classe
     """
     if len(tiles) == 1:
         return list(tiles[0].records)
-    return sorted(_Merger(tiles, size, across_classes).merge(), key=lambda record: -record["score"])
+    return sorted(_Merger(tiles, size, across_classes, geometry).merge(), key=lambda record: -record["score"])
 
 
 class _Grid:
@@ -62,8 +87,10 @@ class _Grid:
 
 
 class _Merger:
-    def __init__(self, tiles: Sequence[Tile], size: tuple[int, int], across_classes: bool) -> None:
-        self._tiles, self._size = tiles, size
+    def __init__(
+        self, tiles: Sequence[Tile], size: tuple[int, int], across_classes: bool, geometry: Geometry | None
+    ) -> None:
+        self._tiles, self._size, self._geometry = tiles, size, geometry
         corners = np.array([tile.window for tile in tiles], dtype=np.float64)
         self._windows, self._sides = corners * _OUTWARDS, (corners[:, 2:] - corners[:, :2]).max(1)
         self._levels = np.array([tile.level for tile in tiles])
@@ -100,6 +127,8 @@ class _Merger:
             theirs = np.where(is_open, np.minimum(self._boxes[near], box), self._boxes[near])
             shared = _area(np.minimum(ours, theirs))
             overlaps = shared / np.maximum(_area(ours) + _area(theirs) - shared, 1e-9)
+            if self._geometry and (touches := overlaps > 0).any():
+                overlaps[touches] = self._geometry.overlaps(self._pieces(members), self._pieces(near[touches]))
             order = np.argsort(-overlaps * self._scores[near], kind="stable")
             rows = near[order[overlaps[order] > _SAME_OBJECT]]
             if len(rows):
@@ -107,7 +136,8 @@ class _Merger:
                 members = np.concatenate([members, rows])
                 weights = self._member_weights(members)[:, None] * ~self._is_cut[members]
                 is_open, boxes = ~weights.any(0), self._boxes[members]
-                box = np.where(is_open, boxes.max(0), _robust_mean(boxes, weights))
+                # Cutting a slanting object also moves a side of its upright box that is not at the cut.
+                box = np.where(is_open | bool(self._geometry), boxes.max(0), _robust_mean(boxes, weights))
         return members, box, is_open
 
     def _describe(self, members: Rows, box: Floats, is_open: NDArray[np.bool_]) -> Record:
@@ -128,7 +158,11 @@ class _Merger:
             is_piece = self._levels[tiles] == self._levels[self._tile_of[best]]
             pieces = members[is_piece] if self._is_cut[best].any() else [best]
             record["mask"] = rle.unite(list(map(self._move_mask, pieces)))
-        return record
+        return record | self._geometry.join(self._pieces(members)) if self._geometry else record
+
+    def _pieces(self, rows: Rows) -> list[Piece]:
+        details = zip(rows.tolist(), self._is_cut[rows].any(1).tolist(), self._member_weights(rows), strict=True)
+        return [Piece(self._records[row], self._tiles[self._tile_of[row]], *rest) for row, *rest in details]
 
     def _tiles_over(self, box: Floats) -> list[int]:
         corners = (box * _OUTWARDS).tolist()

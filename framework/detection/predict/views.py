@@ -1,6 +1,6 @@
 """Test-time augmentation for detectors: mirrors detections back, and fuses those of an image's views."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,19 +35,27 @@ def mirror_detections(
     return found
 
 
-def fuse_detections(views: Sequence[Detections], is_mirrored: Sequence[bool]) -> Detections:
+def fuse_detections(
+    views: Sequence[Detections],
+    is_mirrored: Sequence[bool],
+    overlaps: Tensor | None = None,
+    average: Callable[[list[int], Tensor], Detections] | None = None,
+) -> Detections:
     """Returns one detection for each object, best first, from the detections of one image's views.
 
     As in weighted boxes fusion, its box is the mean of the views', weighted by their scores, and its score is the mean
     over all views. All else is that of the surest view, and of an unmirrored one if it can be, since a model's own
     fields cannot be mirrored back.
+
+    For other shapes than upright boxes, `overlaps` has the (D, D) IoUs of all the views' detections, in order, and
+    `average(rows, weights)` returns the fields that place one object, from its rows among those.
     """
     boxes, scores, labels = (torch.cat([each[key] for each in views]) for key in ("boxes", "scores", "labels"))
     sources = [(number, row) for number, each in enumerate(views) for row in range(len(each["boxes"]))]
     if not sources:
         return views[0]
     view_of = torch.tensor([number for number, _ in sources])
-    groups = _group(boxes, scores, labels, view_of)
+    groups = _group(boxes, scores, labels, view_of, overlaps)
     groups.sort(key=lambda rows: -float(scores[rows].sum()))
     chosen = [sources[min(rows, key=lambda row: is_mirrored[sources[row][0]])] for rows in groups]
     fused: dict[str, Any] = {}
@@ -57,20 +65,19 @@ def fuse_detections(views: Sequence[Detections], is_mirrored: Sequence[bool]) ->
             rows = [views[number][key][row] for number, row in chosen]
             fused[key] = torch.stack(rows) if isinstance(values, Tensor) else rows
     weights = scores.float().clamp(min=1e-9)
-    return fused | {
-        "boxes": torch.stack([weights[rows] @ boxes[rows] / weights[rows].sum() for rows in groups]),
-        "scores": torch.stack([scores[rows].sum() / len(views) for rows in groups]),
-    }
+    average = average or (lambda rows, own: {"boxes": own @ boxes[rows] / own.sum()})
+    means = [average(rows, weights[rows]) | {"scores": scores[rows].sum() / len(views)} for rows in groups]
+    return fused | {key: torch.stack([each[key] for each in means]) for key in means[0]}
 
 
-def _group(boxes: Tensor, scores: Tensor, labels: Tensor, view_of: Tensor) -> list[list[int]]:
+def _group(boxes: Tensor, scores: Tensor, labels: Tensor, view_of: Tensor, ious: Tensor | None) -> list[list[int]]:
     """Returns the rows of each object, surest first. The surest free row takes its best match in each other view."""
     is_free, groups = torch.ones(len(boxes), dtype=torch.bool), []
     for first in scores.argsort(descending=True, stable=True).tolist():
         if not is_free[first]:
             continue
         others = (is_free & (labels == labels[first]) & (view_of != view_of[first])).nonzero()[:, 0]
-        overlaps = box_iou(boxes[[first]], boxes[others])[0]
+        overlaps = box_iou(boxes[[first]], boxes[others])[0] if ious is None else ious[first, others]
         near, overlaps = others[overlaps >= _SAME_OBJECT], overlaps[overlaps >= _SAME_OBJECT]
         near = near[(overlaps * scores[near]).argsort(stable=True)]
         best_of_view = dict(zip(view_of[near].tolist(), near.tolist(), strict=True))  # the last of a view is its best

@@ -79,7 +79,8 @@ def match_by_center(
     matches = chosen.masked_fill(smallest == math.inf, BACKGROUND)
     if not every_object:
         return matches
-    return _match_the_rest(matches, _position_costs(boxes, objects, lowest, highest), _AS_GOOD)
+    offsets = _offsets(boxes, objects, 0), _offsets(boxes, objects, 1)
+    return match_every_object(matches, offsets, objects[..., 2:] - objects[..., :2], (lowest, highest))
 
 
 def every_object_setting(matcher: Matcher) -> bool | None:
@@ -89,19 +90,25 @@ def every_object_setting(matcher: Matcher) -> bool | None:
     return parameter and parameter.default is True
 
 
-def _position_costs(boxes: Tensor, objects: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
-    """Returns (N, G, A): how badly each position suits each object. (N, 1, A) `lowest` to `highest` is its range.
+def match_every_object(
+    matches: Tensor, offsets: tuple[Tensor, Tensor], sides: Tensor, ranges: tuple[Tensor, Tensor]
+) -> Tensor:
+    """Returns FCOS's (N, A) `matches`, in which each object that had no position has the best that can be spared.
 
-    It adds the pixels by which the position lies outside the object, the levels by which it is too fine, and its
+    A position costs the pixels by which it lies outside the object, the levels by which it is too fine, and its
     distance from the centre as a share of the object's sides. A level that is too coarse is ruled out.
+
+    Args:
+        offsets: the (N, G, A) distances of the positions from the objects' centres, along each of their two `sides`.
+        sides: (N, G, 2), the objects' widths and heights.
+        ranges: the (N, 1, A) least and most distance to an object's farthest side that each position is for.
     """
-    sides = objects[..., 2:, None] - objects[..., :2, None]
+    sides, (lowest, highest) = sides[..., None], ranges
     reach = sides.amax(2) / 2
     costs = (reach / highest).clamp_(min=1).log2_()
-    for axis in (0, 1):
-        offsets, side = _offsets(boxes, objects, axis), sides[:, :, axis]
-        costs += (offsets - side / 2).clamp_(min=0) + (offsets / side).clamp_(max=0.5)
-    return costs.masked_fill_((reach <= lowest) | (sides.amin(2) <= 0), math.inf)
+    for offset, side in zip(offsets, sides.unbind(2), strict=True):
+        costs += (offset - side / 2).clamp_(min=0) + (offset / side).clamp_(max=0.5)
+    return _match_the_rest(matches, costs.masked_fill_((reach <= lowest) | (sides.amin(2) <= 0), math.inf), _AS_GOOD)
 
 
 def _offsets(boxes: Tensor, objects: Tensor, axis: int) -> Tensor:
