@@ -14,9 +14,10 @@ HEADLINES = {
     "keypoint_rcnn": "keypoints",
     "retinanet": "bbox",
     "fcos": "bbox",
+    "oriented_fcos": "obb",
 }
 RECIPES = [f"{family}_r50_fpn_1x" for family in HEADLINES] + [
-    f"{family}_r18_small" for family in ("fcos", "faster_rcnn", "mask_rcnn")
+    f"{family}_r18_small" for family in ("fcos", "oriented_fcos", "faster_rcnn", "mask_rcnn")
 ]
 
 

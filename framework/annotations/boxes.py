@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+UPRIGHT_UNLESS_ORIENTED = "unless the recipe is an oriented one, they are read as their upright extents"
+
 
 def to_corners(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
@@ -39,4 +41,4 @@ def box_polygon(box: Sequence[float], degrees: float = 0) -> list[float]:
 
 
 def describe_rotated(count: int) -> str:
-    return f"{count} boxes are turned, and are read as their upright extents"
+    return f"{count} boxes are turned, and {UPRIGHT_UNLESS_ORIENTED}"

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from framework.registry import Registry
 
 # Where the built-in plugins declare theirs. These are imported when a key is asked for that is not yet known.
-_BUILT_IN = ("framework.detection.keys",)
+_BUILT_IN = ("framework.detection.keys", "framework.oriented.keys")
 _CORE = flat_keys(KEYS)
 _DOTTED_NAME = re.compile(r"[A-Z][A-Z0-9_]*(\.[A-Z][A-Z0-9_]*)*")
 

@@ -22,6 +22,7 @@ class Item(msgspec.Struct, omit_defaults=True):
     box: tuple[float, float, float, float] | None = None
     mask: dict[str, Any] | None = None
     keypoints: list[tuple[float, float]] = []
+    corners: list[tuple[float, float]] = []
 
 
 class WorstImage(msgspec.Struct):

@@ -7,6 +7,7 @@ TASKS = {
     "framework.classification.task": ["classification"],
     "framework.detection.task": ["detection"],
     "framework.multi_label.task": ["multi_label"],
+    "framework.oriented.task": ["oriented"],
 }
 MODELS = {
     "framework.classification.classifier": ["classifier"],
@@ -16,6 +17,7 @@ MODELS = {
     "framework.detection.models.transformers.hf_detector": ["hf_detector"],
     "framework.classification.small_cnns": ["mnist_cnn", "cifar10_cnn"],
     "framework.multi_label.model": ["multi_label_classifier"],
+    "framework.oriented.fcos": ["oriented_fcos"],
 }
 BACKBONES = {
     "framework.modeling.backbones.resnet": [
@@ -74,6 +76,7 @@ TRANSFORMS = {
         "color_jitter",
     ],
     "framework.data.transforms.photo": ["random_resized_crop", "center_crop", "rand_augment", "random_erasing"],
+    "framework.oriented.rotation": ["rotate"],
     "framework.data.transforms.views": ["views"],
     "framework.detection.data.tiles": ["crop_around_objects"],
     "framework.detection.data.transforms": ["mosaic", "mixup", "copy_paste", "iou_crop"],
@@ -118,6 +121,7 @@ EVALUATORS = {
     "framework.classification.accuracy": ["accuracy"],
     "framework.detection.evaluation.coco_evaluator": ["coco"],
     "framework.multi_label.evaluator": ["multi_label"],
+    "framework.oriented.evaluator": ["oriented"],
 }
 WEIGHT_CONVERTERS = {"framework.detection.weights.converters": ["detectron2", "torchvision_detector"]}
 RUNTIMES = {"framework.exported.onnx_runtime": ["onnxruntime"], "framework.exported.open_vino": ["openvino"]}

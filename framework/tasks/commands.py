@@ -38,7 +38,8 @@ class TaskCommands:
 
     Predictions and ground truth are shown as records: dicts that JSON can hold. These keys have a meaning, and each
     is optional: `label` (a class's name), `score` (from 0 to 1), `box` (x1, y1, x2, y2), `mask` (an (H, W) array of
-    booleans, or COCO's RLE) and `keypoints` (x, y and a flag for each point).
+    booleans, or COCO's RLE) and `keypoints` (x, y and a flag for each point). `corners`, four [x, y] in clockwise
+    order, are drawn in place of the box.
 
     Attributes:
         template: the folder of Jinja templates that `visionrig new` fills in.

@@ -48,10 +48,12 @@ def _draw_objects(
     for record, fill in zip(records, colours, strict=True):
         if record.get("mask") is not None:
             _tint(image, np.asarray(record["mask"], dtype=bool), fill)
-    pen, font_size = ImageDraw.Draw(image), max(12, max(size) // 60)
+    pen, font_size, line_width = ImageDraw.Draw(image), max(12, max(size) // 60), max(2, max(size) // 400)
     for record, fill in zip(records, colours, strict=True):
-        if "box" in record:
-            pen.rectangle([value * scale for value in record["box"]], outline=fill, width=max(2, max(size) // 400))
+        if corners := [(x * scale, y * scale) for x, y in record.get("corners") or ()]:
+            pen.line(corners + corners[:2], fill, line_width, "curve")
+        elif "box" in record:
+            pen.rectangle([value * scale for value in record["box"]], outline=fill, width=line_width)
         for x, y, is_shown in record.get("keypoints", ()):
             if is_shown:
                 pen.ellipse([x * scale - 2.5, y * scale - 2.5, x * scale + 2.5, y * scale + 2.5], "white", "black")
@@ -79,7 +81,9 @@ def _tint(image: Image.Image, mask: NDArray[np.bool_], fill: tuple[int, int, int
 
 
 def _label_position(record: Mapping[str, Any]) -> Sequence[float]:
-    """Returns the (x, y) of a box's corner, of the mask's pixel nearest to its middle, or of the first keypoint."""
+    """Returns the (x, y) of a box's top corner, of the mask's pixel nearest to its middle, or of the first keypoint."""
+    if record.get("corners"):
+        return min(record["corners"], key=lambda corner: corner[1])
     if "box" in record:
         return record["box"][:2]
     if record.get("mask") is None:

@@ -53,7 +53,7 @@ class Task(TaskCommands):
         dataset: the registered dataset that reads `--data` where the config's own cannot, if there is one.
         needs_classes: a dataset without `classes` is refused.
         fields: the parts of a target that the built-in datasets are to give, of `boxes`, `labels`, `masks` and
-            `keypoints`.
+            `keypoints`. In place of `masks`, `contours` gives the (G, P, 2) points round each object.
         object_fields: the further fields that those datasets are to give for each object, each with its kind, or with
             "" if the data is to decide.
         has_spatial_targets: whether targets follow the image through geometric transforms. Such an image is always

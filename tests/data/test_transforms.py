@@ -72,6 +72,7 @@ def turn(points):
 def test_every_built_in_transform_is_in_the_property_test():
     built_in = {name for name, entry in TRANSFORMS.entries().items() if entry.source.startswith("framework.")}
     with_a_dataset = {step["NAME"] if isinstance(step, dict) else step for steps in PIPELINES for step in steps}
+    built_in -= {"rotate"}  # it enlarges an upright box, so tests/oriented/ checks it by corners
     assert built_in - REFUSED_FOR_BOXES - {"views"} == BUILT_IN.keys() | with_a_dataset
 
 

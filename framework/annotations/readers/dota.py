@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from framework.annotations import limits
+from framework.annotations.boxes import UPRIGHT_UNLESS_ORIENTED
+from framework.annotations.builder import IndexBuilder
 from framework.annotations.readers.geometry import shape
 from framework.annotations.readers.tool_reader import AnnotatedImage, ToolReader
 from framework.registry import READERS
@@ -34,5 +36,10 @@ class Dota(ToolReader):
                     f"line {number}, {reprlib.repr(line)}, is not four corners, a class and a flag, as in "
                     "`10 12 50 12 50 44 10 44 plane 0`"
                 ) from None
-            item.notes.append("oriented boxes are trained on as their upright extents, or as masks")
         yield item
+
+    def images_in(self, file: Path, index: IndexBuilder) -> Iterator[AnnotatedImage]:
+        for item in self.read_file(file):
+            if not index.wanted.contours:
+                item.notes += [f"boxes are oriented, and {UPRIGHT_UNLESS_ORIENTED}, or as masks"] * len(item.shapes)
+            yield item

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-_SLACK = 0.5  # how far outside the image a value may be, before it is taken for pixels
+SLACK = 0.5  # how far outside the image a value may be, before it is taken for pixels
 _MAX_KEYPOINTS = 200
 _EXAMPLE = "A row is a class and a box's centre, width and height, as shares of the image: `0 0.5 0.5 0.25 0.4`."
 
@@ -50,7 +50,7 @@ def parse_row(line: str, class_ids: Collection[int], keypoint_shape: tuple[int, 
         others += "" if count else " (keypoints need `kpt_shape` in the YAML file)"
         raise ValueError(f"has {len(values) + 1} numbers, where 5 are expected, {others}. {_EXAMPLE}")
     places = [*values, *points[0::3], *points[1::3]]
-    if not (math.isfinite(sum(values) + sum(points)) and min(places) >= -_SLACK and max(places) <= 1 + _SLACK):
+    if not (math.isfinite(sum(values) + sum(points)) and min(places) >= -SLACK and max(places) <= 1 + SLACK):
         hint = " If they are keypoints' flags, give `kpt_shape` in the YAML file."
         hint = hint if len(values) > 4 and 2 in values else ""
         raise ValueError(f"{reprlib.repr(line)} has values far outside 0 to 1, as pixels would be. {_EXAMPLE}{hint}")

@@ -1,6 +1,8 @@
 """Writes detections in the formats that labelling tools import. Each writer streams into a folder."""
 
+import cmath
 import json
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
@@ -14,6 +16,7 @@ from framework import rle
 from framework.annotations.predicted import IMAGES, ORIGIN
 from framework.annotations.readers.xml_file import XML_SAFE
 from framework.annotations.readers.yolo import IMAGE_FOLDERS
+from framework.annotations.readers.yolo_rows import SLACK
 from framework.runtime.log import logger
 from framework.tasks.commands import Record
 from framework.tasks.vocabulary import Vocabulary
@@ -26,7 +29,7 @@ class FormatWriter:
 
     Attributes:
         outputs: the files and folders that it writes.
-        fields: what it keeps of a record besides the class and the box.
+        fields: what it keeps of a record besides the class, the box and its corners.
     """
 
     outputs: Sequence[str] = ()
@@ -90,6 +93,10 @@ class CocoWriter(FormatWriter):
             "segmentation": [],  # CVAT's importer needs the key
             "score": record["score"],
         }
+        if "corners" in record:
+            first, second, _, last = (complex(*corner) for corner in record["corners"])
+            area = round(abs(second - first) * abs(last - first), 3)
+            annotation |= {"segmentation": [[value for corner in record["corners"] for value in corner]], "area": area}
         if "mask" in record and (area := rle.area(dict(record["mask"]))):
             annotation |= {"segmentation": record["mask"], "area": area}
         if "keypoints" in record:
@@ -115,7 +122,10 @@ class YoloWriter(FormatWriter):
         rows = []
         for record in records:
             x1, y1, x2, y2 = _as_fractions(record["box"], size)
-            values = (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1
+            values = [(x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1]
+            if "corners" in record:  # not cut to the image, which would leave no rectangle
+                points = _as_fractions([value for corner in record["corners"] for value in corner], size)
+                values = [min(max(value, -SLACK), 1 + SLACK) for value in points]
             rows.append(" ".join([str(self._label_of[record["label"]]), *(f"{each:.8f}" for each in values)]) + "\n")
         file = self._folder / "labels" / PurePosixPath(name).with_suffix(".txt")
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -138,6 +148,11 @@ class LabelStudioWriter(FormatWriter):
         for number, record in enumerate(records):
             x1, y1, x2, y2 = (100 * each for each in _as_fractions(record["box"], size))
             value = {"x": x1, "y": y1, "width": x2 - x1, "height": y2 - y1, "rotation": 0}
+            if "corners" in record:  # Label Studio turns a rectangle clockwise about its first corner
+                first, second, _, last = (complex(*corner) for corner in record["corners"])
+                shares = _as_fractions([first.real, first.imag, abs(second - first), abs(last - first)], size)
+                degrees = math.degrees(cmath.phase(second - first)) % 360
+                value = dict(zip(value, [*(100 * each for each in shares), degrees], strict=True))
             regions.append(
                 {
                     "id": f"box{number}",
@@ -170,5 +185,6 @@ class LabelStudioWriter(FormatWriter):
 WRITERS: dict[str, type[FormatWriter]] = {"coco": CocoWriter, "yolo": YoloWriter, "label-studio": LabelStudioWriter}
 
 
-def _as_fractions(box: Sequence[float], size: Size) -> list[float]:
-    return [value / side for value, side in zip(box, size[::-1] * 2, strict=True)]
+def _as_fractions(values: Sequence[float], size: Size) -> list[float]:
+    """Divides x, y, x, y, ... by the image's width and height."""
+    return [value / side for value, side in zip(values, size[::-1] * (len(values) // 2), strict=True)]

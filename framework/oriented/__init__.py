@@ -1,0 +1,1 @@
+"""Oriented boxes, as a plugin on top of `framework.detection`. docs/oriented.md describes them."""
