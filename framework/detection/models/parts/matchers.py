@@ -87,7 +87,7 @@ def every_object_setting(matcher: Matcher) -> bool | None:
     """Returns the `every_object` that a matcher function was built with, or None if it has no such argument."""
     call = matcher.forward if isinstance(matcher, nn.Module) else matcher
     parameter = inspect.signature(call).parameters.get("every_object")
-    return parameter and parameter.default is True
+    return None if parameter is None else parameter.default is True
 
 
 def match_every_object(
