@@ -103,7 +103,9 @@ def plan_detection(survey: Survey) -> Plan | None:
     if plan.base == "detr_r50":
         return _plan_detr(survey, sizes, plan.reason)
     is_free = not survey.typed("INPUT.SCALE") and not any(survey.typed(f"MODEL.{key}") for key in _CHOOSING_A_MODEL)
-    if is_free and "MODEL.KEYPOINT_ON" not in plan.settings and (detr := _try_detr(survey, sizes, plan)):
+    if is_free and data.index.bands.any():
+        plan.notes.append("detr_r50 was not tried: the images have bands, and what it has learnt is about photos.")
+    elif is_free and "MODEL.KEYPOINT_ON" not in plan.settings and (detr := _try_detr(survey, sizes, plan)):
         return detr
     plan_training(plan, survey, sizes)
     return plan

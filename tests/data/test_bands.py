@@ -178,6 +178,13 @@ def test_arrays_are_the_images_of_other_layouts_too(capsys, layout):
     assert any("have 6 bands" in text for text in report["repairs"])
 
 
+def test_the_plan_gives_bands_a_small_detector_without_trying_detr():
+    band_files.coco("d", count=10)
+    assert main(["plan", "--data", "d", "--output", "plan.yaml"]) == 0
+    assert "the images have bands" in Path("plan.yaml").read_text()
+    assert config("plan.yaml").MODEL.NAME == "faster_rcnn"
+
+
 def test_check_data_reports_the_bands_and_draws_them(capsys):
     band_files.class_folders("d")
     for more in ((), ("--config", "classify_r18")):
