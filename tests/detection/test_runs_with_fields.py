@@ -11,6 +11,8 @@ from torchvision.ops import masks_to_boxes
 
 from framework import MODELS, ImageBatch, ObjectField, Predictor, Vocabulary, build_model, train
 from framework.cli import main
+from framework.data.datasets.build import build_training_set
+from framework.exported.onnx_file import read_onnx
 from framework.tasks.build import build_task
 from tests.block_files import edit_blocks
 from tests.runs import BLOCKS, REPOSITORY, config, final_weights, losses, results, sabotage
@@ -81,6 +83,11 @@ def test_the_weights_alone_name_the_predicted_values_also_in_tiles(painted):
             assert list(record) == ["label", "score", "box", *expected]
             assert {name: record[name] for name in expected} == pytest.approx(expected)
             assert record["is_wide"] is False
+
+    predict("rigged.pth", "--format", "coco", "--threshold", "0")
+    read_back = build_training_set(painted("DATASETS", {"ROOT": "found", "TEST": []}))
+    assert read_back.vocabulary.object_fields["paint"].values == ("żółty",)
+    assert set(read_back[0][1]["is_wide"].tolist()) == {0}
 
 
 @MODELS.register("finds_paint", task="detection")
@@ -166,6 +173,7 @@ def test_an_exported_file_predicts_the_same_fields(painted, options):
     assert (
         main(["export", "--weights", "run/model_final.pth", "--output", "a.onnx", *options, "--plugins", *PLUGINS]) == 0
     )
+    assert read_onnx("a.onnx").metadata["object_fields"]["paint"] == {"kind": "text", "values": ["matt", "żółty"]}
     expected, actual = predict("run/model_final.pth"), predict("a.onnx")
     assert len(actual) == len(expected) > 0
     for ours, theirs in zip(actual, expected, strict=True):

@@ -46,9 +46,8 @@ def config_of(family: str, case: Case | None = None, *overrides: object) -> Conf
 
 
 def vocabulary_of(family: str) -> Vocabulary:
-    return Vocabulary(
-        *([str(each) for each in range(count)] for count in ((1, 17) if "keypoint" in family else (80, 0)))
-    )
+    classes, keypoints = (1, 17) if "keypoint" in family else (80, 0)
+    return Vocabulary(list(map(str, range(classes))), list(map(str, range(keypoints))))
 
 
 def run(

@@ -33,11 +33,11 @@ def find_fields(wanted: Mapping[str, str], parts: Sequence[Part], others: Sequen
     """
     declared = {name: field for part in parts for name, field in _declared(part).items() if name in wanted}
     rest = {name: kind for name, kind in wanted.items() if name not in declared}
-    found = declared | describe_fields(rest, _indexes(parts), _indexes(others))
+    found = declared | _describe_fields(rest, _indexes(parts), _indexes(others))
     return {name: found[name] for name in wanted}
 
 
-def describe_fields(wanted: Mapping[str, str], indexes: Sequence[Index], others: Sequence[Index] = ()) -> Fields:
+def _describe_fields(wanted: Mapping[str, str], indexes: Sequence[Index], others: Sequence[Index] = ()) -> Fields:
     """Works as `find_fields` does, on indexes."""
     fields = {}
     for name, kind in wanted.items():
@@ -48,6 +48,16 @@ def describe_fields(wanted: Mapping[str, str], indexes: Sequence[Index], others:
         fields[name] = ObjectField(kind, in_natural_order(texts) if kind == "text" else ())
         _warn_of_rounding(name, texts if kind == "number" else ())
     return fields
+
+
+def check_field(name: str, kind: str, training: Index, indexes: Sequence[Index]) -> str:
+    """Returns a sentence on what a field holds, and raises a UserError if one of `indexes` cannot be coded so."""
+    field = _describe_fields({name: kind}, [training], indexes)[name]
+    for index in indexes:
+        for table in _tables([index]):
+            _encode(index, table, name, field, is_trained_on=False)
+    places = _tables([training])[0].column(name)[1]
+    return f"The field `{name}` is {field}. {(places >= 0).sum():,} of the {len(places):,} training objects have it."
 
 
 def code_fields(parts: Iterable[Part], fields: Fields, are_trained_on: bool = False) -> None:

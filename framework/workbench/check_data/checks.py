@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -71,6 +72,7 @@ def check_data(path: Path, cfg: Config, task: "Task | None", decode: bool) -> Da
             keypoints=bool(task and "keypoints" in task.fields),
             crowd_as_instances=bool(arguments.get("crowd_as_instances")),
             images=Path(arguments["images"]) if arguments.get("images") else None,
+            fields=tuple(task.object_fields if task else ()),
         )
         report.layout = layout = drop_repeated_validation(layout, wanted, Split())
         for name, split in _name_splits(layout, findings).items():
@@ -94,6 +96,7 @@ def check_data(path: Path, cfg: Config, task: "Task | None", decode: bool) -> Da
         for index in report.splits.values():
             _check_images(index, report.tones, decode, findings)
         if "train" in report.splits:
+            _check_fields(report, task.object_fields if task else {})
             _compare_with_training(report, layout, cfg)
     return report
 
@@ -136,6 +139,15 @@ def _check_images(index: Index, tones: Tones, decode: bool, findings: Findings) 
                 bar.update()
                 if text:
                     findings.error(text)
+
+
+def _check_fields(report: DataReport, wanted: Mapping[str, str]) -> None:
+    """Notes what each of DATASETS.OBJECT_FIELDS holds, and reports those that training could not read."""
+    for name, kind in wanted.items():
+        from framework.data.datasets.object_fields import check_field  # it imports torch, as the task has
+
+        with report.findings.collecting():
+            report.findings.note(check_field(name, kind, report.splits["train"], list(report.splits.values())))
 
 
 def _compare_with_training(report: DataReport, layout: Layout, cfg: Config) -> None:

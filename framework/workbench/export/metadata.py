@@ -29,6 +29,7 @@ def make_metadata(trained: Trained, network: Network) -> dict[str, str]:
         "model": cfg.MODEL.NAME,
         "classes": trained.task.vocabulary.classes,
         "keypoints": trained.task.vocabulary.keypoints,
+        "object_fields": trained.task.vocabulary.stored_fields(),
         "test_transforms": [_describe_transform(cfg, choice) for choice in cfg.INPUT.TEST_TRANSFORMS],
         "pixel_range": list(tones_of(cfg).deep_range or (0, 65535)),
         "band_ranges": list(tones_of(cfg).band_ranges) or None,

@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import yaml
 
 from framework import rle
+from framework.annotations.object_fields import key_of
 from framework.annotations.predicted import IMAGES, ORIGIN
 from framework.annotations.readers.xml_file import XML_SAFE
 from framework.annotations.readers.yolo import IMAGE_FOLDERS
@@ -103,6 +104,8 @@ class CocoWriter(FormatWriter):
             points = [[x, y, 2] if flag else [0, 0, 0] for x, y, flag in record["keypoints"]]
             annotation["keypoints"] = [value for point in points for value in point]
             annotation["num_keypoints"] = sum(point[2] > 0 for point in points)
+        if fields := {key_of(name): record[name] for name in self._vocabulary.object_fields if name in record}:
+            annotation["attributes"] = fields
         return annotation
 
 

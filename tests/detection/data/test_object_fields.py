@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import Dataset, Subset
 
 from framework import DATASETS, EVALUATORS, ObjectField, UserError, Vocabulary, make_data_loader, train
+from framework.cli import main
 from framework.data.datasets.build import build_test_set, build_training_set
 from tests.block_files import edit_blocks
 from tests.dataset_files import write, write_image
@@ -142,6 +143,22 @@ def test_what_cannot_be_coded_is_refused(values, entries, message):
     write_values(values)
     with pytest.raises(UserError, match=message):
         build_training_set(reading(entries))
+
+
+def test_check_data_says_what_a_field_holds_and_finds_its_faults(capsys):
+    write_coco(named())
+    write_coco(named()[:2], "val")
+
+    def check(*names):
+        write("a.yaml", json.dumps({"_BASE_": str(BLOCKS), "DATASETS": {"OBJECT_FIELDS": names}}))
+        return main(["check-data", "--data", "d", "--config", "a.yaml"])
+
+    assert check("colour") == 0
+    assert "`colour` is text ('blue', 'red', 'żółty'). 3 of the 4 training objects" in capsys.readouterr().out
+    assert check("color", "age:flag") != 0
+    shown = "".join(capsys.readouterr())
+    assert "Did you mean colour?" in shown
+    assert "`age` is a flag, but it has the values" in shown
 
 
 def test_ids_that_float32_would_merge_get_a_warning(caplog):
@@ -281,6 +298,13 @@ def test_left_and_right_change_places_in_a_flip(marked, flips, pairs, expected):
     rows = [(each["n"].long() % 4, each["facing"]) for _, targets in loader for each in targets]
     numbers, facing = map(torch.cat, zip(*rows, strict=True))
     assert set(zip(numbers.tolist(), facing.tolist(), strict=True)) == set(enumerate(expected))  # Left, Rear, Right
+
+
+def test_fields_follow_oriented_boxes(marked):
+    keys = ("MODEL.NAME", "oriented_fcos", "INPUT.TRAIN_TRANSFORMS", ["flip", CUTTING[0], MIXING[0]])
+    targets = [target for _, batch in make_data_loader(marked(*keys)) for target in batch]
+    assert sum(len(target["contours"]) for target in targets) > 5
+    assert all(target["paint"].tolist() == (2 - target["labels"]).tolist() for target in targets)
 
 
 def test_a_flip_pair_that_no_field_has_is_refused(marked):
