@@ -43,7 +43,7 @@ def train(checkout: Path, folder: Path, *arguments: object) -> None:
         with FileLock(f"{folder}.lock", timeout=0):
             if not (folder / "seconds.json").exists():
                 shutil.rmtree(folder, ignore_errors=True)  # a resumed run's time would be too short
-                command = [sys.executable, "-m", "framework", "train", *map(str, arguments), "OUTPUT_DIR", folder]
+                command = [sys.executable, "-m", "framework", "train", *map(str, arguments), "OUTPUT_DIR", str(folder)]
                 environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
                 before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
                 subprocess.run(command, cwd=checkout, env=environment, check=True)
@@ -55,7 +55,8 @@ def train(checkout: Path, folder: Path, *arguments: object) -> None:
 
 def score(holdouts: list[Path], runs: list[Path]) -> dict[str, float]:
     """Returns pycocotools' box AP and AP50 of the runs' last detections, with their validation images pooled."""
-    objects, detections, images = [], [], []
+    objects: list[dict[str, Any]] = []
+    detections, images = [], []
     for number, (data, run) in enumerate(zip(holdouts, runs, strict=True)):
         truth = IndexedDataset(recognise(data), "val", Wanted(), None).truth
         for image in map(truth.of_image, range(len(truth.index))):

@@ -28,7 +28,7 @@ _TILES, _OBJECTS_PER_TILE = (256, 512), 2  # a tile's least and most side, and i
 _USUAL_LIMIT, _DETR_QUERIES = 100, 100
 _PROBED, _FEWEST_PROBED = 36, 9  # training images
 _DETR_LEAD = 15  # in the probes' F1
-_DETR_COST = 4
+_DETR_COST, _BRANCH_COST = 4, 1.25  # of a step: DETR's, and one with a head for masks or keypoints
 _CHOOSING_A_MODEL = ("NAME", "ARGS", "WEIGHTS", "BACKBONE", "NECK", "MASK_ON", "KEYPOINT_ON")
 _RECIPES = {
     "hf_detector": "detr_r50",
@@ -139,7 +139,8 @@ def plan_training(plan: Plan, survey: Survey, sizes: ObjectSizes | None = None) 
     if sizes.most > _USUAL_LIMIT / 2:
         limit = round_up(2 * sizes.most, _USUAL_LIMIT)
         plan.set("TEST.DETECTIONS_PER_IMAGE", limit, f"A training image has up to {sizes.most:,} objects.")
-    plan.set_length(float(samples), batch, survey.has_gpu, cost)
+    has_branch = plan.base == "mask_rcnn_r18_small" or "MODEL.KEYPOINT_ON" in plan.settings
+    plan.set_length(float(samples), batch, survey.has_gpu, cost * (_BRANCH_COST if has_branch else 1))
 
 
 def _choose_scale(sizes: ObjectSizes, has_gpu: bool) -> tuple[float, float | None]:

@@ -198,7 +198,7 @@ class Detection(DetectionCommands):
         images, targets = super().split(images, targets, rows)
         if self.has_static_shapes and isinstance(images, ImageBatch):
             targets = [
-                trim_masks(target, self.padded_size(images.sizes)) if isinstance(target, Mapping) else target
+                trim_masks(target, self.padded_size(images.sizes)) if isinstance(target, dict) else target
                 for target in targets
             ]
         return trim(images), targets

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from framework.annotations.layouts import recognise
 from framework.config.node import make_choice
 from framework.config.plugins import import_plugins
 from framework.errors import UserError
-from framework.registry import MODELS, TASKS, Entry
+from framework.registry import MODELS, TASKS
 from framework.registry.component import Component
 from framework.runtime.log import muted
 from framework.runtime.seeding import preserve_random_state, reseed
@@ -41,16 +42,14 @@ def _rules_to_ask(model: str | None) -> list[Callable[[Survey], Plan | None]]:
 
     A plugin's come before the built-in ones, and a subclass's before those that it overrides.
     """
-    entries = list(TASKS.entries().values())
     if model:
-        entries = [TASKS.entry(Component(MODELS, make_choice(model, "MODEL")).entry.options["task"])]
+        tasks = {(name := Component(MODELS, make_choice(model, "MODEL")).entry.options["task"]): TASKS.get(name)}
     else:
-        entries = [each for each in entries if not _inherits_rules(each, entries)]
-    entries = [each for each in entries if inspect.isclass(each.target)]
-    entries.sort(key=lambda each: (not TASKS.is_from_plugin(each.name), -len(each.target.__mro__)))
-    return [each.target.plan for each in entries]
+        tasks = {name: TASKS.get(name) for name in TASKS.names()}
+    classes: dict[str, Any] = {name: task for name, task in tasks.items() if inspect.isclass(task)}
 
+    def has_own_rules(task: Any) -> bool:
+        return not any(base in classes.values() and base.plan == task.plan for base in task.__mro__[1:])
 
-def _inherits_rules(entry: Entry, entries: list[Entry]) -> bool:
-    bases = [each.target for each in entries if each.target in getattr(entry.target, "__mro__", ())[1:]]
-    return any(base.plan == entry.target.plan for base in bases)
+    names = sorted(classes, key=lambda name: (not TASKS.is_from_plugin(name), -len(classes[name].__mro__)))
+    return [classes[name].plan for name in names if has_own_rules(classes[name])]
