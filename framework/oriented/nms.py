@@ -52,7 +52,7 @@ class OrientedFilter(DetectionFilter):
     def without_nms(self) -> Iterator[None]:
         """Makes the layer return the best of its candidates, as an exported graph does."""
         nms, limit = self.nms, self.limit
-        self.nms, self.limit = _sort, self._candidates  # type: ignore[assignment]
+        self.nms, self.limit = _sort, self._candidates
         try:
             yield
         finally:

@@ -12,16 +12,16 @@ _SURVEYED = 300  # the most images whose objects are looked at
 _FILLED = 0.8  # the share of its smallest rectangle that a quadrilateral has to fill, to count as one
 _TURNED = 0.9  # a rectangle that fills less of its upright box is turned
 _LEAST_RECTANGLES, _LEAST_TURNED = 0.7, 0.1  # shares of the objects
-_OTHER_OUTPUTS = ("MODEL.MASK_ON", "MODEL.KEYPOINT_ON")
 
 
 def plan_oriented(survey: Survey) -> Plan | None:
     """Returns the plan for data whose objects are turned rectangles, or for any boxes if the model is oriented."""
     if not (survey.layout and survey.layout.has_objects):
         return None
+    is_left_open = survey.typed("MODEL.MASK_ON") is None and not survey.typed("MODEL.KEYPOINT_ON")
     if survey.model:
         reason = f"The recipe nearest to the model {survey.model!r}."
-    elif any(map(survey.typed, _OTHER_OUTPUTS)) or (turned := _turned_share(survey)) < _LEAST_TURNED:
+    elif not is_left_open or (turned := _turned_share(survey)) < _LEAST_TURNED:
         return None
     else:
         reason = f"{turned:.0%} of the objects are turned rectangles. For upright boxes, give MODEL.NAME faster_rcnn."

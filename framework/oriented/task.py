@@ -38,7 +38,7 @@ class Oriented(Detection):
     """
 
     evaluators = ("oriented",)
-    template = None
+    template = None  # type: ignore[assignment]
 
     def __init__(
         self,

@@ -23,6 +23,7 @@ def test_turned_boxes_get_the_oriented_recipe(layout):
         ("yolo polygons", SCENES, (), "mask_rcnn_r18_small"),
         ("yolo polygons", SCENES, ("MODEL.NAME", "oriented_fcos"), "oriented_fcos_r18_small"),
         ("yolo", SCENES, ("MODEL.MASK_ON", "true"), "mask_rcnn_r18_small"),
+        ("yolo", SCENES, ("MODEL.MASK_ON", "false"), "faster_rcnn_r18_small"),
         ("yolo", SCENES, ("MODEL.NAME", "faster_rcnn"), "faster_rcnn_r18_small"),
     ],
 )

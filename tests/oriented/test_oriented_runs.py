@@ -13,6 +13,7 @@ from framework import Predictor, train
 from framework.cli import main
 from framework.registry import built_in
 from framework.resolve import resolve_config
+from framework.tasks import drawing
 from tests.oriented.bars import PLUGIN, SCENES, bars, corners, draw, iou, write_bars
 from tests.oriented.test_oriented_data import ground_truth
 from tests.runs import BLOCKS, REPOSITORY, TOY, config, final_weights, losses, results, sabotage, train_net
@@ -121,6 +122,30 @@ def test_the_report_draws_the_worst_images_objects_by_their_corners():
     drawn = re.findall(r'<polygon points="([^"]*)"', Path("report.html").read_text("utf-8"))
     polygons = [[point.split(",") for point in each.split()] for each in drawn]
     assert all(max(iou(each, corners(*box)) for each in polygons) > 0.98 for _, *box in SCENES[0])
+
+
+def test_check_data_draws_the_corners_and_warns_of_upright_boxes_only_without_the_recipe(monkeypatch, capsys):
+    write_bars("dota", SCENES[:1])
+    drawn = []
+    monkeypatch.setattr(drawing, "_draw_objects", lambda image, records, *_: drawn.extend(records))
+    Path("a.yaml").write_text(
+        "{_BASE_: oriented_fcos_r18_small, INPUT: {TRAIN_TRANSFORMS: []}, DATASETS: {HOLDOUT: 0}}"
+    )
+    for options in ((), ("--config", "a.yaml")):
+        drawn.clear()
+        assert main(["check-data", "--data", "bars", "--output", "seen", *options]) == 0
+        assert ("upright extents" in capsys.readouterr().out) == (not options)
+        assert all(max(iou(each["corners"], corners(*box)) for each in drawn) > 0.999 for _, *box in SCENES[0])
+
+
+@pytest.mark.cuda
+def test_a_run_on_a_gpu_trains_and_is_scored_in_tiles_and_mirrored():
+    write_bars()
+    tiles = {"TRAIN_TRANSFORMS": ["rescale", "crop_around_objects", "rotate"], "TEST_TRANSFORMS": ["rescale"]}
+    views = "TEST.AUG", {"ENABLED": True, "FLIP": True}
+    train(bars(*UNSURE, *views, "MODEL.DEVICE", "cuda", "INPUT", tiles | {"SIZE": [96]}, "SOLVER.MAX_ITER", 2))
+    assert np.isfinite(list(losses("run").values())).all()
+    assert json.loads(Path("run/detections_obb.json").read_text())
 
 
 def test_the_example_in_the_docs_names_real_components():

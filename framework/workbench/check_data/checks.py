@@ -68,7 +68,8 @@ def check_data(path: Path, cfg: Config, task: "Task | None", decode: bool) -> Da
         arguments = cfg.DATASETS.TRAIN[0].ARGS if cfg.DATASETS.TRAIN else {}
         wanted = Wanted(
             shapes=layout.has_objects,
-            masks="masks" in task.fields if task else layout.has_objects,
+            masks=bool({"masks", "contours"} & {*task.fields}) if task else layout.has_objects,
+            contours=bool(task and "contours" in task.fields),
             keypoints=bool(task and "keypoints" in task.fields),
             crowd_as_instances=bool(arguments.get("crowd_as_instances")),
             images=Path(arguments["images"]) if arguments.get("images") else None,

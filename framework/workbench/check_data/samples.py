@@ -13,6 +13,7 @@ from framework import rle
 from framework.annotations.ground_truth import GroundTruth, Labels
 from framework.annotations.image_files import read_image
 from framework.annotations.index import Index
+from framework.annotations.masks import polygons_of
 from framework.annotations.tones import Tones, picture_of
 from framework.config.node import Config
 from framework.errors import UserError
@@ -35,18 +36,27 @@ def draw_stored_samples(index: Index, tones: Tones) -> list[Picture]:
             tags = ", ".join(labels.classes[label] for label in labels.labels[index.rows(position)].tolist())
             return Picture(draw_records(image, [], [], scale_to_cell(image)), f"{tags}  ({name})")
         truth = labels.of_image(position, (image.height, image.width))
+        masks = labels.packed_masks(position)
         records = [
             {
                 "label": labels.classes[label],
                 "text": labels.classes[label] + (" (crowd)" if truth["iscrowd"][row] else ""),
                 "box": np.sort(truth["boxes"][row].reshape(2, 2), 0).ravel().tolist(),
                 "mask": rle.decode(truth["masks"][row]) if "masks" in truth and truth["masks"][row] else None,
+                "corners": _four_corners(masks[row]) if masks else None,
             }
             for row, label in enumerate(truth["labels"].tolist())
         ]
         return Picture(draw_records(image, records, labels.classes, scale_to_cell(image)), name)
 
     return _draw_readable(picture, _sample_across_classes(index))
+
+
+def _four_corners(mask: bytes) -> list[tuple[float, float]] | None:
+    """Returns the points of a mask that is one polygon with four corners, as an oriented box is."""
+    parts = polygons_of(mask)
+    points = list(dict.fromkeys(zip(parts[0][::2], parts[0][1::2], strict=True))) if len(parts) == 1 else []
+    return points if len(points) == 4 else None
 
 
 def draw_augmented_samples(cfg: Config) -> list[Picture]:
