@@ -38,8 +38,11 @@ class Plan:
             batch: the batch size that suits a CPU.
             cost: the time of a step on a CPU, against that of faster_rcnn_r18_small. A dearer model gets fewer steps.
         """
-        steps, (least, most) = _STEPS_PER_ROOT * math.sqrt(samples), _GPU_STEPS if has_gpu else _CPU_STEPS
-        steps = min(max(steps * (_GPU_LENGTH if has_gpu else 1), least), most) / (1 if has_gpu else cost)
+        steps = _STEPS_PER_ROOT * math.sqrt(samples)
+        if has_gpu:
+            steps = min(max(steps * _GPU_LENGTH, _GPU_STEPS[0]), _GPU_STEPS[1])
+        else:
+            steps = min(max(steps, _CPU_STEPS[0]) / max(cost, 1), _CPU_STEPS[1] / cost)
         steps, batch = 5 * max(round(steps / 5), 1), batch * (_GPU_BATCH if has_gpu else 1)
         self.set("SOLVER.IMS_PER_BATCH", batch, f"For a {'GPU' if has_gpu else 'CPU'}, at this input size.")
         limit = "" if has_gpu else " On a CPU the run is kept to minutes, so more steps usually score higher."
