@@ -79,7 +79,7 @@ class RasterFile:
         raster = Raster(self.decode(), self.alpha, self.no_data)
         if self.bands:
             return raster
-        if self.dtype != np.uint8:
+        if self.dtype != np.uint8 and (self.dtype != np.uint16 or self.no_data is not None):
             return Image.fromarray(raster.band(0).astype(np.float32))
         return Image.fromarray(raster.values[..., 0] if self.channels == 1 else raster.values)
 

@@ -74,6 +74,13 @@ def test_a_small_square_may_have_more_bands_than_pixels_on_a_side():
         np.testing.assert_array_equal(read_image(Path("a.npy")), values)
 
 
+def test_16_bit_grey_is_the_same_whichever_library_decodes_it():
+    values = values_of(1)[..., 0] * 500
+    for options in ({}, {"compression": "zstd"}):
+        tifffile.imwrite(FILE, values, **options)
+        np.testing.assert_array_equal(Tones().pixels(read_image(FILE), 1)[..., 0], np.round(values / 257))
+
+
 def test_an_array_of_8_bit_colours_is_an_ordinary_image():
     np.save("a.npy", values := values_of(3, "uint8"))
     np.testing.assert_array_equal(Tones().pixels(read_image(Path("a.npy")), 3), values)

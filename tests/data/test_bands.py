@@ -152,6 +152,15 @@ def test_augmentations_change_bands_and_never_mix_them(transform, bands):
     assert not torch.equal(before[:, -1], after[:, -1])
 
 
+@pytest.mark.parametrize(
+    "transforms", ["[mosaic, color_jitter]", "[rescale, crop_around_objects]", "[zoom_out, iou_crop]"]
+)
+def test_a_detectors_augmentations_keep_the_bands(transforms):
+    band_files.coco("d")
+    scale = ("INPUT.SCALE", 1) if "rescale" in transforms else ()
+    assert len(first_image(config("fcos_r18_small", *SMALL, *scale, "INPUT.TRAIN_TRANSFORMS", transforms))) == 6
+
+
 def test_a_transform_that_returns_a_pil_image_does_not_have_its_bands_scaled_again():
     band_files.class_folders("d", count=1, bands=3)
     cfg = classify("INPUT.TRAIN_TRANSFORMS", "[flip]")

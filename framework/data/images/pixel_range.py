@@ -78,7 +78,7 @@ def require_fitting_bands(cfg: Config, indexes: Sequence[Index]) -> None:
     for index in indexes:
         if len(odd := np.flatnonzero((index.bands > 0) & (index.bands != count))):
             raise UserError(f"{index.path(int(odd[0]))} {tones.describe_mismatch(int(index.bands[odd[0]]))}")
-        if count > 3 and len(odd := _without_bands(index)):
+        if count not in (0, 1, 3) and len(odd := _without_bands(index)):
             raise UserError(f"{index.path(int(odd[0]))} is a grey or colour image, but the model takes {count} bands.")
 
 
