@@ -135,8 +135,8 @@ def count_channels(cfg: Config) -> int:
     repeat_statistics(cfg, bands := len(cfg.INPUT.BAND_RANGES or ()))
     if bands not in (0, channels := len(cfg.MODEL.PIXEL_MEAN)):
         raise UserError(
-            f"The images have {bands} bands, but {cfg.MODEL.where('PIXEL_MEAN')} has {channels} values. Give it one "
-            "for each band, and start from weights for colour images or for as many bands."
+            f"The images have {bands} bands, but MODEL.PIXEL_MEAN, from the config or the starting weights, has "
+            f"{channels} values. Give one for each band, or start from weights for colour images or for {bands} bands."
         )
     return channels
 
