@@ -203,9 +203,9 @@ class Detection(DetectionCommands):
             ]
         return trim(images), targets
 
-    def predict(self, forward: Callable[[Any], Any], images: Any, targets: list[TestTarget]) -> tuple[Any, Any]:
+    def infer_batch(self, forward: Callable[[Any], Any], images: Any, targets: list[TestTarget]) -> tuple[Any, Any]:
         if not (isinstance(images, ImageBatch) and any(needs_tiles(size, self._test_tile) for size in images.sizes)):
-            return super().predict(forward, images, targets)
+            return super().infer_batch(forward, images, targets)
 
         def detect(tiles: ImageBatch) -> Any:
             unmoved = [TestTarget(InverseTransform(size, (1, 1), (0, 0)), {}) for size in tiles.sizes]

@@ -31,7 +31,7 @@ def predict_batch(task: Task, model: nn.Module, images: Any, targets: Any, preci
         comm.all_reduce_max(1)
         return forward(last := inputs)
 
-    predict = functools.partial(_predict_views, task) if isinstance(targets, ViewTargets) else task.predict
+    predict = functools.partial(_predict_views, task) if isinstance(targets, ViewTargets) else task.infer_batch
     predicted = predict(forward_in_step if in_step else forward, images, targets)
     while in_step and comm.all_reduce_max(0)[0]:
         forward(last)
@@ -46,7 +46,7 @@ def _predict_views(task: Task, forward: Callable[[Any], Any], images: Any, targe
         return task.mirror_outputs(outputs, inputs, torch.tensor(targets.mirrored_labels, dtype=torch.int64))
 
     forwards = [forward] if targets.mirrored_labels is None else [forward_mirrored, forward]  # it may work in place
-    views = [task.predict(each, *batch) for batch in zip(images, targets.by_size, strict=True) for each in forwards]
+    views = [task.infer_batch(each, *batch) for batch in zip(images, targets.by_size, strict=True) for each in forwards]
     is_mirrored = [each is forward_mirrored for each in forwards] * len(images)
     return task.merge_views([predictions for predictions, _ in views], is_mirrored), views[0][1]
 

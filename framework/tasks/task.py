@@ -45,7 +45,7 @@ class Task(TaskCommands):
         sample = after_transforms(sample, info)
         images, targets = collate(samples, training)
         losses = model(*split(images, targets, rows))          # in training, for each micro-batch
-        outputs = forward(model, images)                       # in evaluation, where `predict` calls these two
+        outputs = forward(model, images)                       # in evaluation, where `infer_batch` calls these two
         predictions, targets = postprocess(outputs, images, targets)
 
     Attributes:
@@ -166,7 +166,7 @@ class Task(TaskCommands):
         """Returns the micro-batch that holds some `rows` of a batch, for gradient accumulation."""
         return select_rows(images, targets, rows)
 
-    def predict(self, forward: Callable[[Any], Any], images: Any, targets: Any) -> tuple[Any, Any]:
+    def infer_batch(self, forward: Callable[[Any], Any], images: Any, targets: Any) -> tuple[Any, Any]:
         """Returns a batch's (predictions, targets) for the evaluators. It may call `forward(images)` several times."""
         return self.postprocess(forward(images), images, targets)
 
