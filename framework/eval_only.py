@@ -181,7 +181,7 @@ def _adopt_trained_settings(given: Config, cfg: Config, weights: Weights) -> Con
                 logger.info(f"{key} is {own}, as given. The weights were trained with {mask_noted(value)}.")
         elif differs or name not in cfg.at(section):
             cfg.at(section)[name] = value
-            if differs:
+            if differs and not (own is None and not value and getattr(find_key(key), "is_open", False)):
                 shown = mask_noted(value)
                 logger.info(f"{key} is {shown}, as the weights were trained. The command line can override it.")
     return cfg

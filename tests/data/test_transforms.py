@@ -27,6 +27,7 @@ BUILT_IN = {
     "resize_short_side": functools.partial(transforms.resize_short_side, short_sides=[90, 170], longest_side=200),
     "resize_without_antialiasing": functools.partial(transforms.resize_without_antialiasing, input_size=[150, 110]),
     "resize_shortest_edge": functools.partial(transforms.resize_shortest_edge, short_sides=[90, 170], longest_side=200),
+    "rescale": functools.partial(transforms.rescale, factor=1.3),
     "flip": transforms.flip,
     "crop": functools.partial(transforms.crop, min_fraction=0.4),
     "large_scale_jitter": functools.partial(transforms.large_scale_jitter, input_size=[140], min_scale=0.7),

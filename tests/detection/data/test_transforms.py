@@ -70,10 +70,13 @@ PIPELINES = [
     ["flip", always("mixup", alpha=1000)],
     [always("zoom_out", max_scale=2), "flip"],
     [always("zoom_out", max_scale=2), "iou_crop", "flip"],
+    ["rescale", {"NAME": "crop_around_objects", "ARGS": {"min_visible": 0, "jitter": 2}}, "flip"],
 ]
 
 
-@pytest.mark.parametrize("transforms", PIPELINES, ids=["mosaic", "copy_paste", "both", "mixup", "zoom_out", "iou_crop"])
+@pytest.mark.parametrize(
+    "transforms", PIPELINES, ids=["mosaic", "copy_paste", "both", "mixup", "zoom_out", "iou_crop", "tiles"]
+)
 @settings(max_examples=20)
 @given(index=st.integers(0, 7), seed=st.integers(0, 10**6))
 def test_boxes_masks_and_keypoints_stay_on_their_objects(scenes, transforms, index, seed):
