@@ -28,7 +28,7 @@ _TILES, _OBJECTS_PER_TILE = (256, 512), 2  # a tile's least and most side, and i
 _USUAL_LIMIT, _DETR_QUERIES = 100, 100
 _PROBED, _FEWEST_PROBED = 36, 9  # training images
 _DETR_LEAD = 15  # in the probes' F1
-_DETR_COST, _BRANCH_COST = 4, 1.25  # of a step: DETR's, and one with a head for masks or keypoints
+_DETR_COST, _BRANCH_COST = 5, 1.25  # of a step: DETR's, and one with a head for masks or keypoints
 _CHOOSING_A_MODEL = ("NAME", "ARGS", "WEIGHTS", "BACKBONE", "NECK", "MASK_ON", "KEYPOINT_ON")
 _RECIPES = {
     "hf_detector": "detr_r50",
@@ -210,7 +210,6 @@ def _try_detr(survey: Survey, sizes: ObjectSizes, small: Plan) -> Plan | None:
             "everyday kinds of objects."
         )
         return None
-    plan = _plan_detr(survey, sizes, "")
     linear = _probe(survey, Plan("fcos_r18_small", ""), lambda model: LinearDetector(model.backbone))
     finding = (
         f"With only a head fitted to some training images, ImageNet's features find objects at an F1 of {linear:.0f}"
@@ -218,11 +217,13 @@ def _try_detr(survey: Survey, sizes: ObjectSizes, small: Plan) -> Plan | None:
     if linear + _DETR_LEAD > 100:
         small.notes.append(f"{finding}. That leaves detr_r50 nothing to add.")
         return None
-    f1 = _probe(survey, plan)
+    f1 = _probe(survey, Plan("detr_r50", ""))
     if f1 < linear + _DETR_LEAD:
         small.notes.append(f"{finding}, and detr_r50 at {f1:.0f}. It needs a lead of {_DETR_LEAD} to be chosen.")
         return None
-    plan.reason = f"{finding}, and DETR at {f1:.0f}. So what it has learnt from COCO suits this data."
+    plan = _plan_detr(
+        survey, sizes, f"{finding}, and DETR at {f1:.0f}. So what it has learnt from COCO suits this data."
+    )
     if small.base == "mask_rcnn_r18_small":
         plan.reason += " It predicts boxes alone. To train on the data's masks instead, give MODEL.MASK_ON true."
     return plan
@@ -230,9 +231,9 @@ def _try_detr(survey: Survey, sizes: ObjectSizes, small: Plan) -> Plan | None:
 
 def _plan_detr(survey: Survey, sizes: ObjectSizes, reason: str) -> Plan:
     plan = Plan("detr_r50", reason)
-    _set_sides(plan, 2 if survey.has_gpu else 1, "A GPU can afford nearly the size that it was trained at.")
+    _set_sides(plan, 2 if survey.has_gpu else 1.5, "Nearer to the 800 pixels that DETR was trained at.")
     plan.set("SOLVER.PRECISION", "auto", "Half precision, where the device is faster in it.")
-    plan.set_length(sizes.count, 2 if survey.has_gpu else 4, survey.has_gpu, _DETR_COST)
+    plan.set_length(sizes.count, 2, survey.has_gpu, _DETR_COST)
     return plan
 
 
