@@ -25,6 +25,7 @@ _LEAST_SIDE, _WANTED_SIDE = 20, 32  # of a small object in the model's input: wh
 _MOST_ZOOM, _MOST_GPU_ZOOM = 1.6, 2.5  # of a whole image, from the recipes' size. Beyond it, tiles are cheaper
 _MOST_SCALE = 3  # enlarging shows no more detail, and only brings an object up to the feature maps' strides
 _TILES, _OBJECTS_PER_TILE = (256, 512), 2  # a tile's least and most side, and its least side in large objects
+_MANY_PASSES, _LEAST_CROP, _CROP_ZOOM = 20, 0.75, 1.15  # the last is by how much such a crop enlarges, on average
 _USUAL_LIMIT, _DETR_QUERIES = 100, 100
 _PROBED, _FEWEST_PROBED = 36, 9  # training images
 _DETR_LEAD = 15  # in the probes' F1
@@ -108,6 +109,7 @@ def plan_detection(survey: Survey) -> Plan | None:
     elif is_free and "MODEL.KEYPOINT_ON" not in plan.settings and (detr := _try_detr(survey, sizes, plan)):
         return detr
     plan_training(plan, survey, sizes)
+    _crop_few_images(plan, survey, sizes)
     return plan
 
 
@@ -141,6 +143,20 @@ def plan_training(plan: Plan, survey: Survey, sizes: ObjectSizes | None = None) 
         plan.set("TEST.DETECTIONS_PER_IMAGE", limit, f"A training image has up to {sizes.most:,} objects.")
     has_branch = plan.base == "mask_rcnn_r18_small" or "MODEL.KEYPOINT_ON" in plan.settings
     plan.set_length(float(samples), batch, survey.has_gpu, cost * (_BRANCH_COST if has_branch else 1))
+
+
+def _crop_few_images(plan: Plan, survey: Survey, sizes: ObjectSizes) -> None:
+    """Adds random crops where whole images would be shown so often that their boxes are learnt by heart."""
+    values = {key: value for key, (value, _) in plan.settings.items()}
+    is_sized = "INPUT.SCALE" in values or survey.typed("INPUT.MIN_SIZE_TRAIN") or survey.typed("INPUT.TRAIN_TRANSFORMS")
+    if is_sized or values["SOLVER.MAX_ITER"] * values["SOLVER.IMS_PER_BATCH"] < _MANY_PASSES * sizes.count:
+        return
+    transforms = values.get("INPUT.TRAIN_TRANSFORMS", ["resize_short_side", "flip"])
+    why = plan.settings.get("INPUT.TRAIN_TRANSFORMS", ([], ""))[1]
+    crop = {"NAME": "crop", "ARGS": {"min_fraction": _LEAST_CROP}}
+    plan.set("INPUT.TRAIN_TRANSFORMS", [crop, *transforms], f"Random crops, since each image is shown so often. {why}")
+    for key, side in (("INPUT.MIN_SIZE_TEST", _SHORT_SIDE), ("INPUT.MAX_SIZE_TEST", _LONG_SIDE)):
+        plan.set(key, round(values.get(key, side) * _CROP_ZOOM), "The crops enlarge the objects, and so does this.")
 
 
 def _choose_scale(sizes: ObjectSizes, has_gpu: bool) -> tuple[float, float | None]:

@@ -68,8 +68,15 @@ def test_objects_that_survive_shrinking_are_trained_on_in_whole_images():
 def test_objects_that_are_a_little_too_small_get_larger_images():
     write_boxes((600, 800), side=28)  # 15 pixels at a short side of 320
     cfg = planned()
-    assert cfg.INPUT.MIN_SIZE_TRAIN == [cfg.INPUT.MIN_SIZE_TEST]
-    assert 19 <= 28 * cfg.INPUT.MIN_SIZE_TEST / 600 <= 24
+    assert 19 <= 28 * cfg.INPUT.MIN_SIZE_TRAIN[0] / 600 <= 24
+    assert cfg.INPUT.MIN_SIZE_TRAIN[0] <= cfg.INPUT.MIN_SIZE_TEST
+
+
+@pytest.mark.parametrize(("images", "is_cropped"), [(3, True), (100, False)])
+def test_only_a_few_images_get_random_crops_and_a_test_size_to_match(images, is_cropped):
+    write_boxes(images=images)
+    cfg = planned("MODEL.NAME", "faster_rcnn", "DATASETS.HOLDOUT", 0)
+    assert ("crop" in transforms(cfg)) == (cfg.INPUT.MIN_SIZE_TEST > 320) == is_cropped
 
 
 def test_small_objects_in_large_images_get_tiles_and_a_higher_limit():
