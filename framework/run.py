@@ -4,11 +4,10 @@ import math
 import time
 from functools import cached_property, partial
 
-from framework.annotations.holdout import Split
 from framework.annotations.kept_layouts import KeptLayouts
 from framework.annotations.label_counts import require_annotations
-from framework.annotations.overlap import describe_near_overlap, describe_overlap
 from framework.annotations.splits import role_of
+from framework.annotations.trained_split import Split
 from framework.checkpoint.config_diff import refuse_changed_data
 from framework.checkpoint.plugin_source import digests, read_plugins
 from framework.checkpoint.provenance import describe_data
@@ -134,6 +133,8 @@ class Run:
             refuse_changed_data(saved, " ".join(of_format_1) if saved.format < 3 else fingerprint, self.cfg, reread)
         trained = [hashes for each in training.with_streams for hashes in each.hashes] if training else []
         for index, hashes in (pair for each in tests for pair in zip(each.indexes, each.hashes, strict=True)):
+            from framework.annotations.overlap import describe_overlap
+
             if overlap := describe_overlap(trained, index, hashes):
                 logger.warning(overlap)
         if training and not self.saved:
@@ -149,6 +150,8 @@ def _warn_of_near_copies(training: Dataset, tests: list[Dataset]) -> None:
             # A hold-out has been drawn to avoid those in its own data, but not those in another dataset.
             is_held_out = any(len(holdout.drawn.held_out) for holdout in part.holdouts)
             for each in part.indexed:
+                from framework.annotations.overlap import describe_near_overlap
+
                 others = [pair for pair in trained if not (is_held_out and pair[0].source == each.index.source)]
                 if overlap := describe_near_overlap(others, (each.index, each.hashes), most=_MOST_COMPARED):
                     logger.warning(overlap)

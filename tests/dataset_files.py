@@ -12,7 +12,7 @@ import yaml
 from PIL import Image
 
 from framework import HoldOut
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.classification.dataset import ClassificationDataset
 from framework.detection.data.dataset import DetectionDataset
 from framework.detection.data.outlines import with_bitmaps

@@ -51,7 +51,7 @@ def follow(page, small_model):
 def test_fine_tuning_leads_to_a_report_and_predictions():
     write_blocks(DATA)
     write_photos()
-    follow("fine_tune", SMALL_BACKBONE)
+    follow("fine_tune", {"MODEL.BACKBONE.WEIGHTS": ""})
     assert Path("checked/samples.png").exists()
     assert {"bbox/AP-red", "bbox/AP-green", "bbox/AP-blue"} <= results("output/mine").keys()
     assert "green" in Path("report.html").read_text(encoding="utf-8")

@@ -1,14 +1,18 @@
 """Names classes whose ids share a name, and finds the classes that only a test split has."""
 
+from __future__ import annotations
+
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from framework.annotations.findings import Findings
 from framework.errors import some_of
+
+if TYPE_CHECKING:
+    from framework.annotations.findings import Findings
 
 Key = TypeVar("Key", int, str)
 

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from stat import S_ISREG
@@ -12,8 +12,6 @@ import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from framework.annotations.cache import cache_file, drop_unused
-from framework.annotations.folder import clock_tick_ns
 from framework.annotations.index import Index
 from framework.annotations.packs import short_hash
 from framework.io.files import atomic_write
@@ -37,8 +35,11 @@ def file_hashes(paths: Sequence[str], source: str | os.PathLike[str]) -> Hashes:
 
     One process reads them, while others that share the cache wait for it.
     """
+    from framework.annotations.cache import cache_file, drop_unused
+    from framework.annotations.folder import clock_tick_ns
+
     file, started = cache_file("hashes", ("sha256", os.path.abspath(source)), ".npy"), time.time_ns()
-    stamps = np.fromiter((_stamp(path, started) for path in paths), np.int64, len(paths))
+    stamps = np.fromiter((_stamp(path, started, clock_tick_ns) for path in paths), np.int64, len(paths))
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +59,7 @@ def file_hashes(paths: Sequence[str], source: str | os.PathLike[str]) -> Hashes:
     return hashes
 
 
-def _stamp(path: str, now: int) -> int:
+def _stamp(path: str, now: int, clock_tick_ns: Callable[[int], int]) -> int:
     """Returns a hash of the file's path, size and times, or 0 if it could change again and keep those."""
     try:
         status = os.stat(path)

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.content import Hashes
-from framework.annotations.holdout import Split
 from framework.annotations.image_groups import Group, classes_of, describe_groups, group_images
 from framework.annotations.index import Index
+from framework.annotations.trained_split import Split
 from framework.errors import UserError
 
 _NO_CLASS = -1

@@ -1,5 +1,7 @@
 """Lets a resumed run read its data as it did at its first start, whatever has been put into the folder since."""
 
+from __future__ import annotations
+
 import itertools
 import logging
 import os
@@ -7,11 +9,13 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from framework.annotations.layout import Layout
 from framework.errors import UserError
 from framework.runtime.log import logger
+
+if TYPE_CHECKING:
+    from framework.annotations.layout import Layout
 
 T = TypeVar("T")
 

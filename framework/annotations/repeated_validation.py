@@ -6,10 +6,10 @@ import numpy as np
 
 from framework.annotations.builder import Wanted
 from framework.annotations.content import image_hashes
-from framework.annotations.holdout import Split
 from framework.annotations.layout import Layout
 from framework.annotations.reading import read_split
 from framework.annotations.splits import matching_splits
+from framework.annotations.trained_split import Split
 
 
 def drop_repeated_validation(layout: Layout, wanted: Wanted, earlier: Split) -> Layout:

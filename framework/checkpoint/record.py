@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.checkpoint.provenance_file import Provenance
 from framework.tasks.vocabulary import Vocabulary
 from framework.weights.weight_file import FORMAT

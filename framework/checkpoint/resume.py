@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.checkpoint.config_diff import advice, continue_config, list_changes
 from framework.checkpoint.folder import CONFIG, claim_for_training, has_saved, require_own_model_file
 from framework.checkpoint.record import BEST_WEIGHTS, FINAL_WEIGHTS, RunRecord

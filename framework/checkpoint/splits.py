@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.checkpoint.store import CheckpointStore
 from framework.config.node import Config, stored_cfg
 from framework.data.datasets.build import build_training_set

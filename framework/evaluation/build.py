@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.config.derived import names_of_test_sets, results_folder
 from framework.config.node import Config
 from framework.data.build import make_evaluation_loader

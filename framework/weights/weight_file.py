@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.config.node import stored_cfg
 from framework.credentials.masking import mask_paths
 from framework.distributed import comm

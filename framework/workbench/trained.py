@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.config.node import Config, get_cfg, stored_cfg
 from framework.config.opt_level import precision_name
 from framework.config.plugins import import_plugins

@@ -14,9 +14,9 @@ from PIL import Image, ImageDraw, ImageOps
 from framework import HoldOut, train
 from framework.annotations import holdout, near_copies
 from framework.annotations.content import image_hashes
-from framework.annotations.holdout import Split
 from framework.annotations.image_groups import group_images
 from framework.annotations.overlap import describe_near_overlap
+from framework.annotations.trained_split import Split
 from framework.data.datasets.holdout import _index_of
 from framework.eval_only import evaluate
 from tests.digits import command, on_digits

@@ -43,6 +43,11 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
     write_blocks(Path("blocks"))
     copy_under_other_names(Path("my_detection"))
 
+    shutil.copytree(REPOSITORY / "configs", "configs")
+    shutil.copytree("configs", "my_configs")
+    recipe = Path("my_configs/faster_rcnn_r18_small.yaml")
+    recipe.write_text(recipe.read_text().replace("RPN_MATCHER", "MY_MATCHER") + "PLUGINS: [../my_detection]\n")
+
     def arguments(prefix):
         def split(name):
             return [{"NAME": f"{prefix}detection", "ARGS": {"split": name}}]
@@ -51,7 +56,14 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
         sizes = {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64}
         transforms = {"TRAIN_TRANSFORMS": ["flip", "crop", "resize_short_side", f"{prefix}mosaic"]}
         return (
-            *("--config", "mask_rcnn_r18_small", "--data", "blocks", "OUTPUT_DIR", f"{prefix}run"),
+            *(
+                "--config",
+                f"{prefix}configs/mask_rcnn_r18_small.yaml",
+                "--data",
+                "blocks",
+                "OUTPUT_DIR",
+                f"{prefix}run",
+            ),
             *("MODEL.NAME", f"{prefix}mask_rcnn", "MODEL.BACKBONE.WEIGHTS", "", "INPUT", sizes | transforms),
             *("DATASETS", {"TRAIN": split("train"), "TEST": split("val")}, "DATALOADER.NUM_WORKERS", 0),
             *("SOLVER", {"MAX_ITER": 2, "IMS_PER_BATCH": 2}, "LOG_INTERVAL", 1),

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 from framework import MODELS, TRANSFORMS, ImageBatch, Predictor
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.cli import main
 from framework.detection.models.parts.anchors import AnchorGrid
 from framework.modeling.build import construct_model

@@ -13,8 +13,8 @@ from torch.utils.data import IterableDataset
 
 from framework.annotations.class_names import describe_untrained, merged_names, untrained_classes
 from framework.annotations.content import Hashes, file_hashes
-from framework.annotations.holdout import Split
 from framework.annotations.splits import role_of
+from framework.annotations.trained_split import Split
 from framework.config.node import Config
 from framework.data.datasets.holdout import HoldOut
 from framework.data.datasets.indexed import IndexedDataset

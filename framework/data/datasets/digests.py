@@ -17,7 +17,6 @@ import torch
 from PIL import Image
 
 from framework.annotations.content import file_hashes
-from framework.annotations.folder import PHOTO_SUFFIXES
 from framework.data.datasets.indexed import IndexedDataset
 from framework.data.datasets.joined import Dataset, Part, hashes_of_files
 
@@ -73,6 +72,8 @@ def _unindexed(part: Part, reads_images: bool = False) -> Iterator[Any]:
 
 def _hash_named_images(samples: Any, held: list[Any]) -> Any:
     """Returns the hashes of the image files among `held`. Their paths may start from a folder that the dataset has."""
+    from framework.annotations.folder import PHOTO_SUFFIXES
+
     names = [each for each in held if isinstance(each, str) and each.lower().endswith(PHOTO_SUFFIXES)]
     folders = [each for each in getattr(samples, "__dict__", {}).values() if isinstance(each, str | PurePath)]
     for folder in (*folders, "") if names else ():

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from framework.annotations.content import Hashes, image_hashes
-from framework.annotations.folds import held_out_fold
-from framework.annotations.holdout import Split, held_out
 from framework.annotations.index import Index, pack_ids, pack_names
 from framework.annotations.splits import role_of
+from framework.annotations.trained_split import Split
 from framework.runtime.log import logger
 
 
@@ -77,6 +76,9 @@ class HoldOut:
         rule = f"{self.fold}/{self.folds}" if self.folds else self.share
         key = hashlib.sha256(f"{rule} {self.seed} {index.digest}".encode() + hashes.tobytes()).hexdigest()
         if key not in self.earlier.draws:
+            from framework.annotations.folds import held_out_fold
+            from framework.annotations.holdout import held_out
+
             # Weights that are only scored bring their fold with them, which then survives a change in the data.
             if self.folds and not self.earlier.is_evaluated:
                 is_held = held_out_fold(index, hashes, self.fold, self.folds, self.seed, self.earlier, logger.info)

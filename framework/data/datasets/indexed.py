@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from framework.annotations.content import Hashes, image_hashes
-from framework.annotations.holdout import Split, describe_holdout
 from framework.annotations.index import Index
 from framework.annotations.label_counts import require_one_label
-from framework.annotations.layout import Layout
 from framework.annotations.splits import is_role_name, role_of
+from framework.annotations.trained_split import Split
 from framework.data.datasets.holdout import HoldOut
 from framework.data.images.image_file import ImageFile
 from framework.runtime.log import logger
@@ -23,12 +22,14 @@ from framework.runtime.log import logger
 if TYPE_CHECKING:
     from framework.annotations.builder import Wanted
     from framework.annotations.ground_truth import GroundTruth
+    from framework.annotations.layout import Layout
 
 
 class IndexedDataset:
     """Holds one split of a layout, or one side of its hold-out. A subclass gives `classes` and `target`."""
 
     def __init__(self, layout: Layout, split: str, wanted: Wanted, holdout: HoldOut | None) -> None:
+        from framework.annotations.holdout import describe_holdout
         from framework.annotations.repeated_validation import drop_repeated_validation
 
         holdout = holdout or HoldOut()

@@ -14,8 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from framework.annotations.content import Hashes, file_hashes
-from framework.annotations.holdout import Split
 from framework.annotations.index import Index
+from framework.annotations.trained_split import Split
 from framework.data.datasets.holdout import HoldOut
 from framework.data.datasets.indexed import IndexedDataset
 from framework.data.images.image_file import as_image_file

@@ -13,7 +13,7 @@ from framework.annotations.class_names import describe_untrained, untrained_clas
 from framework.annotations.content import image_hashes
 from framework.annotations.findings import Findings
 from framework.annotations.ground_truth import Labels
-from framework.annotations.holdout import Split, describe_holdout, held_out
+from framework.annotations.holdout import describe_holdout, held_out
 from framework.annotations.image_files import read_image
 from framework.annotations.index import Index
 from framework.annotations.label_counts import describe_tags, require_annotations, require_one_label
@@ -24,6 +24,7 @@ from framework.annotations.packs import Member
 from framework.annotations.reading import read_split
 from framework.annotations.repeated_validation import drop_repeated_validation
 from framework.annotations.tones import Tones
+from framework.annotations.trained_split import Split
 from framework.config.node import Config
 from framework.data.images.pixel_range import require_fitting_bands, settle_range, tones_of
 from framework.errors import UserError, some_of

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framework.annotations.holdout import Split
+from framework.annotations.trained_split import Split
 from framework.distributed.strategy import find_used_parameters
 from framework.errors import UserError, some_of
 from framework.modeling.build import build_trained_model

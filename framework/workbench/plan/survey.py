@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from framework.annotations.builder import Wanted
-from framework.annotations.holdout import Split
 from framework.annotations.layout import Layout
 from framework.annotations.layouts import NoLayout, recognise
+from framework.annotations.trained_split import Split
 from framework.checkpoint.splits import split_of_starting_weights
 from framework.config.node import Config, get_cfg
 from framework.data.build import make_test_mapper, pixel_format
