@@ -71,8 +71,7 @@ def first_start(recipe: str, data: Path) -> tuple[float, float]:
     """Returns the seconds of the search, and those of everything else from the imports to the first step."""
     started, searching, total = time.perf_counter(), [], 0.0
     import framework as vr
-    from framework import run
-    from framework.annotations import holdout
+    from framework.annotations import holdout, overlap
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -90,7 +89,8 @@ def first_start(recipe: str, data: Path) -> tuple[float, float]:
             total = time.perf_counter() - started
             raise SystemExit
 
-    holdout.group_images, run.describe_near_overlap = timed(holdout.group_images), timed(run.describe_near_overlap)
+    holdout.group_images = timed(holdout.group_images)
+    overlap.describe_near_overlap = timed(overlap.describe_near_overlap)
     with tempfile.TemporaryDirectory() as folder, suppress(SystemExit):
         os.environ["VISIONRIG_CACHE"] = f"{folder}/cache"
         cfg = vr.get_cfg()

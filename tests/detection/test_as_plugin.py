@@ -56,14 +56,8 @@ def test_a_copy_of_the_folder_trains_mask_rcnn_bit_for_bit():
         sizes = {"MIN_SIZE_TRAIN": 64, "MIN_SIZE_TEST": 64}
         transforms = {"TRAIN_TRANSFORMS": ["flip", "crop", "resize_short_side", f"{prefix}mosaic"]}
         return (
-            *(
-                "--config",
-                f"{prefix}configs/mask_rcnn_r18_small.yaml",
-                "--data",
-                "blocks",
-                "OUTPUT_DIR",
-                f"{prefix}run",
-            ),
+            *("--config", f"{prefix}configs/mask_rcnn_r18_small.yaml", "--data", "blocks"),
+            *("OUTPUT_DIR", f"{prefix}run"),
             *("MODEL.NAME", f"{prefix}mask_rcnn", "MODEL.BACKBONE.WEIGHTS", "", "INPUT", sizes | transforms),
             *("DATASETS", {"TRAIN": split("train"), "TEST": split("val")}, "DATALOADER.NUM_WORKERS", 0),
             *("SOLVER", {"MAX_ITER": 2, "IMS_PER_BATCH": 2}, "LOG_INTERVAL", 1),
