@@ -1,7 +1,6 @@
 """Trains by the plan, and by three recipes of a release for about as long, on five small datasets."""
 
 import argparse
-import functools
 import json
 import os
 import resource
@@ -77,7 +76,7 @@ def score(data: Path, run: Path) -> dict[str, float]:
 
 
 def lead(row: dict[str, Any], recipe: str) -> float:
-    """Returns by how much the plan's AP is above a recipe's on one dataset, over the seeds that the recipe has."""
+    """Returns by how much the plan's AP is above a recipe's on one dataset, over the seeds that both have."""
     return mean(own["AP"] - other["AP"] for own, other in zip(row["plan"], row[recipe], strict=False))
 
 
@@ -101,7 +100,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="a folder with the datasets, and coco/")
     parser.add_argument("--runs", type=Path, default=Path("output/plan_benchmark"), help="finished runs are kept here")
-    parser.add_argument("--best-only", action="store_true", help="give a second seed only to the best of the recipes")
+    parser.add_argument("--one-seed", action="store_true", help="start no run of the second seed, and keep those done")
     parser.add_argument("--output", type=Path, default=Path("output/plan.json"))
     args = parser.parse_args()
     runs, release = args.runs.resolve(), args.runs.resolve() / "release"
@@ -109,10 +108,12 @@ def main() -> int:
         subprocess.run(["git", "clone", "-q", "--no-checkout", REPOSITORY, release], check=True)
         subprocess.run(["git", "-C", release, "checkout", "-q", RELEASE, "--"], check=True)
 
-    def measure(name: str, contender: str, seed: int) -> dict[str, float]:
+    def measure(name: str, contender: str, seed: int) -> dict[str, float] | None:
         holdouts = write_holdouts(name, args.data.resolve(), runs / "data")
         number = seed % len(holdouts)
         folder, common = runs / name / contender / f"{number}_{seed}", ("--data", holdouts[number], "SEED", seed)
+        if seed and args.one_seed and not (folder / "seconds.json").exists():
+            return None
         if contender == "plan":
             train(REPOSITORY, folder, *common)
         else:
@@ -122,9 +123,10 @@ def main() -> int:
 
     results, plans = {}, {}
     for name in DATASETS:
-        row = results[name] = {contender: [measure(name, contender, 0)] for contender in ("plan", *RECIPES)}
-        for contender in ["plan", min(RECIPES, key=functools.partial(lead, row))] if args.best_only else row:
-            row[contender].append(measure(name, contender, 1))
+        results[name] = {
+            contender: [run for seed in (0, 1) if (run := measure(name, contender, seed))]
+            for contender in ("plan", *RECIPES)
+        }
         plan = yaml.safe_load((runs / name / "plan" / "0_0" / "plan.yaml").read_bytes())
         plans[name] = {"base": plan["_BASE_"], "scale": plan.get("INPUT", {}).get("SCALE")}
     leads = {recipe: round(mean(lead(row, recipe) for row in results.values()), 1) for recipe in RECIPES}

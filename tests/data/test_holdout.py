@@ -160,7 +160,7 @@ def test_one_image_with_other_pixels_is_other_data_and_a_copy_is_not(steps, data
 
 
 def test_a_later_start_reads_only_the_images_that_have_changed(monkeypatch):
-    monkeypatch.setattr(content, "clock_tick_ns", lambda time: 0)
+    monkeypatch.setattr("framework.annotations.folder.clock_tick_ns", lambda time: 0)
     write_digits()
     settings = sabotage("raise", step=5, marker="failed")
     with pytest.raises(ZeroDivisionError):
