@@ -104,9 +104,10 @@ def remove(path: Path) -> None:
 
 
 def remove_shards(folder: Path, keep: Path | None = None) -> None:
-    for shards in folder.glob("shards_*"):
-        if SHARD_FOLDER.fullmatch(shards.name) and shards != keep:
-            shutil.rmtree(shards, ignore_errors=True)
+    with suppress(FileNotFoundError):  # another host that shares the disk has just deleted the folder
+        for shards in folder.glob("shards_*"):
+            if SHARD_FOLDER.fullmatch(shards.name) and shards != keep:
+                shutil.rmtree(shards, ignore_errors=True)
 
 
 def _main_file(path: Path) -> Path:
