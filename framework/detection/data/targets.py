@@ -133,11 +133,17 @@ def check_transformed(
     if "handedness" in target and _is_mirrored(target):
         target |= {name: codes[target[name].long()] for name, codes in (mirrored_codes or {}).items()}
         if len(target.get("keypoints", ())):
-            order = list(range(target["keypoints"].shape[1]))
-            for first, second in flip_pairs:
-                order[first], order[second] = second, first
+            order = mirrored_order(target["keypoints"].shape[1], flip_pairs)
             target |= {key: _tensor(target[key])[:, order] for key in ("keypoints", "visibility")}
     return _wrap(target, size, getattr(before["boxes"], "clamping_mode", "soft"))
+
+
+def mirrored_order(count: int, flip_pairs: Sequence[tuple[int, int]]) -> list[int]:
+    """Returns the order that `count` keypoints have in a mirror."""
+    order = list(range(count))
+    for first, second in flip_pairs:
+        order[first], order[second] = second, first
+    return order
 
 
 def _is_mirrored(target: Target) -> bool:

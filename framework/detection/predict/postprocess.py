@@ -1,7 +1,7 @@
 """Mapping a detector's predictions from the pixels of its input back to those of the image."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,9 +33,17 @@ def postprocess(
     ]
 
 
-def has_rows(values: Any, count: int) -> bool:
-    """Tells whether one of an image's outputs has an entry for each of its `count` detections."""
-    return values.shape[:1] == (count,) if isinstance(values, Tensor) else isinstance(values, list)
+def gather_rows(found: Sequence[Detections], sources: Sequence[tuple[int, int]]) -> Detections:
+    """Returns the detections that `sources` name, each by its place in `found` and its row there.
+
+    An output that has no entry for each detection is left out.
+    """
+    sample, gathered = found[sources[0][0] if sources else 0], dict[str, Any]()
+    for key, values in sample.items():
+        if values.shape[:1] == sample["boxes"].shape[:1] if isinstance(values, Tensor) else isinstance(values, list):
+            rows = [found[number][key][row] for number, row in sources]
+            gathered[key] = (torch.stack(rows) if isinstance(values, Tensor) else rows) if rows else values[:0]
+    return gathered
 
 
 def _check(found: Any, num_classes: int) -> Detections:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from framework import ImageBatch, InverseTransform, Tile
 
-from .postprocess import Detections, has_rows
+from .postprocess import Detections, gather_rows
 from .tiles import Record
 
 Size = tuple[int, int]
@@ -77,19 +77,10 @@ def _windows(size: Size, tile: Sequence[int]) -> list[tuple[int, int, int, int]]
 
 def _to_detections(records: list[Record], found: list[Detections]) -> Detections:
     """Returns merged records in the form of `found`. What merging has not moved comes from each record's source."""
-    sources = [record[_SOURCE] for record in records]
-    sample = found[sources[0][0]] if sources else found[0]
-    merged: dict[str, Any] = {}
-    for key, values in sample.items():
+    merged = gather_rows(found, [record[_SOURCE] for record in records])
+    for key, values in merged.items():
         name = _RECORD_KEYS.get(key, key)
-        if not has_rows(values, len(sample["boxes"])):
-            continue
-        if not records:
-            merged[key] = values[:0]
-        elif name in records[0] and (isinstance(values, list) or values.is_floating_point()):
+        if records and name in records[0] and (isinstance(values, list) or values.is_floating_point()):
             moved = [record[name] for record in records]
             merged[key] = values.new_tensor(moved) if isinstance(values, Tensor) else moved
-        else:
-            rows = [found[number][key][row] for number, row in sources]
-            merged[key] = torch.stack(rows) if isinstance(values, Tensor) else rows
     return merged

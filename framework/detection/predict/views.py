@@ -1,13 +1,13 @@
 """Test-time augmentation for detectors: mirrors detections back, and fuses those of an image's views."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from .postprocess import Detections, has_rows
+from ..data.targets import mirrored_order
+from .postprocess import Detections, gather_rows
 
 _SAME_OBJECT = 0.55  # the IoU from which two views have found one object
 
@@ -26,9 +26,7 @@ def mirror_detections(
     elif "masks" in found:  # they may be as wide as the padded batch
         found["masks"] = torch.cat([found["masks"][..., :width].flip(-1), found["masks"][..., width:]], -1)
     if "keypoints" in found and len(x1):
-        order = list(range(found["keypoints"].shape[1]))
-        for first, second in keypoint_pairs:
-            order[first], order[second] = second, first
+        order = mirrored_order(found["keypoints"].shape[1], keypoint_pairs)
         found |= {key: found[key][:, order] for key in ("keypoints", "keypoints_scores") if key in found}
         found["keypoints"] = found["keypoints"].float()
         found["keypoints"][..., 0] = width - found["keypoints"][..., 0]
@@ -58,12 +56,7 @@ def fuse_detections(
     groups = _group(boxes, scores, labels, view_of, overlaps)
     groups.sort(key=lambda rows: -float(scores[rows].sum()))
     chosen = [sources[min(rows, key=lambda row: is_mirrored[sources[row][0]])] for rows in groups]
-    fused: dict[str, Any] = {}
-    sample = views[chosen[0][0]]
-    for key, values in sample.items():
-        if has_rows(values, len(sample["boxes"])):
-            rows = [views[number][key][row] for number, row in chosen]
-            fused[key] = torch.stack(rows) if isinstance(values, Tensor) else rows
+    fused = gather_rows(views, chosen)
     weights = scores.float().clamp(min=1e-9)
     average = average or (lambda rows, own: {"boxes": own @ boxes[rows] / own.sum()})
     means = [average(rows, weights[rows]) | {"scores": scores[rows].sum() / len(views)} for rows in groups]

@@ -140,9 +140,7 @@ class Predictor:
                 with opened(Path(image).expanduser()) as header:
                     size = shown_size(header, None, image)
                 check_tile_count(size, side)  # before the decoding, which may take minutes
-            pixels = as_tensor(
-                _load(image, self._mapper.decoder.tones), self._mapper.decoder.channels, self._mapper.decoder.tones
-            )
+            pixels = self._read(image)
             tiles = plan_tiles(size_of(pixels), side)
         except UserError as error:
             return _with_name(name, error)
@@ -186,11 +184,14 @@ class Predictor:
                 results[place] = each
         return results
 
+    def _read(self, image: Any) -> Any:
+        """Returns an image as the (C, H, W) pixels that the test transforms take."""
+        decoder = self._mapper.decoder
+        return as_tensor(_load(image, decoder.tones), decoder.channels, decoder.tones)
+
     def _prepare(self, name: str, image: Any) -> Any:
         try:
-            pixels = as_tensor(
-                _load(image, self._mapper.decoder.tones), self._mapper.decoder.channels, self._mapper.decoder.tones
-            )
+            pixels = self._read(image)
             sample = self._mapper.map_image(pixels)
         except UserError as error:
             return _with_name(name, error)
