@@ -316,7 +316,7 @@ def test_a_file_that_the_release_exported_predicts_as_its_weights_do():
 import torch, tests.blocks_plugin
 from pathlib import Path
 from framework import get_cfg
-from framework.annotations.trained_split import Split
+from framework.annotations.holdout import Split
 from framework.cli import main
 from framework.modeling.build import construct_model
 from framework.tasks.vocabulary import Vocabulary
