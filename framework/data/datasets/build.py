@@ -152,7 +152,7 @@ def make_holdout(cfg: Config, dataset: Component, earlier: Split | None = None, 
     holds_out = is_test or location_of(cfg, dataset) in validating
     holdout = HoldOut(cfg.DATASETS.HOLDOUT if holds_out else 0.0, cfg.DATASETS.HOLDOUT_SEED, earlier or Split())
     if cfg.DATASETS.FOLDS and holds_out and _is_cross_validated(cfg, dataset, is_test):
-        holdout = replace(holdout, share=1 / cfg.DATASETS.FOLDS, folds=cfg.DATASETS.FOLDS, fold=cfg.DATASETS.FOLD)
+        holdout = holdout.for_fold(cfg.DATASETS.FOLD, cfg.DATASETS.FOLDS)
     return holdout if is_test else replace(holdout, evaluated=partial(_evaluated_hashes, cfg, earlier))
 
 

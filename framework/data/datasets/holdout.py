@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,10 @@ class HoldOut:
     evaluated: Callable[[], list[Hashes]] = list
     folds: int = 0
     fold: int = 0
+
+    def for_fold(self, fold: int, folds: int) -> "HoldOut":
+        """Returns the hold-out of one of several folds, or this one if there are none."""
+        return replace(self, share=1 / folds, folds=folds, fold=fold) if folds else self
 
     def select(self, files: Sequence[str | os.PathLike[str]], split: str) -> list[int]:
         """Returns the positions of those `files` that belong to `split`, which is `train` or `val`.

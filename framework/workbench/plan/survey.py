@@ -44,7 +44,7 @@ _FITTED_SHARE = 2 / 3  # of a probe's images. It predicts the others
 class Survey:
     """Gives what a plan may depend on: the training data, the seed, the kind of device and the keys that were typed.
 
-    Nothing that it returns has a validation image in it, whether the data has such a split or a hold-out.
+    Nothing that it returns has a validation image in it, whether the data has such a split, a hold-out or folds.
 
     Attributes:
         root: the data's folder or file.
@@ -77,10 +77,9 @@ class Survey:
     def read(self, wanted: Wanted) -> IndexedDataset:
         """Returns the `layout`'s training images, with the `wanted` annotations as `truth`."""
         assert self.layout
-        datasets = self._typed.DATASETS
-        return IndexedDataset(
-            self.layout, "train", wanted, HoldOut(datasets.HOLDOUT, datasets.HOLDOUT_SEED, self._split)
-        )
+        keys = self._typed.DATASETS
+        holdout = HoldOut(keys.HOLDOUT, keys.HOLDOUT_SEED, self._split)
+        return IndexedDataset(self.layout, "train", wanted, holdout.for_fold(keys.FOLD, keys.FOLDS))
 
     def training_set(self, plan: Plan) -> Dataset:
         """Returns the training set that a run of the plan would have."""

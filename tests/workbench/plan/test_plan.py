@@ -11,7 +11,7 @@ import torch
 import yaml
 from PIL import Image
 
-from framework import TASKS, Plan, Task, UserError
+from framework import TASKS, Plan, Task, UserError, Wanted
 from framework.cli import main
 from framework.detection import plan as detection_rules
 from framework.workbench.plan.planning import make_plan
@@ -135,6 +135,22 @@ def test_the_plan_is_the_same_whatever_the_validation_split_holds():
     write_boxes((1500, 2000), side=12, objects=300, split="val")
     planned()
     assert Path("plan.yaml").read_text() == before
+
+
+@pytest.mark.parametrize("has_own_validation", [False, True])
+@pytest.mark.parametrize("words", [(), ("DATASETS.FOLDS", "3", "DATASETS.FOLD", "1")], ids=["hold-out", "fold"])
+def test_the_rules_measure_the_images_that_the_run_trains_on(words, has_own_validation):
+    from framework.workbench.plan.survey import Survey
+
+    write_boxes(images=12)
+    if has_own_validation:
+        write_boxes(split="val")
+    overrides = ["DATASETS.ROOT", "data", *TINY, *words]
+    survey = Survey(config("fcos_r18_small", *overrides), overrides)
+    measured, trained = survey.read(Wanted()), survey.training_set(Plan("fcos_r18_small", ""))
+    assert (len(measured) == 12) == (has_own_validation and not words)
+    files = [Path(measured.file_name(each)).resolve() for each in range(len(measured))]
+    assert files == [Path(trained.describe(each)) for each in range(len(trained))]
 
 
 def test_no_held_out_image_is_decoded_for_a_probe(monkeypatch):
