@@ -13,6 +13,12 @@ from tests.runs import REPOSITORY
 from tests.warm_start import warm_python
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="release-")
+# An editable install would supply today's version of any package that the release lacks.
+_GUARD = """import sys
+sys.meta_path[:] = [each for each in sys.meta_path if not each.__module__.startswith("__editable___visionrig")]
+import framework
+assert framework.__file__.startswith({!r})
+"""
 
 
 @functools.cache
@@ -28,6 +34,5 @@ def check_out(commit):
 
 def run_release(release, code, *arguments):
     """Runs the code with the `framework` of that folder."""
-    check = f"import framework\nassert framework.__file__.startswith({str(release)!r})\n"
-    result = warm_python("-c", check + code, *arguments, env={"PYTHONPATH": str(release)})
+    result = warm_python("-c", _GUARD.format(str(release)) + code, *arguments, env={"PYTHONPATH": str(release)})
     assert result.returncode == 0, result.stdout

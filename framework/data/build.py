@@ -107,8 +107,7 @@ def make_predicting_mapper(cfg: Config, task: Task, mode: Mode = "test") -> Mapp
     if not augmenting.ENABLED:
         return mapper
     for method in ("merge_views", "mirror_outputs")[: 1 + augmenting.FLIP]:
-        if getattr(type(task), method) is getattr(Task, method):
-            raise UserError(f"{augmenting.where('ENABLED')}: the task {task.name!r} has no method `{method}`.")
+        task.require(method, augmenting.where("ENABLED"))
     sizes = [with_input_size(cfg, side, "TEST.AUG.MIN_SIZES") for side in augmenting.MIN_SIZES]
     pairs = class_pairs(task.classes, cfg.INPUT.CLASS_FLIP_PAIRS, False, False)
     return AugmentedMapper(
@@ -225,7 +224,7 @@ def _add_cache(cfg: Config, mapper: Mapper, dataset: Dataset, purpose: str) -> M
     By default there is one, if it fits, on a GPU and for images that keep their scale, since those may be large.
     """
     choice = cfg.DATALOADER.CACHE
-    if not (choose_device(cfg).type != "cpu" or mapper.decoder.fixed if choice is None else choice):
+    if not (choose_device(cfg).type != "cpu" or mapper.keeps_scale if choice is None else choice):
         return mapper
     from framework.data.images.cache_builder import find_cache
 

@@ -60,6 +60,11 @@ class Mapper:
     max_iters: int = 0
     is_stream: bool = False
 
+    @property
+    def keeps_scale(self) -> bool:
+        """Whether images are resized by a factor and not to a size, so that one may be very large."""
+        return bool(self.decoder.fixed)
+
     def __call__(self, dataset: Dataset, index: int, step: int = 0, damaged: list[str] | None = None) -> Sample:
         """Maps a sample that is trained on at `step`. `damaged` collects the files that a `draw` had to pass over."""
         return self._finish(*self._load(dataset, index, _Place(step, [] if damaged is None else damaged)))
@@ -82,7 +87,7 @@ class Mapper:
         task = self._task_for(target)
         is_spatial = task.has_spatial_targets
         if is_spatial is None:  # a task's own `before_transforms` may make it so
-            is_spatial = _is_spatial(target) or type(task).before_transforms is not Task.before_transforms
+            is_spatial = _is_spatial(target) or task.implements("before_transforms")
         return self.decoder if is_spatial else self.shrinking_decoder
 
     def _task_for(self, target: Any) -> Task:

@@ -90,7 +90,7 @@ class _Batches:
 
     def __init__(self, cfg: Config, dataset: Dataset, indices: list[int], device: torch.device) -> None:
         mapper = replace(make_test_mapper(cfg, dataset.task), mode="train")
-        if mapper.decoder.fixed:  # at a fixed scale an image may be far larger than the part that training shows
+        if mapper.keeps_scale:  # an image may be far larger than the part that training shows
             mapper = make_training_mapper(cfg, dataset)
         self._make, self._pixels = BatchMaker(dataset, mapper, training=True), pixel_format(cfg, "DATASETS.TRAIN")
         self._plans = [BatchPlan([index], (cfg.SEED, "head"), index, 1) for index in indices]

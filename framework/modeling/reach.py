@@ -15,15 +15,9 @@ from framework.errors import UserError
 from framework.runtime import log
 from framework.runtime.seeding import derive_seed, preserve_random_state, reseed
 from framework.tasks.collate import Sample
-from framework.tasks.task import Task
 
 SAMPLES_AT_START, SAMPLES_IN_CHECK = 64, 500
 _PIXELS = 3_000_000  # that may be decoded for each sample that is asked for, so that large images give fewer
-
-
-def has_reach_check(task: Task) -> bool:
-    """Tells whether the task overrides `describe_unreachable`."""
-    return type(task).describe_unreachable is not Task.describe_unreachable
 
 
 def check_reach(cfg: Config, dataset: Dataset, make_model: Callable[[], nn.Module], most: int) -> dict[str, bool]:
@@ -31,7 +25,7 @@ def check_reach(cfg: Config, dataset: Dataset, make_model: Callable[[], nn.Modul
 
     The samples go through transforms of their own, and the global random generators are left as they are.
     """
-    if not has_reach_check(dataset.task):
+    if not dataset.task.implements("describe_unreachable"):
         return {}
     shown: list[int] = []
     try:

@@ -65,18 +65,6 @@ class TaskCommands:
     overfit_unit: str = "predictions right"
     overfit_advice: str = "the outputs are those that the loss was given, and the loss has the right sign and labels"
 
-    def implements(self, method: str) -> bool:
-        """Returns whether this task overrides one of the methods below."""
-        return getattr(type(self), method) is not getattr(TaskCommands, method)
-
-    def require(self, method: str, purpose: str) -> None:
-        """Raises a UserError unless this task overrides `method`."""
-        if not self.implements(method):
-            raise UserError(
-                f"The task {self.name!r} has no method `{method}`, which {purpose} needs. "
-                "docs/extending/commands.md describes it."
-            )
-
     @staticmethod
     def plan(survey: "Survey") -> "Plan | None":
         """Returns the plan for a run on the survey's data, or None if that data is not for this task."""

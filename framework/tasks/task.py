@@ -85,6 +85,19 @@ class Task(TaskCommands):
         """The model's class names, by label."""
         return self.vocabulary.classes
 
+    def implements(self, method: str) -> bool:
+        """Returns whether this task overrides one of the base class's methods."""
+        return getattr(type(self), method) is not getattr(Task, method)
+
+    def require(self, method: str, purpose: str) -> None:
+        """Raises a UserError unless this task overrides `method`."""
+        if not self.implements(method):
+            page = "commands" if hasattr(TaskCommands, method) else "tasks"
+            raise UserError(
+                f"The task {self.name!r} has no method `{method}`, which {purpose} needs. "
+                f"docs/extending/{page}.md describes it."
+            )
+
     def check_dataset(self, dataset: Any) -> None:
         """Raises a UserError if a registered dataset, just built, does not suit the task."""
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from framework import MODELS, TRANSFORMS, train
 from framework.cli import main
-from framework.detection import MATCHERS, Detector
+from framework.detection import MATCHERS, Detection, Detector
 from framework.modeling import reach
 from tests.dataset_files import write_coco
 from tests.runs import BLOCKS, config, final_weights
@@ -111,7 +111,7 @@ def test_a_new_run_warns_of_a_sample_and_learns_the_same_without_the_count(monke
     assert Path("short/log.txt").read_text().count("too small") == 1
 
     loaded.clear()
-    monkeypatch.setattr(reach, "has_reach_check", lambda task: False)
+    monkeypatch.delattr(Detection, "describe_unreachable")
     train(config(file, "OUTPUT_DIR", "plain"))
     assert len(loaded) == with_count - 4
     for other in ("plain", "short"):

@@ -6,7 +6,7 @@ from framework.annotations.findings import Findings
 from framework.config.node import Config
 from framework.data.datasets.build import build_training_set
 from framework.modeling.build import construct_model
-from framework.modeling.reach import SAMPLES_IN_CHECK, check_reach, has_reach_check
+from framework.modeling.reach import SAMPLES_IN_CHECK, check_reach
 from framework.resolve import resolve_config
 from framework.runtime import log
 from framework.tasks.task import Task
@@ -14,7 +14,7 @@ from framework.tasks.task import Task
 
 def report_reach(path: Path, cfg: Config, task: Task, findings: Findings) -> None:
     """Records the task's findings on the training set that the config builds from `path`."""
-    if not (has_reach_check(task) and cfg.DATASETS.TRAIN):
+    if not (task.implements("describe_unreachable") and cfg.DATASETS.TRAIN):
         return
     cfg = cfg.thawed()
     cfg.DATASETS.ROOT = path

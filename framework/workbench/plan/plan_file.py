@@ -13,6 +13,7 @@ from framework.config.node import Config, get_cfg
 from framework.config.values import guess, plain
 from framework.config.yaml_text import Text
 from framework.credentials.masking import mask_secrets
+from framework.errors import UserError
 from framework.io.files import require_ours, write_text
 from framework.tasks.plan import Plan
 
@@ -35,6 +36,14 @@ def typed_config(overrides: Sequence[str]) -> Config:
     typed = get_cfg()
     typed.merge_from_list(without_list_entries(overrides))
     return typed
+
+
+def data_root(typed: Config) -> Path:
+    """Returns the absolute path of the data to plan for, which has to exist."""
+    root = Path(os.path.abspath(os.path.expanduser(typed.DATASETS.ROOT)))
+    if not root.exists():
+        raise UserError(f"The data folder {root} does not exist. Check --data or DATASETS.ROOT.")
+    return root
 
 
 def without_list_entries(overrides: Sequence[str], kept: str = "") -> list[str]:

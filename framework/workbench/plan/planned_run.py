@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from framework.errors import UserError
 from framework.runtime.garbage_collector import import_without_gc
-from framework.workbench.plan.plan_file import PLAN, is_unedited, typed_config, write_plan
+from framework.workbench.plan.plan_file import PLAN, data_root, is_unedited, typed_config, write_plan
 
 
 def find_plan(overrides: Sequence[str], is_for_others: bool, may_plan: bool) -> Path:
@@ -23,9 +23,7 @@ def find_plan(overrides: Sequence[str], is_for_others: bool, may_plan: bool) -> 
     typed = typed_config(overrides)
     if not typed.DATASETS.ROOT:
         raise UserError("Give --data FOLDER, from which a run is planned, or name a recipe or a file with --config.")
-    root = Path(os.path.abspath(os.path.expanduser(typed.DATASETS.ROOT)))
-    if not root.exists():
-        raise UserError(f"The data folder {root} does not exist. Check --data or DATASETS.ROOT.")
+    root = data_root(typed)
     folder = Path(
         os.path.expanduser(typed.OUTPUT_DIR or Path("output", (root.parent if root.is_file() else root).name))
     )

@@ -22,8 +22,6 @@ def make_plan(overrides: Sequence[str]) -> Plan:
     typed = typed_config(overrides)
     import_plugins(typed.PLUGINS)
     survey = Survey(typed, without_list_entries(overrides, "DATASETS"))
-    if not survey.root.exists():
-        raise UserError(f"The data folder {survey.root} does not exist. Check --data or DATASETS.ROOT.")
     with muted(), preserve_random_state():  # the run reads the data again, and logs what it finds
         for rules in _rules_to_ask(survey.model):
             reseed(typed.SEED, "plan")

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +36,7 @@ from framework.structures import map_tensors
 from framework.tasks.plan import Plan
 from framework.weights.pixel_statistics import adopt_pixel_statistics
 from framework.weights.starting import StartingWeights
+from framework.workbench.plan.plan_file import data_root
 
 _FITTED_SHARE = 2 / 3  # of a probe's images. It predicts the others
 
@@ -53,7 +53,7 @@ class Survey:
 
     def __init__(self, typed: Config, overrides: Sequence[str]) -> None:
         self._typed, self._overrides, self._starting = typed, overrides, StartingWeights(typed)
-        self.root = Path(typed.DATASETS.ROOT).expanduser()
+        self.root = data_root(typed)
         self.has_gpu = choose_device(typed).type != "cpu"
 
     @cached_property

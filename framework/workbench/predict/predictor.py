@@ -102,7 +102,7 @@ class Predictor:
         self._before_batch: Callable[[], None] = lambda: None  # where a command acts on a signal
         self._mapper = make_predicting_mapper(self.cfg, self._task, "predict")
         # An image that keeps its scale may be very large, and its task then makes batches of its parts.
-        is_large = self._mapper.decoder.fixed and not tile
+        is_large = self._mapper.keeps_scale and not tile
         self._batch_size = 1 if is_large else self.cfg.TEST.IMS_PER_BATCH
         self._pixels = pixel_format(self.cfg, "the Predictor")
         self._precision = make_precision(self.cfg, choose_device(self.cfg))
