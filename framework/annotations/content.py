@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from stat import S_ISREG
@@ -36,10 +36,9 @@ def file_hashes(paths: Sequence[str], source: str | os.PathLike[str]) -> Hashes:
     One process reads them, while others that share the cache wait for it.
     """
     from framework.annotations.cache import cache_file, drop_unused
-    from framework.annotations.folder import clock_tick_ns
 
-    file, started = cache_file("hashes", ("sha256", os.path.abspath(source)), ".npy"), time.time_ns()
-    stamps = np.fromiter((_stamp(path, started, clock_tick_ns) for path in paths), np.int64, len(paths))
+    file = cache_file("hashes", ("sha256", os.path.abspath(source)), ".npy")
+    stamps = np.fromiter(_stamps(paths), np.int64, len(paths))
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -59,17 +58,21 @@ def file_hashes(paths: Sequence[str], source: str | os.PathLike[str]) -> Hashes:
     return hashes
 
 
-def _stamp(path: str, now: int, clock_tick_ns: Callable[[int], int]) -> int:
-    """Returns a hash of the file's path, size and times, or 0 if it could change again and keep those."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return 0
-    changed = max(status.st_mtime_ns, status.st_ctime_ns)
-    if abs(now - changed) < clock_tick_ns(changed):
-        return 0
-    facts = b"%d %d %d " % (status.st_size, status.st_mtime_ns, status.st_ctime_ns) + os.fsencode(path)
-    return int.from_bytes(hashlib.blake2b(facts, digest_size=8).digest(), signed=True)
+def _stamps(paths: Sequence[str]) -> Iterator[int]:
+    """Yields a hash of each file's path, size and times, or 0 if it could change again and keep those."""
+    from framework.annotations.folder import clock_tick_ns
+
+    started = time.time_ns()
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            yield 0
+            continue
+        changed = max(status.st_mtime_ns, status.st_ctime_ns)
+        is_recent = abs(started - changed) < clock_tick_ns(changed)
+        facts = b"%d %d %d " % (status.st_size, status.st_mtime_ns, status.st_ctime_ns) + os.fsencode(path)
+        yield 0 if is_recent else int.from_bytes(hashlib.blake2b(facts, digest_size=8).digest(), signed=True)
 
 
 def _read_all(paths: list[str]) -> list[int]:

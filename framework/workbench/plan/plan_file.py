@@ -1,7 +1,6 @@
 """Writes a plan as a config file with comments, and keeps a planned run's. Importing this does not import torch."""
 
 import hashlib
-import os
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 from framework.config.dump import dump_yaml
 from framework.config.node import Config, get_cfg
-from framework.config.values import guess, plain
+from framework.config.values import convert, guess, plain
 from framework.config.yaml_text import Text
 from framework.credentials.masking import mask_secrets
 from framework.errors import UserError
@@ -40,7 +39,7 @@ def typed_config(overrides: Sequence[str]) -> Config:
 
 def data_root(typed: Config) -> Path:
     """Returns the absolute path of the data to plan for, which has to exist."""
-    root = Path(os.path.abspath(os.path.expanduser(typed.DATASETS.ROOT)))
+    root = convert(typed.DATASETS.ROOT, Path)
     if not root.exists():
         raise UserError(f"The data folder {root} does not exist. Check --data or DATASETS.ROOT.")
     return root
@@ -70,7 +69,7 @@ def _with_overrides(plan: Plan, overrides: Sequence[str]) -> Plan:
     for key, value in zip(overrides[::2], overrides[1::2], strict=True):
         given |= _leaves(key, guess(Text(value)))
     for key in given.keys() & {"PLUGINS", "DATASETS.ROOT", "OUTPUT_DIR"}:
-        given[key] = typed.at(key) if key == "PLUGINS" else os.path.abspath(os.path.expanduser(typed.at(key)))
+        given[key] = typed.at(key) if key == "PLUGINS" else str(convert(typed.at(key), Path))
     kept = {key: each for key, each in plan.settings.items() if key not in given}
     if "MODEL.NAME" in given and given["MODEL.NAME"] != plan.settings.get("MODEL.NAME", (None,))[0]:
         kept = {key: each for key, each in kept.items() if not key.startswith("MODEL.ARGS")}
